@@ -1,0 +1,220 @@
+"""Every use of a private torch name, and everything that differs between torch releases."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# --- Tensors and storages
+
+DTYPES: dict[str, torch.dtype] = {
+    name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)
+}
+STORAGE_CLASSES: dict[torch.dtype, str] = dict(torch.storage._dtype_to_storage_type_map())
+LEGACY_TENSOR_CLASSES: dict[str, Any] = {
+    f"{cls.__module__}.{cls.__name__}": cls for cls in torch._tensor_classes
+}
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """Identify a storage, also where it has no address: on `meta`, or empty."""
+    return int(storage._cdata)
+
+
+def untyped(storage: Any) -> tuple[torch.UntypedStorage, torch.dtype | None]:
+    if isinstance(storage, torch.TypedStorage):
+        return storage._untyped_storage, storage.dtype
+    return storage, None
+
+
+def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether the tensor is plain strided memory, whose bytes are its values."""
+    return (
+        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_nested)
+        and torch._C._has_storage(tensor)
+    )
+
+
+def has_dispatch(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def negative_view(tensor: Tensor) -> Tensor:
+    return torch._neg_view(tensor)
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def empty_quantized(dtype: torch.dtype, device: torch.device, scale: Any, zero: Any, axis: Any) -> Tensor:
+    if axis is None:
+        return torch._empty_affine_quantized([0], scale=scale, zero_point=zero, dtype=dtype, device=device)
+    return torch._empty_per_channel_affine_quantized(
+        [0], scales=scale, zero_points=zero, axis=axis, dtype=dtype, device=device
+    )
+
+
+def nested_from_buffer(buffer: Tensor, sizes: Tensor, strides: Tensor, offsets: Tensor) -> Tensor:
+    return torch._nested_view_from_buffer(buffer, sizes, strides, offsets)
+
+
+@contextlib.contextmanager
+def quiet_sparse() -> Iterator[None]:
+    """Making a sparse tensor warns of things that are no news to whoever saved it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse ", UserWarning)
+        yield
+
+
+def rebind(tensor: Tensor, data: Tensor) -> None:
+    """Give `tensor` other memory, on any device, and keep the Python object and its attributes."""
+    if torch._has_compatible_shallow_copy_type(tensor, data) and not has_dispatch(data):
+        tensor.data = data
+        return
+    # `.data =` refuses meta. `swap_tensors` drops attributes, and refuses the weights of an LSTM.
+    donor = data.detach().requires_grad_(tensor.requires_grad)
+    hooks = tensor._backward_hooks
+    torch._C._swap_tensor_impl(tensor, donor)
+    if hooks:
+        tensor._backward_hooks = hooks
+    if has_dispatch(donor) or has_dispatch(tensor):  # such a subclass keeps its data in attributes
+        tensor.__class__, donor.__class__ = donor.__class__, tensor.__class__
+        vars(tensor).update(vars(donor), _is_param=isinstance(donor, nn.Parameter))
+
+
+def is_dtensor(value: object) -> bool:
+    return _is_instance(value, "DTensor", "torch.distributed.tensor", "torch.distributed._tensor")
+
+
+def _is_instance(value: object, class_name: str, *modules: str) -> bool:
+    """`isinstance` that imports nothing: no instance can exist before its module is imported."""
+    for module in modules:
+        cls = getattr(sys.modules.get(module), class_name, None)
+        if cls is not None and isinstance(value, cls):
+            return True
+    return False
+
+
+# --- Devices
+
+
+def accelerator_kinds() -> list[str]:
+    """The kinds of device that may be present, the preferred one first."""
+    return [torch._C._get_privateuse1_backend_name(), "cuda", "xpu", "mps", "hpu", "mtia"]
+
+
+# --- Wrappers
+
+PARALLEL_SEGMENT = "module"
+COMPILE_SEGMENT = "_orig_mod"
+FSDP_SEGMENT = "_fsdp_wrapped_module"
+# Hooks strip these two from a state dict's keys, but not from its metadata.
+HIDDEN_SEGMENTS = frozenset({FSDP_SEGMENT, "_checkpoint_wrapped_module"})
+PRIVATE_SEGMENTS = HIDDEN_SEGMENTS | {COMPILE_SEGMENT}
+WRAPPER_SEGMENTS = PRIVATE_SEGMENTS | {PARALLEL_SEGMENT}
+
+
+def release_ddp(wrapper: nn.Module) -> None:
+    """Take a discarded wrapper's hooks off the parameters, or their next backward may be collective."""
+    if isinstance(wrapper, nn.parallel.DistributedDataParallel):
+        wrapper._remove_autograd_hooks()
+
+
+def compiled_in_place(module: nn.Module) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None
+
+
+def uncompile(module: nn.Module) -> None:
+    vars(module).pop("_compiled_call_impl", None)
+
+
+def restore_replica_parameters(replica: nn.Module) -> None:
+    """`replicate` turns parameters into plain attributes, so that `parameters()` yields nothing."""
+    for name, tensor in vars(replica).get("_former_parameters", {}).items():
+        replica._parameters[name] = tensor
+        vars(replica).pop(name, None)
+
+
+# --- The inside of a module
+
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+NON_PERSISTENT = "_non_persistent_buffers_set"
+REPLICA_TABLES = (*MEMBER_TABLES, "_former_parameters", "_flat_weights", "_flat_weight_refs")
+FORWARD_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+EXTRA_STATE = "_extra_state"
+METADATA = "_metadata"
+ASSIGN_FLAG = "assign_to_params_buffers"
+
+# BatchNorm's override only excuses a missing counter, which is excused here anyway.
+_STOCK_LOADERS = (nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict)
+
+
+def children(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    """Unlike `named_children`, this lists a shared child under each of its names."""
+    return module._modules
+
+
+def set_child(module: nn.Module, name: str, child: nn.Module) -> None:
+    module._modules[name] = child
+
+
+def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
+    """A module's parameters and buffers, each with whether its state dict holds it."""
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            yield name, parameter, True
+    for name, buffer in module._buffers.items():
+        if buffer is not None:
+            yield name, buffer, name not in module._non_persistent_buffers_set
+
+
+def has_loading_code(module: nn.Module) -> bool:
+    cls = type(module)
+    return bool(
+        cls._load_from_state_dict not in _STOCK_LOADERS
+        or cls.set_extra_state is not nn.Module.set_extra_state
+        or module._load_state_dict_pre_hooks
+        or module._load_state_dict_post_hooks
+        or "_load_from_state_dict" in vars(module)
+    )
+
+
+def load_hooks(module: nn.Module) -> list[Any]:
+    before = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+    return [*before, *module._load_state_dict_post_hooks.values()]
+
+
+def load_own_state(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, lists: tuple[list[str], ...]
+) -> None:
+    """Run one module's loading code, which appends to the missing, unexpected and error lists."""
+    module._load_from_state_dict(state, prefix, metadata, True, *lists)
+
+
+def run_post_load_hooks(module: nn.Module, missing: list[str], unexpected: list[str]) -> None:
+    for hook in list(module._load_state_dict_post_hooks.values()):
+        hook(module, nn.modules.module._IncompatibleKeys(missing, unexpected))
+
+
+@contextlib.contextmanager
+def last_load_hook(module: nn.Module, hook: Callable[..., None]) -> Iterator[None]:
+    """Call `hook` after all of a module's own code, just before torch copies its tensors."""
+    hooks: dict[Any, Any] = module._load_state_dict_pre_hooks
+    hooks[id(hook)] = hook
+    try:
+        yield
+    finally:
+        hooks.pop(id(hook), None)

@@ -1,0 +1,109 @@
+"""Which device to use: pure functions of what was asked for and what the machine has."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+
+from . import _compat
+from ._errors import DeviceError, quoted
+
+DeviceLike = torch.device | str | int
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Machine:
+    counts: Mapping[str, int] = field(default_factory=dict)  # by kind, the preferred kind first
+    current: int = 0  # the current index of the preferred kind
+    local_rank: int | None = None
+
+    @property
+    def kind(self) -> str | None:
+        return next(iter(self.counts), None)
+
+    def __str__(self) -> str:
+        present = [f"{kind}:{index}" for kind, count in self.counts.items() for index in range(count)]
+        return ", ".join(["cpu", *present])
+
+
+def in_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def this_machine() -> Machine:
+    """Look at the hardware, without starting a context on it."""
+    counts: dict[str, int] = {}
+    current = 0
+    for kind in _compat.accelerator_kinds():
+        backend = getattr(torch, kind, None)
+        if backend is None:
+            continue
+        available = torch.backends.mps.is_available() if kind == "mps" else backend.is_available()
+        if available:
+            if not counts and getattr(backend, "is_initialized", bool)():
+                current = backend.current_device()
+            counts[kind] = backend.device_count()
+    local_rank = None
+    if os.environ.get("LOCAL_RANK", "").isdigit():
+        local_rank = int(os.environ["LOCAL_RANK"])
+    elif in_process_group():  # started without a launcher: the script has set its device, or has not
+        local_rank = current or dist.get_rank()
+    return Machine(counts, current, local_rank)
+
+
+def remap(saved: str, machine: Machine) -> torch.device:
+    """Where a tensor goes when the caller has not said."""
+    kind, _, index = saved.partition(":")
+    if kind not in machine.counts:
+        return CPU
+    number = int(index) if index.isdecimal() and len(index) < 10 else 0
+    return torch.device(kind, number % machine.counts[kind])
+
+
+def resolve(wanted: DeviceLike, machine: Machine) -> torch.device:
+    """The device that the caller named. Never a substitute."""
+    if isinstance(wanted, bool) or not isinstance(wanted, DeviceLike):
+        raise TypeError(f'A device is a torch.device, an index or a name such as "cuda:0", not {wanted!r}.')
+    if wanted == "auto":
+        if machine.kind is None:
+            return CPU
+        index = machine.current if machine.local_rank is None else machine.local_rank
+        return torch.device(machine.kind, index % machine.counts[machine.kind])
+    name = f"{machine.kind or 'cuda'}:{wanted}" if isinstance(wanted, int) else str(wanted)
+    kind, colon, number = name.partition(":")
+    if not colon or number.isdecimal():
+        if kind in ("cpu", "meta"):
+            return torch.device(kind)
+        index = int(number) if colon else machine.current * (kind == machine.kind)
+        if index < machine.counts.get(kind, 0):
+            return torch.device(kind, index)
+    raise DeviceError(
+        f'There is no device {quoted(name)} here. This machine has: {machine}. Name one of these, or "auto".'
+    )
+
+
+def resolve_all(
+    wanted: DeviceLike | Sequence[DeviceLike], machine: Machine, *, distributed: bool
+) -> list[torch.device]:
+    """The devices for `wrap`: one within a process group, else any number of one kind."""
+    if wanted == "auto" and machine.kind and not distributed and machine.local_rank is None:
+        return [torch.device(machine.kind, index) for index in range(machine.counts[machine.kind])]
+    several = wanted if isinstance(wanted, Sequence) and not isinstance(wanted, str) else [wanted]
+    devices = [resolve(device, machine) for device in several]
+    if not devices:
+        raise DeviceError(f'The list of devices is empty. Name some of {machine}, or pass "auto".')
+    if len({device.type for device in devices}) > 1:
+        raise DeviceError(f"A model runs on devices of one kind, not on {', '.join(map(str, devices))}.")
+    if devices[0].index is None:
+        return devices[:1]
+    if distributed and len(devices) > 1:
+        raise DeviceError(
+            f"A rank of a process group drives one device, but {len(devices)} were named. Pass "
+            '"auto" for this rank\'s own, or distributed=False to keep this model out of the group.'
+        )
+    return devices

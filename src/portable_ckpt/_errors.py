@@ -1,0 +1,110 @@
+"""The errors, the warning, and the few helpers that word them."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import itertools
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Collection, Iterable
+from types import FrameType, ModuleType
+from typing import Any
+
+log = logging.getLogger("portable_ckpt")
+
+
+class CheckpointError(RuntimeError):
+    """The base of this library's errors.
+
+    Attributes:
+        target_changed: Whether `load_into` left its target different from how it found it.
+    """
+
+    target_changed: bool = False
+
+
+class FormatError(CheckpointError):
+    """The file is damaged, is over a limit, or is no checkpoint."""
+
+
+class DeviceError(CheckpointError):
+    """The requested device is absent, or contradicts the model or the process group."""
+
+
+class MismatchError(CheckpointError):
+    """The checkpoint does not fit the target.
+
+    Attributes:
+        report: The `Report` of what differs.
+    """
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+class CheckpointWarning(UserWarning):
+    """The call succeeded, but its result may not be what the caller expects."""
+
+
+def damaged(cause: str) -> FormatError:
+    return FormatError(f"it is damaged: {cause}. Copy or download it again, or use an earlier checkpoint.")
+
+
+def truncated(missing: int | None = None, *, at_least: bool = False) -> FormatError:
+    amount = "its end is" if missing is None else f"{'at least ' * at_least}{missing:,} bytes are"
+    return FormatError(f"it is truncated: {amount} missing. Copy or download it again.")
+
+
+def warn(message: str) -> None:
+    """Warn at the nearest line outside this package, however deep the call is."""
+    inside = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(inside):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, CheckpointWarning, stacklevel=level)
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f'{purpose} needs {module}, which comes with the "{extra}" extra of portable_ckpt. '
+            f"Install it with: pip install {module}"
+        ) from error
+
+
+def printable(text: str, width: int = 200) -> str:
+    """Make a name from a file fit to print: one line, of bounded length, with no control characters."""
+    if len(text) > width:
+        text = f"{text[: width // 2]}...{text[-width // 2 :]}"
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def quoted(name: object) -> str:
+    return f'"{printable(str(name))}"'
+
+
+def dotted(path: Iterable[object]) -> str:
+    return ".".join(map(str, path))
+
+
+def listing(names: Collection[str], limit: int = 6) -> str:
+    shown = ", ".join(printable(name) for name in itertools.islice(names, limit))
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def summarised(error: BaseException) -> str:
+    """One line for an error that came from code that is not ours."""
+    return printable(" ".join(f"{type(error).__name__}: {error}".split()), 300)

@@ -1,0 +1,204 @@
+"""What every format opens into: the file's object tree, with descriptions in place of tensors.
+
+A tree is made of builtin containers and scalars, and of the nodes below. It may share nodes and
+have cycles. Nothing in it holds tensor data or refers to a class that the file names.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import torch
+
+Shape = tuple[int, ...]
+Path = tuple[Any, ...]
+
+
+class Source(Protocol):
+    """Bytes that can be read at any offset, from several threads."""
+
+    size: int
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        """Fill the whole buffer, or raise."""
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        """Return that many bytes, or as many as there are."""
+
+
+@dataclass(slots=True, eq=False)
+class Blob:
+    """Where the bytes of one storage lie."""
+
+    source: Source
+    offset: int
+    nbytes: int
+    crc: int | None = None
+    device: str = "cpu"
+    big_endian: bool = False
+
+    def locate(self) -> tuple[Source, int]:
+        """Find the bytes. Formats override this where finding them takes a read."""
+        return self.source, self.offset
+
+    def span(self) -> tuple[Source, int, int]:
+        """The start and end of all that `locate` and a read will touch, without touching it."""
+        return self.source, self.offset, self.offset + self.nbytes
+
+
+@dataclass(slots=True, eq=False)
+class StorageRef:
+    """A storage: `numel` elements of a blob, from element `start`."""
+
+    blob: Blob
+    dtype: torch.dtype
+    numel: int
+    start: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Ref:
+    """The description of a tensor. On its own: of one that was saved on `meta`, with no data."""
+
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape = ()
+    requires_grad: bool = False
+    parameter: bool = False
+    attributes: Any = None
+    subclass: Global | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class TensorRef(Ref):
+    """A strided tensor, known to lie within its blob."""
+
+    blob: Blob
+    offset: int = 0
+    conj: bool = False
+    neg: bool = False
+
+    def narrow(self, dim: int, start: int, length: int) -> TensorRef:
+        shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
+        return replace(self, shape=shape, offset=self.offset + start * self.strides[dim])
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class CompositeRef(Ref):
+    """A tensor that is assembled from parts: a sparse, quantized or nested one."""
+
+    parts: tuple[Any, ...]
+    assemble: Callable[..., torch.Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(blob.nbytes for blob in blobs_in(self.parts))
+
+
+@dataclass(frozen=True, slots=True)
+class Global:
+    """A class or function that the file names. Only ever a name."""
+
+    module: str
+    name: str
+    dotted: str = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dotted", f"{self.module}.{self.name}")
+
+    def __str__(self) -> str:
+        return self.dotted
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Instance:
+    """The recipe for an object, not carried out."""
+
+    maker: Any  # what the file would call: a Global, or another Instance
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    new: bool = False  # made by `maker.__new__`, not by calling it
+    state: Any = None
+    elements: list[Any] = field(default_factory=list)
+    items: dict[Any, Any] = field(default_factory=dict)
+    effects: list[Instance] = field(default_factory=list)  # calls that finish it, such as a state setter
+
+    @property
+    def class_name(self) -> str:
+        if not isinstance(self.maker, Global):
+            return "object"
+        if self.maker.dotted == "copyreg._reconstructor" and self.args and isinstance(self.args[0], Global):
+            return self.args[0].dotted
+        return self.maker.dotted
+
+
+def extent(shape: Shape, strides: Shape) -> int:
+    """How many elements lie between a tensor's first and its last, both included."""
+    last = 0
+    for size, stride in zip(shape, strides):
+        if size == 0:
+            return 0
+        last += (size - 1) * stride
+    return last + 1
+
+
+def contiguous_strides(shape: Shape) -> Shape:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+def is_dense(shape: Shape, strides: Shape) -> bool:
+    """Whether the elements fill their extent exactly once, in any order of dimensions."""
+    step = 1
+    for stride, size in sorted(zip(strides, shape)):
+        if size != 1:
+            if stride != step:
+                return False
+            step *= size
+    return True
+
+
+SCALARS = frozenset({str, int, float, bool, bytes, type(None), complex, torch.Size, torch.dtype})
+
+
+def children(node: Any) -> Iterable[Any]:
+    """Every node that `node` refers to directly."""
+    if isinstance(node, Ref):
+        parts = node.parts if isinstance(node, CompositeRef) else ()
+        return parts if node.attributes is None else (*parts, node.attributes)
+    if isinstance(node, dict):
+        attributes = vars(node).values() if isinstance(node, OrderedDict) else ()
+        return [*node, *node.values(), *attributes]
+    if isinstance(node, (list, tuple, set, frozenset)):
+        return node
+    if isinstance(node, Instance):
+        parts = (node.maker, node.args, node.kwargs, node.state, node.elements, node.items, node.effects)
+        return [part for part in parts if not isinstance(part, (tuple, list, dict)) or part]
+    return ()
+
+
+def walk(root: Any) -> Iterator[Any]:
+    """Each node but the scalars, once, without recursion."""
+    seen: set[int] = set()
+    stack = [root]
+    while stack:
+        node = stack.pop()
+        if type(node) not in SCALARS and id(node) not in seen:
+            seen.add(id(node))
+            yield node
+            stack.extend(children(node))
+
+
+def blobs_in(root: Any) -> set[Blob]:
+    return {node.blob for node in walk(root) if isinstance(node, (TensorRef, StorageRef))}
