@@ -1,0 +1,1 @@
+"""Moving bytes: sources, atomic files, checksums, and parallel reads and writes. Knows no format."""

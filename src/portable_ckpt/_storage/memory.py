@@ -1,0 +1,42 @@
+"""Tensor memory as plain buffers."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+
+import torch
+
+_ANY_LENGTH = ctypes.c_char * (sys.maxsize >> 8)  # one type for all sizes: making a type is slow
+_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
+
+def as_buffer(owner: torch.Tensor | torch.UntypedStorage, nbytes: int) -> memoryview:
+    """A writable view of CPU memory from the owner's first byte. It keeps the owner alive."""
+    if nbytes == 0:  # an empty tensor has no address
+        return memoryview(bytearray())
+    array = _ANY_LENGTH.from_address(owner.data_ptr())
+    array.owner = owner  # type: ignore[attr-defined]
+    return memoryview(array).cast("B")[:nbytes]
+
+
+def allocate(nbytes: int) -> torch.UntypedStorage:
+    """CPU memory that the caller will fill completely."""
+    return torch.UntypedStorage(nbytes)
+
+
+def view_storage(
+    storage: torch.UntypedStorage,
+    dtype: torch.dtype,
+    offset: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+
+def raw_view(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as a dtype that every operator takes, with no conjugate or negative bit."""
+    dtype = _SAME_SIZE[tensor.dtype.itemsize]
+    offset = int(tensor.storage_offset())
+    return view_storage(tensor.untyped_storage(), dtype, offset, tuple(tensor.shape), tensor.stride())

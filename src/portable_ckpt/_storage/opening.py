@@ -1,0 +1,72 @@
+"""Turning what a caller passes as `f` into a source."""
+
+from __future__ import annotations
+
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import os
+import stat
+import zipfile
+from typing import IO, Any
+
+from .._errors import FormatError, quoted
+from .._tree import Source
+from .sources import CHANGED, BytesSource, FileSource, Spool, StreamSource
+
+PathLike = str | os.PathLike[str]
+Readable = PathLike | bytes | bytearray | memoryview | IO[bytes]
+
+# These claim to seek, but do it by decompressing from the start again.
+_SLOW_SEEKERS = (gzip.GzipFile, bz2.BZ2File, lzma.LZMAFile, zipfile.ZipExtFile)
+
+
+def path_of(f: object) -> str | None:
+    return os.fsdecode(f) if isinstance(f, (str, os.PathLike)) else None
+
+
+def label_of(f: object) -> str:
+    """How messages refer to `f`."""
+    name = path_of(f) or getattr(f, "name", None)
+    return quoted(name) if isinstance(name, str) else "the checkpoint"
+
+
+class Files(contextlib.ExitStack):
+    """Everything that one call has open for reading."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.spool = Spool()
+        self.callback(self.spool.close)
+        self._watched: list[FileSource] = []
+
+    def open(self, f: Any) -> Source:
+        if isinstance(f, (bytes, bytearray, memoryview)):
+            return BytesSource(f)
+        if (path := path_of(f)) is not None:
+            f = self.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
+        if isinstance(f, io.TextIOBase):
+            raise TypeError(f'{label_of(f)} is open as text. Open it in binary mode: open(path, "rb").')
+        if not hasattr(f, "read"):
+            raise TypeError(f"Expected a path, bytes or a binary file, not {type(f).__name__}.")
+        raw = getattr(f, "raw", f)
+        if isinstance(raw, io.FileIO) and stat.S_ISREG(os.fstat(raw.fileno()).st_mode):
+            f.flush()
+            self._watched.append(FileSource(f))
+            return self._watched[-1]
+        if can_seek(f) and not isinstance(f, _SLOW_SEEKERS):
+            return StreamSource(f)
+        return self.spool.add(iter(lambda: f.read(1 << 20) or b"", b""))
+
+    def check_unchanged(self) -> None:
+        if any(source.changed() for source in self._watched):
+            raise FormatError(CHANGED)
+
+
+def can_seek(f: Any) -> bool:
+    try:
+        return bool(f.seekable()) if hasattr(f, "seekable") else hasattr(f, "seek") and f.tell() >= 0
+    except (OSError, AttributeError):  # a wrapper around a pipe
+        return False

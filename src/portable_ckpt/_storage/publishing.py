@@ -1,0 +1,36 @@
+"""Sending a laid-out file to what a caller passes as `f`."""
+
+from __future__ import annotations
+
+import io
+from typing import IO, Any
+
+from . import atomic
+from .opening import PathLike, label_of, path_of
+from .progress import Progress
+from .writing import Layout, write_to_file, write_to_stream
+
+Writable = PathLike | IO[bytes]
+
+
+def check_writable(f: object) -> None:
+    if f is None:
+        raise TypeError("The file to save to is None. Pass a path, or leave it out to get bytes.")
+    if isinstance(f, io.TextIOBase):
+        raise TypeError(f'{label_of(f)} is open as text. Open it in binary mode: open(path, "wb").')
+    if not path_of(f) and not hasattr(f, "write"):
+        raise TypeError(f"The file to save to must be a path or a binary file, not {f!r:.60}.")
+
+
+def publish(layout: Layout, f: Any, progress: Progress) -> None:
+    path = path_of(f)
+    if path is None:
+        write_to_stream(layout, f, progress)
+        if hasattr(f, "flush"):
+            f.flush()
+    elif atomic.is_replaceable(path):
+        with atomic.replacing(path) as descriptor:
+            write_to_file(layout, descriptor, progress)
+    else:
+        with open(path, "wb") as stream:
+            write_to_stream(layout, stream, progress)

@@ -1,0 +1,159 @@
+"""Files, bytes and streams behind one interface: read at any offset, from any thread."""
+
+from __future__ import annotations
+
+import io
+import os
+import tempfile
+import threading
+from collections.abc import Iterable
+from typing import IO, Any
+
+from .._errors import FormatError, truncated
+from .._tree import Source
+
+CHANGED = "it changed while it was being read. Try again once its writer has finished."
+
+
+class BytesSource:
+    def __init__(self, data: bytes | bytearray | memoryview) -> None:
+        self._data = memoryview(data).cast("B")
+        self.size = len(self._data)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        if offset + len(buffer) > self.size:
+            raise truncated(offset + len(buffer) - self.size, at_least=True)
+        buffer[:] = self._data[offset : offset + len(buffer)]
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        return bytes(self._data[offset : offset + nbytes])
+
+
+class StreamSource:
+    """A stream that can seek, from its current position on."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.stream = stream
+        self.start = stream.tell()
+        stream.seek(0, os.SEEK_END)
+        self.size = max(0, stream.tell() - self.start)
+        self._lock = threading.Lock()
+
+    def _read_some(self, buffer: memoryview, position: int) -> int:
+        with self._lock:
+            self.stream.seek(position)
+            data = self.stream.read(min(len(buffer), 4 << 20))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        if offset + len(buffer) > self.size:
+            raise truncated(offset + len(buffer) - self.size, at_least=True)
+        position = self.start + offset
+        while buffer:
+            count = self._read_some(buffer, position)
+            if not count:
+                raise FormatError(CHANGED)
+            buffer, position = buffer[count:], position + count
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        data = bytearray(max(0, min(nbytes, self.size - offset)))
+        if data:
+            self.read_into(memoryview(data), offset)
+        return bytes(data)
+
+
+class FileSource(StreamSource):
+    """A regular file. It is read, not mapped, so shortening it gives an error and not a crash."""
+
+    def __init__(self, stream: IO[bytes], *, mappable: bool = True) -> None:
+        self.descriptor = stream.fileno()
+        self.mappable = mappable
+        self._stamp = self._current_stamp()
+        super().__init__(stream)
+
+    def _read_some(self, buffer: memoryview, position: int) -> int:
+        if not hasattr(os, "preadv"):  # Windows
+            return super()._read_some(buffer, position)
+        return os.preadv(self.descriptor, [buffer[: 1 << 30]], position)
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def changed(self) -> bool:
+        """Whether it was written in place. Renaming another file over it does not affect a reader."""
+        return self._current_stamp() != self._stamp
+
+
+class Window:
+    """A part of another source."""
+
+    def __init__(self, source: Source, start: int, size: int) -> None:
+        self.source, self.start, self.size = source, start, size
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        if offset + len(buffer) > self.size:
+            raise truncated(offset + len(buffer) - self.size, at_least=True)
+        self.source.read_into(buffer, self.start + offset)
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        return self.source.read(self.start + offset, max(0, min(nbytes, self.size - offset)))
+
+
+def outermost(source: Source, offset: int) -> tuple[Source, int]:
+    """The same position, outside all windows."""
+    while isinstance(source, Window):
+        source, offset = source.source, source.start + offset
+    return source, offset
+
+
+class Spool:
+    """One temporary file, made on first use, for all the bytes that cannot be read where they are."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+        self._source: FileSource | None = None
+
+    def add(self, chunks: Iterable[bytes]) -> Window:
+        if self._file is None or self._source is None:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
+            self._source = FileSource(self._file, mappable=False)
+        start = self._source.size
+        for chunk in chunks:
+            # The chunks may come from an earlier part of this same file, so seek each time.
+            self._file.seek(self._source.size)
+            self._file.write(chunk)
+            self._source.size += len(chunk)
+        self._file.flush()
+        return Window(self._source, start, self._source.size - start)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+
+class _Cursor(io.RawIOBase):
+    def __init__(self, source: Source, position: int) -> None:
+        self._source, self._position = source, position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._source.size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._source.size - self._position))
+        if count:
+            self._source.read_into(memoryview(buffer)[:count], self._position)
+        self._position += count
+        return count
+
+
+def as_stream(source: Source, position: int = 0) -> io.BufferedReader:
+    return io.BufferedReader(_Cursor(source, position), 1 << 16)
