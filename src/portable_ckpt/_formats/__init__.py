@@ -1,0 +1,1 @@
+"""Files as trees, and back: one module a format, around one restricted unpickler. Knows no model."""

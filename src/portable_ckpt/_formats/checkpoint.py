@@ -1,0 +1,156 @@
+"""An open checkpoint: its tree, and the ways to look into it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from .._errors import CheckpointError, FormatError, damaged, dotted, listing, quoted
+from .._limits import Limits
+from .._opaque import Opaque
+from .._storage.opening import Files, can_seek, label_of
+from .._storage.reading import ChecksumError
+from .._tree import SCALARS, Blob, Global, Instance, Path, Ref, blobs_in
+from . import numpy_data, pickled_modules, sniffer
+from .contents import Contents, Context
+from .structure import check_structure
+
+Table = Mapping[Any, Any]
+
+
+class Checkpoint:
+    def __init__(self, label: str, contents: Contents, context: Context) -> None:
+        self.label, self.contents, self.context = label, contents, context
+        self.root = contents.root
+        self.unrecoverable: list[FormatError] = []  # why `descend` skipped each module that it did
+        self._flattened: dict[int, OrderedDict[str, Any]] = {}
+
+    @classmethod
+    def in_memory(cls, root: Any, label: str = "the checkpoint") -> Checkpoint:
+        """Real objects can be looked into like a tree, with real tensors for leaves."""
+        return cls(label, Contents("memory", root, 0), Context(Files(), Limits(), 0))
+
+    def state_dict(self, module: Instance) -> OrderedDict[str, Any]:
+        if id(module) not in self._flattened:
+            self._flattened[id(module)] = pickled_modules.state_dict_of(module, self.context)
+        return self._flattened[id(module)]
+
+    def entries(self, node: Any) -> Table | None:
+        """A node's parts by name or position, if it has any."""
+        if isinstance(node, Mapping):
+            return node
+        if isinstance(node, (list, tuple)):
+            return dict(enumerate(node))
+        if isinstance(node, Instance):
+            if pickled_modules.is_module(node):
+                return self.state_dict(node)
+            if node.items or node.elements:
+                return node.items or dict(enumerate(node.elements))
+            if node.args[1:2] == (Global("builtins", "dict"),) and isinstance(node.args[-1], dict):
+                return node.args[-1]  # a subclass of dict, in protocol 0 or 1
+        if isinstance(node, Opaque) and isinstance(node.contents, dict):
+            return node.contents
+        return node.state if isinstance(node, (Instance, Opaque)) and isinstance(node.state, dict) else None
+
+    def has(self, path: Path) -> bool:
+        return not path or (self.has(path[:-1]) and path[-1] in (self.entries(self.select(path[:-1])) or ()))
+
+    def select(self, path: Path) -> Any:
+        node = self.root
+        for depth, key in enumerate(path):
+            entries = self.entries(node) or {}
+            if key not in entries:
+                where = f" in {quoted(dotted(path[:depth]))}" if depth else ""
+                present = listing([repr(name) for name in entries], 12) or "none"
+                raise CheckpointError(
+                    f"There is no entry {key!r}{where} in {self.label}. Choose key= from its entries: {present}."
+                )
+            node = entries[key]
+        return node
+
+    def descend(self, start: Path = ()) -> Iterator[tuple[Path, Any, Table]]:
+        """Each node that has entries, once, shallowest first."""
+        queue = deque([(start, self.select(start))])
+        seen = {id(queue[0][1])}
+        while queue:
+            path, node = queue.popleft()
+            try:
+                entries = self.entries(node)
+            except pickled_modules.Unrecoverable as error:
+                self.unrecoverable.append(error)
+                continue
+            if entries is None:
+                continue
+            yield path, node, entries
+            for key, child in entries.items():
+                leaf = type(child) in SCALARS or isinstance(child, (Ref, torch.Tensor))
+                if not leaf and id(child) not in seen and (type(key) in SCALARS or type(key) is tuple):
+                    seen.add(id(child))
+                    queue.append(((*path, key), child))
+
+    def name_of(self, blob: Blob) -> str | None:
+        if isinstance(self.root, Ref):
+            return None
+        for path, _, entries in self.descend():
+            for key, child in entries.items():
+                if isinstance(child, Ref) and blob in blobs_in(child):
+                    return dotted((*path, key))
+        return None
+
+
+def as_tensor(node: Any) -> Ref | torch.Tensor | None:
+    """A node as a tensor or its description, if it is one. A numpy array of numbers counts."""
+    if isinstance(node, (Ref, torch.Tensor)):
+        return node
+    if isinstance(node, Instance):
+        return numpy_data.as_tensor(node)
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(node, numpy.ndarray) and node.dtype.kind in "biufc":
+        native = node.dtype.newbyteorder("=")
+        return torch.from_numpy(numpy.require(node, native, requirements=["C", "W"]))
+    return None
+
+
+def as_path(key: Any) -> Path:
+    return () if key is None else key if isinstance(key, tuple) else (key,)
+
+
+def as_key(path: Path) -> Any:
+    """The `key=` that names a path."""
+    return path[0] if len(path) == 1 and not isinstance(path[0], tuple) else path
+
+
+@contextlib.contextmanager
+def open_checkpoint(
+    f: Any, limits: Limits | None = None, *, text: tuple[str, str] | None = None
+) -> Iterator[Checkpoint]:
+    """Open a file as a tree. A `FormatError` from within the block gets the file's name."""
+    label, checkpoint = label_of(f), None
+    with Files() as files:
+        try:
+            start = f.tell() if hasattr(f, "read") and can_seek(f) else None
+            source = files.open(f)
+            context = Context(files, limits or Limits(), source.size, text)
+            contents = sniffer.open_source(source, context)
+            check_structure(contents.root, context.limits)
+            checkpoint = Checkpoint(label, contents, context)
+            yield checkpoint
+            if start is not None:
+                f.seek(start + contents.end)
+        except FormatError as error:
+            if getattr(error, "located", False):
+                raise
+            cause: FormatError = error
+            if isinstance(error, ChecksumError) and checkpoint is not None:
+                name = checkpoint.name_of(error.blob)
+                cause = damaged(
+                    f"the checksum of {f'tensor {quoted(name)}' if name else 'a tensor'} is wrong"
+                )
+            located = FormatError(f"Cannot read {label}: {cause}")
+            vars(located).update(located=True, target_changed=error.target_changed)
+            raise located.with_traceback(error.__traceback__) from error.__cause__

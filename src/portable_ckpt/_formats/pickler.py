@@ -1,0 +1,213 @@
+"""Pickling as torch does, but with the same bytes every time, and with every tensor on the CPU."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import struct
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _compat
+from .._errors import CheckpointError, dotted, listing, printable, quoted, summarised
+from .._opaque import WAYS_TO_TRUST, Opaque
+from .._tree import Shape
+from .allowed import is_allowed
+from .packing import Packer, Stored, Use
+
+_NUMBERS = frozenset({int, float, bool, type(None)})
+_NAMED_IN_ERRORS = 6
+
+
+@dataclass
+class Pickled:
+    data: bytes
+    storages: list[Stored]
+    foreign: dict[str, None] = field(default_factory=dict)  # classes that a default load leaves opaque
+    separated: list[str] = field(default_factory=list)  # keys that no longer share their storage
+
+
+def dump(obj: Any, protocol: int = 2, substitute: Callable[[nn.Module], nn.Module] | None = None) -> Pickled:
+    pickler = _Pickler(protocol, substitute)
+    try:
+        pickler.save(obj)
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            f"{quoted(pickler.key())} cannot be pickled ({summarised(error)}). Leave it out, or "
+            "replace it with plain data."
+        ) from error
+    if pickler.dataless:
+        keys = listing(pickler.dataless, _NAMED_IN_ERRORS)
+        raise CheckpointError(
+            f"some tensors hold no data, being on meta or not yet initialised: {keys}. Load or initialise "
+            "them first, or leave them out."
+        )
+    storages = pickler.packer.pack()
+    chunks = (chunk if isinstance(chunk, bytes) else _locate(chunk) for chunk in pickler.chunks)
+    data = b"".join([pickle.PROTO, bytes([pickler.proto]), *chunks, pickle.STOP])
+    return Pickled(data, storages, pickler.foreign, pickler.separated)
+
+
+class _Pickler(pickle._Pickler):
+    """The pure-Python pickler, as the C one offers no hook for strings and sets."""
+
+    memo: dict[int, tuple[int, Any]]
+    proto: int
+
+    def __init__(self, protocol: int, substitute: Callable[[nn.Module], nn.Module] | None) -> None:
+        super().__init__(io.BytesIO(), protocol)
+        # Where a tensor lies in its storage is known only once all of that storage's users are.
+        self.chunks: list[bytes | Use] = []
+        self.write = lambda data: self.chunks.append(bytes(data))
+        self._write_large_bytes = lambda header, data: self.chunks.extend((header, bytes(data)))
+        self.substitute = substitute
+        self.packer = Packer()
+        self.foreign: dict[str, None] = {}
+        self.separated: list[str] = []
+        self.dataless: list[str] = []
+        self._trail: list[Any] = []
+        self._texts: dict[tuple[type, Any], Any] = {}
+        self._fragments: dict[bytes, bytes] = {}
+
+    def key(self) -> str:
+        """Where in the saved object the pickler is."""
+        keys = []
+        for parent, child in zip(self._trail, self._trail[1:]):
+            if isinstance(parent, (Mapping, list, tuple)):
+                pairs = parent.items() if isinstance(parent, Mapping) else enumerate(parent)
+                keys += [key for key, value in pairs if value is child][:1]
+        return dotted(key for key in keys if key not in _compat.MEMBER_TABLES) or "the object"
+
+    def save(self, obj: Any, save_persistent_id: bool = True) -> None:
+        cls = type(obj)
+        if cls is str or (cls is bytes and obj):  # equal strings are one entry, one object or not
+            return super().save(self._texts.setdefault((cls, obj), obj))  # type: ignore[misc,no-any-return]
+        if cls in _NUMBERS or id(obj) in self.memo:
+            return super().save(obj)  # type: ignore[misc,no-any-return]
+        self._trail.append(obj)
+        if isinstance(obj, Tensor):
+            self._save_tensor(obj)
+        elif isinstance(obj, (torch.TypedStorage, torch.UntypedStorage)):
+            storage, dtype = _compat.untyped(obj)
+            self._save_storage(self.packer.add_storage(storage, dtype), dtype)
+        elif cls in (set, frozenset):
+            self.save_reduce(cls, (sorted(obj, key=_order),), obj=obj)  # type: ignore[attr-defined]
+        elif cls is bytes:  # torch's restricted unpickler refuses the usual spelling of b""
+            self._fragment(b"c_codecs\nencode\n")
+            self.chunks.append(_text("") + _text("latin1") + pickle.TUPLE2 + pickle.REDUCE)
+        elif cls is Opaque:
+            raise CheckpointError(
+                f"{quoted(self.key())} is an Opaque, which only stands in for a {printable(obj.class_name)}. "
+                f"Leave it out, or get the real object when you load it: {WAYS_TO_TRUST}."
+            )
+        elif self.substitute and isinstance(obj, nn.Module) and (inner := self.substitute(obj)) is not obj:
+            self.save(inner)
+        else:
+            super().save(obj)  # type: ignore[misc]
+        self._trail.pop()
+        return None
+
+    def save_global(self, obj: Any, name: str | None = None) -> None:
+        full = f"{pickle.whichmodule(obj, name or obj.__qualname__)}.{name or obj.__qualname__}"  # type: ignore[attr-defined]
+        if not is_allowed(full) and not full.startswith("copyreg."):
+            self.foreign[full] = None
+        super().save_global(obj, name)  # type: ignore[misc]
+
+    def _fragment(self, opcodes: bytes) -> None:
+        """Write opcodes that push one value, or fetch that value from the memo."""
+        if opcodes in self._fragments:
+            self.chunks.append(self._fragments[opcodes])
+            return
+        self.chunks.append(opcodes)
+        self._fragments[opcodes] = self.get(len(self.memo))  # type: ignore[attr-defined]
+        self.memoize(object())  # type: ignore[attr-defined]
+
+    def _save_storage(self, use: Use, dtype: torch.dtype | None) -> None:
+        cls = f"torch\n{_compat.STORAGE_CLASSES[dtype]}" if dtype else "torch.storage\nUntypedStorage"
+        self.chunks.append(pickle.MARK)
+        self._fragment(_STORAGE)
+        self._fragment(f"c{cls}\n".encode())
+        self.chunks.append(use)
+        if use.separated:
+            self.separated.append(self.key() if len(self.separated) < _NAMED_IN_ERRORS else "")
+
+    def _save_tensor(self, tensor: Tensor) -> None:
+        if _compat.is_dtensor(tensor):
+            raise CheckpointError(
+                f"{quoted(self.key())} is sharded across processes, and this one holds only a part of it."
+            )
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta or _is_freed(tensor):
+            self.dataless.append(self.key() if len(self.dataless) < _NAMED_IN_ERRORS else "")
+        elif _compat.has_dispatch(tensor) and not tensor.is_cpu and type(moved := tensor.cpu()) is Tensor:
+            self._save_dense(moved, tensor)  # a backend whose tensors have no storage
+        elif type(tensor) is Tensor and not vars(tensor) and _compat.has_memory(tensor):
+            self._save_dense(tensor, tensor)
+        else:  # torch reduces it to plain tensors and storages, which come back here
+            self.save_reduce(*tensor.__reduce_ex__(self.proto), obj=tensor)  # type: ignore[attr-defined]
+
+    def _save_dense(self, tensor: Tensor, original: Tensor) -> None:
+        classic = tensor.dtype in _compat.STORAGE_CLASSES
+        self._fragment(b"ctorch._utils\n_rebuild_tensor_v%d\n" % (2 if classic else 3))
+        self.chunks.append(pickle.MARK)
+        self._save_storage(self.packer.add_tensor(tensor, original.device), tensor.dtype if classic else None)
+        self.chunks.append(pickle.NEWTRUE if original.requires_grad else pickle.NEWFALSE)
+        self._fragment(b"ccollections\nOrderedDict\n")
+        self.chunks.append(pickle.EMPTY_TUPLE + pickle.REDUCE)
+        if not classic:
+            self.save(tensor.dtype)
+        if tensor.is_conj() or tensor.is_neg():
+            self.save(
+                {name: True for name, on in (("conj", tensor.is_conj()), ("neg", tensor.is_neg())) if on}
+            )
+        self.chunks.append(pickle.TUPLE + pickle.REDUCE)
+        self.memoize(original)  # type: ignore[attr-defined]
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    return _compat.has_memory(tensor) and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+
+
+def _order(value: Any) -> tuple[str, Any]:
+    """An order for a set's members that does not depend on the hash seed."""
+    if isinstance(value, (tuple, frozenset)):
+        members = [_order(member) for member in value]
+        return type(value).__name__, members if isinstance(value, tuple) else sorted(members)
+    if " at 0x" in repr(value):
+        return type(value).__name__, repr(getattr(value, "__dict__", ""))
+    return type(value).__name__, repr(value)
+
+
+def _text(text: str) -> bytes:
+    return pickle.BINUNICODE + struct.pack("<I", len(text)) + text.encode("ascii")
+
+
+def _number(number: int) -> bytes:
+    if number < 256:
+        return b"K%c" % number
+    if number < 1 << 31:
+        return b"J" + number.to_bytes(4, "little")
+    return b"\x8a\x08" + number.to_bytes(8, "little")
+
+
+def _numbers(numbers: Shape) -> bytes:
+    values = b"".join(map(_number, numbers))
+    return values + (b")", b"\x85", b"\x86", b"\x87")[len(numbers)] if len(numbers) < 4 else b"(%bt" % values
+
+
+def _locate(use: Use) -> bytes:
+    """The rest of a storage's persistent id, and the geometry of the tensor on it."""
+    storage = _text(use.stored.key) + _CPU + _number(use.stored.numel) + pickle.TUPLE + pickle.BINPERSID
+    return (
+        storage
+        if use.tensor is None
+        else storage + _number(use.offset) + _numbers(use.shape) + _numbers(use.strides)
+    )
+
+
+_STORAGE, _CPU = _text("storage"), _text("cpu")

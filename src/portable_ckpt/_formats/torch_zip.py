@@ -1,0 +1,73 @@
+"""torch's zip format, since 1.6: a pickle, and one record for each storage, in one top folder."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+from .._errors import damaged, quoted
+from .._tree import Blob, StorageRef
+from . import manifest, tensors
+from .contents import Contents, Context
+from .unpickler import Unpickler
+from .zip_index import read_whole
+
+PICKLE = "data.pkl"
+
+
+class Records:
+    """The members of a torch archive, by their names within its top folder."""
+
+    def __init__(self, members: Mapping[str, Blob], top: str, context: Context) -> None:
+        self.members, self.top, self.context = members, top, context
+        order = self.read("byteorder") if "byteorder" in self else b"little"
+        if order not in (b"little", b"big"):
+            raise damaged("its byte order is neither little nor big")
+        self.big_endian = order == b"big"
+
+    def __contains__(self, name: str) -> bool:
+        return self.top + name in self.members
+
+    def blob(self, name: str) -> Blob:
+        if name not in self:
+            raise damaged(f"its record {quoted(name)} is missing")
+        return self.members[self.top + name]
+
+    def read(self, name: str) -> bytes:
+        return read_whole(self.blob(name), name, self.context)
+
+    def unpickle(self, name: str, devices: Mapping[str, str]) -> Any:
+        folder = name.removesuffix(".pkl")
+        storages: dict[str, StorageRef] = {}
+
+        def storage(identifier: Any) -> StorageRef:
+            kind, cls, key, location, numel = identifier
+            key = tensors.device_tag(key)
+            tensors.require(kind in ("storage", b"storage"), "it refers to something that is no storage")
+            dtype, blob = tensors.storage_dtype(cls), self.blob(f"{folder}/{key}")
+            if tensors.index(numel) * dtype.itemsize > blob.nbytes:
+                raise damaged(f"its record {quoted(f'{folder}/{key}')} is smaller than its storage")
+            known = storages.get(key)
+            if known is None or known.dtype is not dtype or known.numel != numel:
+                blob.device = devices.get(key) or tensors.device_tag(location)
+                blob.big_endian = self.big_endian
+                known = storages[key] = StorageRef(blob, dtype, numel)
+            return known
+
+        data = self.read(name)
+        return Unpickler(io.BytesIO(data), len(data), self.context).load(storage)
+
+
+def top_folder(members: Mapping[str, Blob], marker: str = PICKLE) -> str | None:
+    """The folder that holds the archive: the only one with the marker, and with a version beside it."""
+    tops = [name.removesuffix(marker) for name in members if name == marker or name.endswith("/" + marker)]
+    tops = [top for top in tops if top + "version" in members or top + ".data/version" in members]
+    return tops[0] if len(tops) == 1 else None
+
+
+def open_records(records: Records, end: int) -> Contents:
+    ours = manifest.Manifest.parse(records.read(manifest.NAME)) if manifest.NAME in records else None
+    root = records.unpickle(PICKLE, ours.devices if ours else {})
+    checksummed = records.blob(PICKLE).crc is not None
+    return Contents("torch zip", root, end, checksummed, ours or manifest.Manifest())
