@@ -1,0 +1,72 @@
+"""Summing up any number of keys in a few short patterns."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from .._errors import printable
+
+_NUMBER = re.compile(r"\d{1,9}")
+_HOLE = "\0"
+
+
+@dataclass
+class _Group:
+    count: int
+    numbers: list[set[int]]
+    templates: set[str]
+
+
+def fold(keys: Collection[str], limit: int = 6) -> list[str]:
+    """At most `limit` patterns, such as `layer{1-4}.* (312)`, as detailed as that allows."""
+    if len(keys) <= min(limit, 4):
+        return [printable(key) for key in keys]
+    groups: dict[str, _Group] = {}
+    for key in keys:
+        key = key.replace(_HOLE, "?")
+        template = _NUMBER.sub(_HOLE, key)
+        _merge(groups, template, _Group(1, [{int(number)} for number in _NUMBER.findall(key)], {template}))
+    depth = min(12, max(template.count(".") for template in groups))
+    while len(groups) > limit and depth >= 1:
+        coarser: dict[str, _Group] = {}
+        for template, group in groups.items():
+            _merge(coarser, ".".join(template.split(".")[:depth]), group)
+        if len(coarser) == 1:  # "everything under one prefix" says less than a list that is cut short
+            break
+        groups, depth = coarser, depth - 1
+    ranked = list(groups.items())
+    if len(ranked) <= limit:
+        return [_describe(*item) for item in ranked]
+    ranked.sort(key=lambda item: -item[1].count)
+    rest = sum(group.count for _, group in ranked[limit - 1 :])
+    return [*(_describe(*item) for item in ranked[: limit - 1]), f"and {rest:,} more"]
+
+
+def _merge(groups: dict[str, _Group], name: str, group: _Group) -> None:
+    known = groups.setdefault(name, group)
+    if known is not group:
+        known.count += group.count
+        known.templates |= group.templates
+        for numbers, more in zip(known.numbers, group.numbers):
+            numbers |= more
+
+
+def _describe(name: str, group: _Group) -> str:
+    first, *rest = (next(iter(group.templates)) if len(group.templates) == 1 else name + ".*").split(_HOLE)
+    text = first + "".join(_ranges(numbers) + part for numbers, part in zip(group.numbers, rest))
+    return printable(text, 90) + (f" ({group.count:,})" if group.count > 1 else "")
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    ordered = sorted(numbers)
+    runs: list[list[int]] = []
+    for number in ordered:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    parts = [str(low) if low == high else f"{low}-{high}" for low, high in runs]
+    text = ",".join(parts if len(parts) <= 4 else [*parts[:2], "...", parts[-1]])
+    return text if len(ordered) == 1 else f"{{{text}}}"
