@@ -1,0 +1,91 @@
+"""Replacing the modules and other stateful objects in a nest of containers with their state."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._tree import SCALARS, Path
+from . import wrappers
+
+
+def is_stateful(obj: object) -> bool:
+    if type(obj) in SCALARS or type(obj) in (dict, list, tuple) or isinstance(obj, (type, Tensor)):
+        return False
+    try:
+        return callable(getattr(obj, "state_dict", None)) and callable(getattr(obj, "load_state_dict", None))
+    except Exception:  # a config class whose __getattr__ raises KeyError
+        return False
+
+
+def members(obj: object) -> Iterable[tuple[Any, Any]]:
+    if isinstance(obj, dict):
+        return obj.items()
+    return enumerate(obj) if isinstance(obj, (list, tuple)) else ()
+
+
+class Capture:
+    """`root` is the object with state in place of what is stateful. The original is not changed."""
+
+    def __init__(self, obj: Any, *, keep_modules: bool = False) -> None:
+        self.stateful: dict[Path, Any] = {}
+        self._keep_modules = keep_modules
+        self._done: dict[int, tuple[Any, Any]] = {}
+        self.root = self._replace(obj, (), _holders(obj))
+
+    @property
+    def modules(self) -> dict[Path, nn.Module]:
+        return {path: obj for path, obj in self.stateful.items() if isinstance(obj, nn.Module)}
+
+    def _replace(self, obj: Any, path: Path, holders: set[int]) -> Any:
+        if id(obj) not in holders or (self._keep_modules and isinstance(obj, nn.Module)):
+            return obj
+        if stateful := is_stateful(obj):
+            self.stateful[path] = obj
+        if id(obj) in self._done:
+            return self._done[id(obj)][1]
+        result: Any
+        if isinstance(obj, nn.Module):
+            result = wrappers.bare_state_dict(obj)
+        elif stateful:
+            self._done[id(obj)] = obj, None  # its state may refer back to it
+            state = obj.state_dict()
+            result = self._replace(state, path, _holders(state))
+        elif isinstance(obj, tuple):
+            values = [self._replace(value, (*path, key), holders) for key, value in members(obj)]
+            result = type(obj)(*values) if hasattr(obj, "_fields") else type(obj)(values)
+        else:
+            result = copy.copy(obj)
+            self._done[id(obj)] = obj, result
+            for key, value in members(obj):
+                if id(value) in holders:
+                    result[key] = self._replace(value, (*path, key), holders)
+        self._done[id(obj)] = obj, result
+        return result
+
+
+def _holders(root: Any) -> set[int]:
+    """The ids of the stateful objects, and of the containers that lead to one. Only these are rebuilt."""
+    parents: dict[int, list[int]] = defaultdict(list)
+    stack, found = [root], []
+    while stack:
+        obj = stack.pop()
+        if is_stateful(obj):
+            found.append(id(obj))
+            continue
+        for _, value in members(obj):
+            if type(value) not in SCALARS and type(value) is not Tensor:
+                if id(value) not in parents:
+                    stack.append(value)
+                parents[id(value)].append(id(obj))
+    holders = set(found)
+    while found:
+        for parent in parents[found.pop()]:
+            if parent not in holders:
+                holders.add(parent)
+                found.append(parent)
+    return holders

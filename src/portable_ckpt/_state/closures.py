@@ -1,0 +1,55 @@
+"""What a function holds on to, which copying its module does not copy."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+_MUTATORS = frozenset({"append", "extend", "add", "update", "insert", "setdefault"})
+
+
+def function_of(value: Any) -> types.FunctionType | None:
+    while isinstance(value, (functools.partial, types.MethodType)):
+        value = value.func if isinstance(value, functools.partial) else value.__func__
+    if not isinstance(value, (types.FunctionType, type)) and callable(value):
+        value = type(value).__call__
+    return value if isinstance(value, types.FunctionType) else None
+
+
+def captured(value: Any, depth: int = 3) -> Iterator[Any]:
+    """The objects in a callable's closure, defaults and globals, and in those of functions among them."""
+    function = function_of(value)
+    if function is None or depth == 0:
+        return
+    found = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # an empty cell
+            found.append(cell.cell_contents)
+    enclosed = len(found)
+    loads = (step.argval for step in dis.get_instructions(function) if step.opname == "LOAD_GLOBAL")
+    found += [function.__globals__[name] for name in loads if name in function.__globals__]
+    for position, item in enumerate(found):
+        yield item
+        if isinstance(item, types.MethodType):
+            yield item.__self__
+        elif isinstance(item, (types.FunctionType, functools.partial)) and position < enclosed:
+            yield from captured(item, depth - 1)
+
+
+def writes_shared_state(hook: Any, *, owner_is_shared: bool) -> bool:
+    """Whether a hook appears to store into something that outlives the call."""
+    function = function_of(hook)
+    if function is None:
+        return False
+    operations = {step.opname for step in dis.get_instructions(function)}
+    if "STORE_GLOBAL" in operations or ("STORE_DEREF" in operations and function.__code__.co_freevars):
+        return True
+    stores = "STORE_SUBSCR" in operations or bool(_MUTATORS & set(function.__code__.co_names))
+    if owner_is_shared:
+        return stores or "STORE_ATTR" in operations
+    held = [*captured(hook), *getattr(hook, "args", ()), *getattr(hook, "keywords", {}).values()]
+    return stores and any(isinstance(item, (dict, list, set)) for item in held)

@@ -1,0 +1,111 @@
+"""What a model holds and how each part of it is loaded, under names without wrappers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import _compat
+from .._tree import Ref, Shape
+from . import wrappers
+
+
+def shape_of(value: Any) -> Shape | None:
+    """The shape that a checkpoint must match. A quantized Linear keeps its weight in a tuple."""
+    if isinstance(value, tuple) and value and isinstance(value[0], (Tensor, Ref)):
+        value = value[0]
+    if isinstance(value, Ref):
+        return value.shape
+    if isinstance(value, Tensor) and not (nn.parameter.is_lazy(value) or value.is_nested):
+        return tuple(value.shape)
+    return None
+
+
+def loose_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Tensors that are plain attributes: neither parameters nor buffers."""
+    return ((name, value) for name, value in vars(module).items() if isinstance(value, Tensor))
+
+
+def all_tensors(root: nn.Module) -> Iterator[Tensor]:
+    """Parameters, buffers, tensor attributes, and tensors in an attribute that is a container."""
+    for module in root.modules():
+        yield from (tensor for _, tensor, _ in _compat.own_tensors(module))
+        for value in vars(module).values():
+            inner = (
+                value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+            )
+            yield from (tensor for tensor in inner if isinstance(tensor, Tensor))
+
+
+def overrides_loading(module: nn.Module) -> bool:
+    return type(module).load_state_dict is not nn.Module.load_state_dict or "load_state_dict" in vars(module)
+
+
+class Inventory:
+    """
+    Attributes:
+        tensors: Every parameter and persistent buffer.
+        transient: The non-persistent buffers.
+        stock: The tensors that torch's own loading code would fill, which need only be copied.
+        units: The outermost modules with loading code of their own, by prefix. Each loads its subtree.
+        shapes: Every key that the model expects.
+        keyed: The name in torch's state dict of each key that is under a wrapper.
+    """
+
+    def __init__(self, model: nn.Module, *, as_one_unit: bool = False) -> None:
+        self.model, self.root = model, wrappers.peel(model)
+        self.places = list(wrappers.places(model))
+        self.tensors: dict[str, Tensor] = {}
+        self.transient: dict[str, Tensor] = {}
+        self.stock: dict[str, Tensor] = {}
+        self.units: dict[str, nn.Module] = {}
+        self.shapes: dict[str, Shape | None] = {}
+        self.packed: set[str] = set()  # quantized weights, whose modules accept any shape in silence
+        self.keyed: dict[str, str] = {}
+        self.overridden = overrides_loading(self.root)  # torch calls only the root's override
+        if as_one_unit or self.overridden:
+            self.units[""] = self.root
+        inside = "" if self.units else None
+        for module, prefix, keyed, full, segment in self.places:
+            if inside is None or not full.startswith(inside):
+                inside = None
+                if segment is None and _compat.has_loading_code(module):
+                    self.units[prefix], inside = module, full
+            for name, tensor, persistent in _compat.own_tensors(module):
+                key = prefix + name
+                if keyed != prefix:
+                    self.keyed[key] = keyed + name
+                if not persistent:
+                    self.transient[key] = tensor
+                    continue
+                self.tensors[key], self.shapes[key] = tensor, shape_of(tensor)
+                if inside is None:
+                    self.stock[key] = tensor
+        for prefix, module in self.units.items():
+            for name, value in self.current_state(module).items():
+                if (key := prefix + name) not in self.tensors:
+                    first = value[0] if isinstance(value, tuple) and value else value
+                    self.shapes[key] = shape_of(value)
+                    if isinstance(first, Tensor) and first.is_quantized:
+                        self.packed.add(key)
+
+    @staticmethod
+    def current_state(module: nn.Module) -> dict[str, Any]:
+        try:
+            return wrappers.bare_state_dict(module)
+        except Exception:  # `get_extra_state` may need values, which a model on meta does not have
+            return {}
+
+    def on_meta(self) -> dict[str, Tensor]:
+        """The tensors that have no values yet."""
+        found = {key: t for key, t in (self.tensors | self.transient).items() if t.is_meta}
+        if found:
+            for place in self.places:
+                own = wrappers.own_names(place.module)
+                for name, tensor in loose_tensors(place.module):
+                    derived = {name + "_g", name + "_orig"} & own  # weight_norm and its kin recompute it
+                    if tensor.is_meta and not derived:
+                        found[place.prefix + name] = tensor
+        return found

@@ -1,0 +1,134 @@
+"""Seeing through wrappers: modules that add a segment to their child's keys, and nothing to its meaning."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+from .. import _compat
+
+PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+AVERAGED_COUNTER = "n_averaged"
+
+
+class Place(NamedTuple):
+    """A module's position. Each prefix is empty or ends in a dot."""
+
+    module: nn.Module
+    prefix: str  # without wrappers
+    keyed: str  # as in the keys of torch's state dict
+    full: str  # as in `named_modules`, and in a state dict's metadata
+    segment: str | None  # the name of its child, if it is a wrapper
+
+
+def segment_of(module: nn.Module) -> str | None:
+    children = _compat.children(module)
+    if not children:
+        return None
+    candidates = _compat.PRIVATE_SEGMENTS
+    if isinstance(module, (*PARALLEL, AveragedModel)):
+        candidates = frozenset({_compat.PARALLEL_SEGMENT})
+    for segment in candidates:
+        if segment in children and (inner := children[segment]) is not None:
+            # Its own members will stand beside its child's, so they must not share a name.
+            own = own_names(module) - {segment}
+            return None if own and own & _visible_names(inner) else segment
+    return None
+
+
+def own_names(module: nn.Module) -> set[str]:
+    return {*_compat.children(module).keys(), *(name for name, _, _ in _compat.own_tensors(module))}
+
+
+def _visible_names(module: nn.Module) -> set[str]:
+    segment = segment_of(module)
+    return own_names(module) | (_visible_names(child(module, segment)) if segment else set())
+
+
+def child(module: nn.Module, name: str) -> nn.Module:
+    inner = _compat.children(module)[name]
+    assert inner is not None
+    return inner
+
+
+def peel(module: nn.Module) -> nn.Module:
+    """The module inside the outer wrappers. One with state of its own, as `AveragedModel` has, stays."""
+    while (segment := segment_of(module)) and own_names(module) == {segment}:
+        module = child(module, segment)
+    return module
+
+
+def places(root: nn.Module) -> Iterator[Place]:
+    """Every module, parents first, and a shared one under each of its names."""
+    stack = [(root, "", "", "")]
+    while stack:
+        module, prefix, keyed, full = stack.pop()
+        segment = segment_of(module)
+        yield Place(module, prefix, keyed, full, segment)
+        for name, inner in reversed(list(_compat.children(module).items())):
+            if inner is not None:
+                step = name + "."
+                hidden = name == segment and name in _compat.HIDDEN_SEGMENTS
+                stack.append(
+                    (inner, prefix + step * (name != segment), keyed + step * (not hidden), full + step)
+                )
+
+
+def translate(key: str, prefixes: Mapping[str, str]) -> str:
+    """Replace the longest known prefix of a key."""
+    end = len(key)
+    while end > 0:
+        end = key.rfind(".", 0, end)
+        if key[: end + 1] in prefixes:
+            return prefixes[key[: end + 1]] + key[end + 1 :]
+    return key
+
+
+def bare_state_dict(model: nn.Module) -> dict[str, Any]:
+    """The state dict that the model would have with every wrapper removed."""
+    model = peel(model)
+    state = model.state_dict()
+    layout = list(places(model))
+    if not any(place.segment for place in layout):
+        return state
+    prefixes = {place.keyed: place.prefix for place in layout}
+    bare = OrderedDict((translate(key, prefixes), value) for key, value in state.items())
+    if (metadata := getattr(state, _compat.METADATA, None)) is not None:
+        paths = {place.full[:-1]: place.prefix[:-1] for place in layout}
+        # A wrapper and its child now have one path. The child comes later, so its entry stays.
+        renamed = OrderedDict((paths.get(path, path), entry) for path, entry in metadata.items())
+        setattr(bare, _compat.METADATA, renamed)
+    return bare
+
+
+def describe(model: nn.Module) -> list[tuple[str, str]]:
+    """Where each wrapper is, and its class."""
+    return [(place.prefix[:-1], type(place.module).__name__) for place in places(model) if place.segment]
+
+
+def remove_parallel(module: nn.Module, *, and_compiled: bool, name: str = "") -> tuple[nn.Module, list[str]]:
+    """Take off parallel wrappers at any depth. Also returns where compilation had to go."""
+    segment, label = segment_of(module), name[:-1] or "the model"
+    if isinstance(module, PARALLEL) and own_names(module) == {segment}:
+        _compat.release_ddp(module)
+        return remove_parallel(module.module, and_compiled=and_compiled, name=name)
+    uncompiled: list[str] = []
+    if segment == _compat.COMPILE_SEGMENT:
+        inner, uncompiled = remove_parallel(child(module, segment), and_compiled=and_compiled, name=name)
+        # Its compiled forward is bound to the old child, so it cannot be given another.
+        stays = inner is child(module, segment) and not and_compiled
+        return (module, uncompiled) if stays else (inner, [label, *uncompiled])
+    if and_compiled and _compat.compiled_in_place(module):
+        _compat.uncompile(module)
+        uncompiled.append(label)
+    for key, old in list(_compat.children(module).items()):
+        if old is not None:
+            new, below = remove_parallel(old, and_compiled=and_compiled, name=f"{name}{key}.")
+            uncompiled += below
+            if new is not old:
+                _compat.set_child(module, key, new)
+    return module, uncompiled
