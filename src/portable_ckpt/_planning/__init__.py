@@ -1,0 +1,1 @@
+"""Where files, keys and live objects meet: planning a load in full, then carrying it out."""

@@ -1,0 +1,101 @@
+"""`load_into`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from . import _devices
+from ._errors import DeviceError, MismatchError, log, warn
+from ._formats.trust import Classes
+from ._limits import Limits
+from ._matching.report import Report
+from ._matching.rules import Ignore, Rename, Rules
+from ._planning.explaining import Wording, call_to_load
+from ._planning.plan import Plan, check_target
+from ._planning.sources import open_any
+from ._planning.supply import CheckpointSupply
+from ._storage.opening import Readable
+from ._storage.progress import ProgressOption, reporting
+
+
+def load_into(
+    target: nn.Module | Mapping[Any, Any],
+    f: Readable | Mapping[Any, Any],
+    *,
+    device: _devices.DeviceLike | None = None,
+    strict: bool = True,
+    key: Any = None,
+    rename: Rename = None,
+    ignore: Ignore = (),
+    classes: Classes = (),
+    verify: bool = True,
+    progress: ProgressOption = None,
+    limits: Limits | None = None,
+) -> Report:
+    """Copy a checkpoint into `target`: exactly, or not at all, with a diff that names the fix.
+
+    The weights are found wherever they lie in the file. Either side may be wrapped, at any depth.
+    Parameters keep their identity, ties and `requires_grad`.
+
+    Args:
+        target: A module, or a dict of modules whose names choose the file's entries.
+        f: A path, `bytes`, a binary file or a loaded mapping.
+        device: Where the whole target ends up. `None` leaves each tensor where it is, except that
+            those on `meta` are made on the CPU.
+        strict: `False` only warns of missing and unexpected keys.
+        key: The entry that holds the weights, or a tuple for a deeper one. For a dict target,
+            `{"model": "state_dict"}` maps its names to entries.
+        rename: `{old_prefix: new_prefix}` for the file's keys, or a function of the key.
+        ignore: Glob patterns of keys to leave out on both sides, after `rename`.
+        classes: Classes to trust in the state that is loaded, as in `load`.
+        verify: Check checksums before anything changes.
+        progress: `True` for a bar, or a function of the bytes `(done, total)`.
+        limits: What the file may make this call spend.
+
+    Returns:
+        What was renamed, excused or left out, and in `extra`, the file's other entries.
+
+    Raises:
+        MismatchError: Names, shapes or values do not fit. `target` is unchanged.
+        FormatError: The file is damaged, over a limit, or no checkpoint.
+        DeviceError: `device` is absent, or contradicts a parallel wrapper.
+
+    Example:
+        >>> torch.save({"net": nn.DataParallel(nn.Linear(2, 1)).state_dict(), "epoch": 3}, "last.pt")
+        >>> load_into(nn.Linear(2, 1), "last.pt", device="cpu").extra["epoch"]
+        3
+    """
+    check_target(target)
+    rules = Rules(rename, ignore)
+    classes = list(classes) if isinstance(classes, Iterator) else classes
+    place = None if device is None else _devices.resolve(device, _devices.this_machine())
+    if place is not None and place.type == "meta":
+        raise DeviceError('device="meta" would load nothing. To check a file against a model, use diff.')
+    call = call_to_load(
+        target, f, device=device, strict=strict, classes=classes, verify=verify, limits=limits
+    )
+    subject = "The model" if isinstance(target, nn.Module) else "The target"
+
+    with reporting(progress, "loading") as counter, open_any(f, limits) as checkpoint:
+        plan = Plan(target, CheckpointSupply(checkpoint, classes=classes, verify=verify), rules, key)
+        wording = Wording(checkpoint.label, call, key, f"{subject} was not changed.")
+        if place is not None:
+            plan.check_device(place)
+        if plan.allows(strict=strict):
+            plan.verify(counter)
+        plan.check_values()
+        if not plan.allows(strict=strict):
+            refusal = plan.report(wording)
+            raise MismatchError(str(refusal), refusal)
+        report = plan.report(
+            replace(wording, verdict="What matches was loaded."), plan.extra(call.positional[1])
+        )
+        if not report.ok:
+            warn(str(report))  # before the commit, in case warnings are errors
+        plan.commit(place, counter)
+    log.info("%s", report)
+    return report

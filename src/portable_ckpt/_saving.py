@@ -1,0 +1,120 @@
+"""`save`."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from typing import Any, overload
+
+from ._errors import CheckpointError, listing, log, warn
+from ._formats import pickler, zip_writer
+from ._formats.manifest import Manifest
+from ._state import wrappers
+from ._state.capture import Capture
+from ._storage.opening import label_of
+from ._storage.progress import ProgressOption, reporting
+from ._storage.publishing import Writable, check_writable, publish
+from ._storage.writing import Layout
+
+
+class _Omitted:
+    def __repr__(self) -> str:
+        return "<bytes>"
+
+
+_AS_BYTES: Any = _Omitted()
+
+
+@overload
+def save(
+    obj: Any, *, pickle_modules: bool = ..., progress: ProgressOption = ..., **torch_options: Any
+) -> bytes: ...
+@overload
+def save(
+    obj: Any,
+    f: Writable,
+    pickle_module: Any = ...,
+    pickle_protocol: int = ...,
+    _use_new_zipfile_serialization: bool = ...,
+    _disable_byteorder_record: bool = ...,
+    *,
+    pickle_modules: bool = ...,
+    progress: ProgressOption = ...,
+) -> None: ...
+def save(  # type: ignore[misc]
+    obj: Any,
+    f: Writable = _AS_BYTES,
+    pickle_module: Any = pickle,
+    pickle_protocol: int = 2,
+    _use_new_zipfile_serialization: bool = True,
+    _disable_byteorder_record: bool = False,
+    *,
+    pickle_modules: bool = False,
+    progress: ProgressOption = None,
+) -> bytes | None:
+    """Write a checkpoint that opens on any machine. A failed save leaves the old file whole.
+
+    Args:
+        obj: What `torch.save` takes. In any nest of dicts, lists and tuples, a module is stored as
+            its state dict without wrappers, and anything else with `state_dict` and
+            `load_state_dict` as its state. Nothing in `obj` is moved or changed.
+        f: A path or a binary file. Leave it out to get the checkpoint as `bytes`.
+        pickle_module: For `torch.save`'s sake. Only `pickle` is accepted.
+        pickle_protocol: 2 to 5. Plain `torch.load` reads only 2 without running code.
+        pickle_modules: Pickle modules whole, as `torch.save` does, but without their wrappers.
+        progress: `True` for a bar, or a function of the bytes `(done, total)`.
+
+    Raises:
+        CheckpointError: Something cannot be pickled, or a tensor has no data.
+
+    Example:
+        >>> save({"model": nn.DataParallel(nn.Linear(2, 1)), "epoch": 3}, "last.pt")
+        >>> list(torch.load("last.pt", weights_only=True)["model"])
+        ['weight', 'bias']
+    """
+    _check_torch_options(
+        pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record
+    )
+    destination = io.BytesIO() if f is _AS_BYTES else f
+    check_writable(destination)
+    layout = _encode(obj, label_of(f), pickle_protocol, pickle_modules)
+    with reporting(progress, "saving") as counter:
+        publish(layout, destination, counter)
+    log.debug("saved %s", label_of(f))
+    return destination.getvalue() if f is _AS_BYTES else None  # type: ignore[union-attr]
+
+
+def _encode(obj: Any, label: str, protocol: int, pickle_modules: bool) -> Layout:
+    state = Capture(obj, keep_modules=pickle_modules)
+    try:
+        pickled = pickler.dump(state.root, protocol, wrappers.peel)
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot save {label}: {error} Nothing was written.") from error.__cause__
+    if pickled.foreign and not pickle_modules:
+        warn(
+            f"{label} holds objects that a default load will not bring back: {listing(pickled.foreign)}. "
+            "Save plain data instead, or load with classes=[...]."
+        )
+    if pickled.separated:
+        warn(
+            f"{listing(pickled.separated)} in {label} will no longer share memory with a tensor of another "
+            "dtype: torch's format cannot express that, so they are stored apart."
+        )
+    manifest = Manifest()
+    for path, module in state.modules.items():
+        manifest.modules[path] = type(wrappers.peel(module)).__name__
+        manifest.wrappers[path] = wrappers.describe(module)
+    return zip_writer.lay_out(pickled, manifest)
+
+
+def _check_torch_options(module: Any, protocol: int, zipfile: bool, no_byteorder: bool) -> None:
+    if module not in (pickle, None):
+        raise ValueError("pickle_module is not supported: checkpoints are written with the standard pickle.")
+    if protocol not in (2, 3, 4, 5, -1):
+        raise ValueError(f"pickle_protocol must be 2, 3, 4 or 5, not {protocol!r}.")
+    if not zipfile:
+        raise ValueError(
+            "_use_new_zipfile_serialization=False is not supported: that format has no checksums."
+        )
+    if no_byteorder:
+        raise ValueError("_disable_byteorder_record=True is not supported: the file would not be portable.")
