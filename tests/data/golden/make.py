@@ -1,0 +1,18 @@
+"""Write the golden file of the current format version. Files of released versions are never rewritten."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+import portable_ckpt as pc
+from portable_ckpt._formats.manifest import VERSION
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+from support import Net
+
+model = Net()
+for index, tensor in enumerate(model.state_dict().values()):
+    tensor.copy_(torch.arange(tensor.numel()).view(tensor.shape) + index)
+state = {"model": torch.nn.DataParallel(model), "epoch": 3, "half": torch.tensor([0.5, 1.5]).bfloat16()}
+pc.save(state, Path(__file__).with_name(f"format-{VERSION}.pt"))

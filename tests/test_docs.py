@@ -1,0 +1,51 @@
+"""The examples in the README, the docs and `examples/` run."""
+
+import re
+import runpy
+
+import pytest
+
+import portable_ckpt as pc
+
+from support import ROOT, python
+
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_python_blocks_run(page):
+    names = {"__name__": "page"}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        exec(compile(block, str(page), "exec"), names)
+    assert names["pc"] is pc
+
+
+def test_quickstart(capsys):
+    runpy.run_path(str(ROOT / "examples" / "quickstart.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    assert 'load_into(model, "model.pt", ignore=["head.*"])' in output
+    assert int(re.search(r"(\d+)%", output)[1]) > 90
+
+
+def test_importing_patches_nothing_and_starts_nothing():
+    output = python("""
+        import copyreg, logging, sys, threading, warnings, torch
+
+        def world():
+            return (
+                torch.save, torch.load, dict(vars(torch.nn.Module)), torch.serialization.get_safe_globals(),
+                dict(copyreg.dispatch_table), list(warnings.filters), list(logging.root.handlers),
+                threading.active_count(), torch.cuda.is_initialized(),
+            )
+
+        before, loaded = world(), set(sys.modules)
+        import portable_ckpt
+        assert world() == before
+        extras = {"isal", "tqdm", "fsspec", "safetensors", "lightning", "torch._dynamo", "torch.distributed.checkpoint"}
+        assert not extras & (set(sys.modules) - loaded)
+    """)
+    assert output == ""

@@ -1,0 +1,207 @@
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import portable_ckpt as pc
+from portable_ckpt._state import parallel, replicas
+
+from support import Holder, Net, assert_same, python, tree
+from support.processes import on_ranks
+from support.replication import on_cpu_replicas
+
+
+def test_one_device_gives_the_model_itself_without_earlier_wrappers():
+    net = Net()
+    model = Holder(nn.DataParallel(net))
+    assert pc.wrap(nn.DataParallel(model), "cpu") is pc.unwrap(model) is model
+    assert model.model is net
+
+
+def test_a_compiled_model_stays_compiled_unless_it_holds_a_parallel_wrapper():
+    net = Net()
+    compiled = torch.compile(net, backend="eager")
+    assert pc.wrap(nn.DataParallel(compiled), "cpu") is compiled
+    with pytest.warns(pc.CheckpointWarning, match="compile"):
+        assert pc.wrap(torch.compile(nn.DataParallel(net), backend="eager"), "cpu") is net
+
+
+def test_mistakes_are_refused_before_the_model_changes(monkeypatch):
+    model = Holder(nn.DataParallel(Net()))
+    with pytest.raises(TypeError, match="find_unused"):
+        pc.wrap(model, "cpu", find_unused=True)
+    with pytest.raises(pc.DeviceError, match="cuda:99"):
+        pc.wrap(model, "cuda:99")
+    with pytest.raises(pc.DeviceError, match="init_process_group"):
+        pc.wrap(model, "cpu", distributed=True)
+    with pytest.raises(pc.DeviceError, match="load_into"):
+        pc.wrap(nn.Linear(1, 1, device="meta"), "cpu")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(pc.DeviceError, match="WORLD_SIZE=2"):
+        pc.wrap(model, "cpu")
+    assert isinstance(model.model, nn.DataParallel)
+    assert pc.wrap(model, "cpu", distributed=False) is model
+
+
+def check_forwarding(wrapper, model):
+    assert (wrapper.head, wrapper.dim, pc.unwrap(wrapper)) == (model.head, 64, model)
+    wrapper.temperature = 2.0
+    wrapper.register_buffer("steps", torch.zeros(1))
+    assert (model.temperature, "steps" in model.state_dict()) == (2.0, True)
+    del wrapper.temperature, wrapper.steps
+    assert not hasattr(wrapper, "temperature")
+
+
+def test_data_parallel_forwards_attributes_and_can_be_copied():
+    model = Net().eval()
+    model.dim = 64
+    wrapper = parallel.DataParallel(model, [torch.device("cpu", 0)])
+    check_forwarding(wrapper, model)
+    wrapper.head = nn.Linear(4, 5)
+    assert (model.head.out_features, wrapper.training) == (5, False)
+    for clone in (copy.deepcopy(wrapper), pickle.loads(pickle.dumps(wrapper))):
+        assert_same(clone.head, model.head)
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 2)
+        self.rnn = nn.GRU(2, 2)
+        self.alias = self.weight_of
+        self.partial = functools.partial(Awkward.weight_of, self)
+        self.table = {"steps": [self.layer, functools.partial(self.weight_of)]}
+        self.layer.register_forward_hook(self.remember)
+
+    def weight_of(self):
+        return self.layer.weight
+
+    def remember(self, module, inputs, output):
+        self.seen = output
+
+    def forward(self, x):
+        return self.rnn(self.layer(x.to(next(self.parameters()).device)))[0]
+
+
+def test_replicas_use_their_own_weights(monkeypatch):
+    model, x = Awkward(), torch.ones(1, 2)
+    with pytest.raises(StopIteration):
+        on_cpu_replicas(monkeypatch, model, repaired=False)[0](x)
+    assert replicas.hazards(model) == []
+
+    for replica in on_cpu_replicas(monkeypatch, model, repaired=True):
+        own = replica.layer.weight
+        assert own is not model.layer.weight
+        assert replica.alias() is replica.partial() is replica.table["steps"][1]() is own
+        assert replica.table["steps"][0] is replica.layer
+        replica(x).sum().backward()
+        assert "seen" in vars(replica)
+
+    assert "seen" not in vars(model)
+    assert model.alias() is model.table["steps"][0].weight is model.layer.weight
+    gradient = model.layer.weight.grad.clone()
+    model.zero_grad()
+    model(x).sum().backward()
+    torch.testing.assert_close(gradient, 2 * model.layer.weight.grad)
+
+
+def test_what_cannot_be_repaired_is_named():
+    layer, activations = nn.Linear(2, 2), {}
+    model = tree(body=tree(layer=layer))
+    model.body.project = lambda x: layer(x)
+    model.body.harmless = lambda x: x + 1
+
+    def record(module, inputs, output):
+        activations["last"] = output
+
+    layer.register_forward_hook(record)
+    layer.register_forward_hook(lambda module, inputs, output: output * 2)
+    closure, hook = replicas.hazards(model)
+    assert closure.startswith("body.project closes over")
+    assert hook.startswith("the hook record on body.layer writes")
+
+
+def train_under_ddp():
+    torch.manual_seed(dist.get_rank())
+    model = Net()
+    model.dim = 64
+    old = nn.parallel.DistributedDataParallel(model)
+    old(torch.randn(2, 3, 4, 4))  # a forward with no backward leaves its hooks armed
+    wrapper = pc.wrap(old, "cpu", find_unused_parameters=True)
+    assert isinstance(wrapper, nn.parallel.DistributedDataParallel)
+    assert wrapper.find_unused_parameters
+    check_forwarding(wrapper, model)
+    with pytest.raises(pc.CheckpointError, match="unwrap"):
+        wrapper.head = nn.Linear(4, 2)
+    with pytest.raises(pc.DeviceError):
+        pc.load_into(wrapper, pc.save(model), device="meta")
+    assert isinstance(pc.wrap(Net(), "cpu", distributed=False), Net)
+
+    optimizer = torch.optim.SGD(wrapper.parameters(), 0.1)
+    for _ in range(2):
+        with wrapper.no_sync():
+            wrapper(torch.randn(2, 3, 4, 4)).sum().backward()
+        wrapper(torch.randn(2, 3, 4, 4)).sum().backward()
+        optimizer.step()
+    pc.save(dict(model.named_parameters()), f"rank{dist.get_rank()}.pt")
+    if dist.get_rank() == 0:  # not collective, so this cannot hang
+        pc.save(wrapper, "net.pt")
+        pc.load_into(wrapper, "net.pt", device="cpu")
+
+
+def test_two_processes_train_together():
+    on_ranks(2, train_under_ddp)
+    assert_same(pc.load("rank0.pt"), pc.load("rank1.pt"))
+    assert list(torch.load("net.pt", weights_only=True)) == list(Net().state_dict())
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch cannot define a backend in Python",
+)
+def test_two_devices_of_a_private_backend():
+    python("""
+        import types, pytest, torch, portable_ckpt as pc
+        import support.fake_accelerator
+        from support import assert_same
+        from torch import nn
+
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer, self.scale = nn.Linear(2, 2), torch.tensor([2.0, 3.0])
+                self.flex = types.MethodType(lambda self, x: self.layer(x), self)
+
+            def forward(self, x):
+                return self.flex(x) * self.scale
+
+        model, x = Model(), torch.randn(4, 2)
+        expected, weight, saved = model(x), model.layer.weight, pc.save(model)
+        with pytest.warns(pc.CheckpointWarning, match="compile"):
+            wrapped = pc.wrap(torch.compile(model, backend="eager"))
+        assert (wrapped.device_ids, wrapped.module, str(weight.device)) == ([0, 1], model, "fake:0")
+        with pytest.raises(RuntimeError, match="same device"):
+            nn.DataParallel(model)(x)
+        torch.testing.assert_close(wrapped(x).cpu(), expected)
+
+        seen = set()
+        loaded = pc.load(pc.save(wrapped), lambda storage, device: seen.add(device) or storage)
+        assert seen == {"fake:0"}
+        assert_same(loaded, pc.load(saved))
+        with pytest.raises(pc.DeviceError, match="unwrap"):
+            pc.load_into(wrapped, saved, device="fake:1")
+
+        other = Model()
+        pc.load_into(other, saved, device=1)
+        assert str(other.layer.weight.device) == "fake:1"
+        torch.testing.assert_close(other(x.to("fake:1")).cpu(), expected)
+
+        layer = model.layer
+        model.closure = lambda x: layer(x)
+        with pytest.warns(pc.CheckpointWarning, match="closure closes over"):
+            pc.wrap(wrapped, [0, 1])
+    """)
