@@ -155,3 +155,9 @@ def test_diff_of_two_training_checkpoints_covers_every_entry():
         pc.save({"model": Net(), "ema": Net()}), pc.save({"model": Net(), "ema": nn.Linear(1, 1)})
     )
     assert report.unexpected_keys == ["ema.weight", "ema.bias"]
+
+
+def test_diff_of_models_on_meta_and_of_a_missing_entry():
+    assert pc.diff(nn.Linear(2, 2, device="meta"), nn.Linear(2, 2, device="meta")).ok
+    state = nn.Linear(1, 1).state_dict()
+    assert pc.diff({"G": state, "D": dict(state)}, {"G": state}).missing_keys == ["D.weight", "D.bias"]

@@ -1,6 +1,7 @@
 """Finding the weights, matching keys, and what is harmless or harmful."""
 
 import copy
+import io
 import pickle
 
 import pytest
@@ -398,3 +399,39 @@ def test_a_meta_tensor_that_the_file_cannot_fill_is_named():
     assert_same(model, state)
     pc.load_into(model, state | {"table": torch.ones(3)})
     assert model.table.tolist() == [1, 1, 1]
+
+
+def test_modules_of_a_dict_that_share_a_part_must_agree():
+    encoder = nn.Linear(2, 2)
+    target = {"actor": tree(encoder=encoder), "critic": tree(encoder=encoder)}
+    error = refused(target, pc.save({name: tree(encoder=nn.Linear(2, 2)) for name in target}))
+    assert '"actor.encoder.weight"' in str(error)
+    assert pc.load_into(target, pc.save(target)).ok
+
+
+def test_two_modules_can_swap_their_states():
+    a, b = Net(), Net()
+    expected = copy.deepcopy([b, a])
+    pc.load_into({"a": a, "b": b}, {"a": b.state_dict(), "b": a.state_dict()})
+    assert_same([a, b], expected)
+
+
+def test_ignore_sees_keys_without_their_wrappers():
+    source, model = (tree(mlp=nn.Linear(2, 2), out=nn.Linear(2, 2)) for _ in range(2))
+    pc.load_into(model, nn.DataParallel(source).state_dict(), ignore="m*")
+    assert_same(model.out, source.out)
+
+
+def test_a_stream_is_rewound_by_a_refusal_and_by_diff():
+    stream = io.BytesIO(pc.save(Holder(Net())))
+    assert not pc.diff(Net(), stream)
+    assert paste_fix(refused(Net(), stream), model=Net(), f=stream).ok
+    assert stream.read() == b""
+
+
+def test_fixes_for_nested_and_misnamed_entries():
+    state = {"nets": {"a": Net(), "b": nn.Linear(1, 1)}}
+    for saved in ({"nets": {"a": Net()}}, {"nets": {"a": Net()}, "state_dict": nn.Linear(1, 1)}):
+        assert paste_fix(refused(state, saved), state=state, f=saved).ok
+    flat = Net().state_dict()
+    assert str(refused({"model": Net()}, flat)).endswith('load_into(state, f, key={"model": ()})')

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations
 
 import portable_ckpt as pc
 
-from support import Holder, Net, assert_same, quietly, refused, scrambled, tree
+from support import Holder, Net, assert_same, paste_fix, quietly, refused, scrambled, tree
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:.*quantize.*deprecated")
 
@@ -220,3 +220,92 @@ def test_swap_on_conversion():
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
     assert_same(model, source)
+
+
+class CopiesByHand(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(2, 2), nn.Linear(2, 2))
+
+    def load_state_dict(self, state, strict=True):
+        own = self.state_dict()
+        for key, value in state.items():
+            if key in own:
+                own[key].copy_(value)
+
+
+class TakesNoStrict(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(2, 2), nn.Linear(2, 2))
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
+@pytest.mark.parametrize("cls", [CopiesByHand, TakesNoStrict])
+def test_an_override_that_reports_nothing_is_still_checked(cls):
+    source, model = cls(), cls()
+    data = pc.save(tree(backbone=source))
+    assert paste_fix(refused(model, data), model=model, f=data).ok
+    assert_same(model, source)
+    refused(model, {}, strict=False)
+    state = {**source.state_dict(), "1.bias": torch.ones(1)}
+    assert list(refused(model, state).report.mismatched) == ["1.bias"]
+    assert "overflow" in str(refused(cls().half(), {**state, "1.bias": torch.full((2,), 1e6)}))
+
+
+def test_hooks_see_the_weights_that_torch_would_have_loaded_by_then():
+    class Caching(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(2, 2), nn.Linear(2, 2))
+            self[1].register_load_state_dict_post_hook(self.remember)
+
+        def remember(self, module, keys):
+            self.cache = self[0].weight.detach().clone()
+
+    source, model = Caching(), Caching()
+    pc.load_into(model, pc.save(source))
+    assert_same(model.cache, source[0].weight)
+
+
+def test_a_wrappers_own_hooks_and_state_are_not_dropped():
+    class Stepping(nn.DataParallel):
+        steps = 0
+
+        def get_extra_state(self):
+            return self.steps
+
+        def set_extra_state(self, state):
+            self.steps = state
+
+    source, model = Stepping(Net()), Stepping(Net())
+    source.steps = 4
+    pc.load_into(model, pc.save(source))
+    assert_same(model, source)
+    hooked = pre_hook(nn.DataParallel(Net()), lambda _, state, prefix: state["module.head.bias"].zero_())
+    pc.load_into(hooked, pc.save(Net()))
+    assert not hooked.module.head.bias.any()
+
+
+def test_a_hook_that_closes_over_an_attribute_cannot_change_it_in_a_refused_load():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model.config = config = {"version": "old"}
+    pre_hook(model[0], lambda *_: config.update(version="new"))
+    refused(model, pc.save(nn.Sequential(nn.Linear(2, 2), nn.Linear(3, 3))))
+    assert config == {"version": "old"}
+
+
+def test_lazy_buffers():
+    source, model = scrambled(nn.BatchNorm1d(3)), quietly(nn.LazyBatchNorm1d)
+    pc.load_into(model, pc.save(source))
+    assert_same(model, source)
+
+
+def test_the_fix_works_for_what_own_code_refuses_or_renames():
+    new = parametrizations.weight_norm(nn.Linear(3, 4))
+    for model, source in (
+        (tree(a=Counting(), b=Net()), tree(a=Counting("poison"), b=Net())),
+        (tree(a=new, b=Net()), tree(a=quietly(nn.utils.weight_norm, nn.Linear(3, 3)), b=Net())),
+    ):
+        data = pc.save(source)
+        assert paste_fix(refused(model, data), model=model, f=data).ok
+        assert_same(model.b, source.b)

@@ -1,6 +1,7 @@
 import copy
 import functools
 import pickle
+import types
 
 import pytest
 import torch
@@ -121,8 +122,22 @@ def test_what_cannot_be_repaired_is_named():
     layer.register_forward_hook(record)
     layer.register_forward_hook(lambda module, inputs, output: output * 2)
     closure, hook = replicas.hazards(model)
-    assert closure.startswith("body.project closes over")
+    assert closure.startswith("body.project holds on")
     assert hook.startswith("the hook record on body.layer writes")
+
+
+def test_hazards_inside_containers_and_helpers():
+    class Extractor(nn.Linear):
+        def keep(self, module, inputs, output):
+            self.features["last"] = output
+
+    layer = nn.Linear(2, 2)
+    model = Extractor(2, 2)
+    model.layer, model.features = layer, {}
+    model.steps, model.helper = [lambda x: layer(x)], types.SimpleNamespace(run=layer.forward)
+    model.cached = functools.lru_cache(layer.forward)
+    layer.register_forward_hook(model.keep)
+    assert [hazard.split()[0] for hazard in replicas.hazards(model)] == ["steps", "helper", "cached", "the"]
 
 
 def train_under_ddp():
@@ -202,6 +217,6 @@ def test_two_devices_of_a_private_backend():
 
         layer = model.layer
         model.closure = lambda x: layer(x)
-        with pytest.warns(pc.CheckpointWarning, match="closure closes over"):
+        with pytest.warns(pc.CheckpointWarning, match="closure holds on"):
             pc.wrap(wrapped, [0, 1])
     """)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -47,6 +47,11 @@ def has_memory(tensor: Tensor) -> bool:
     )
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Whether its storage was resized to nothing, as sharding libraries do. Touching it would crash."""
+    return has_memory(tensor) and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+
+
 def has_dispatch(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
@@ -71,12 +76,10 @@ def nested_from_buffer(buffer: Tensor, sizes: Tensor, strides: Tensor, offsets: 
     return torch._nested_view_from_buffer(buffer, sizes, strides, offsets)
 
 
-@contextlib.contextmanager
-def quiet_sparse() -> Iterator[None]:
-    """Making a sparse tensor warns of things that are no news to whoever saved it."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse ", UserWarning)
-        yield
+def data_of(tensor: Tensor) -> Tensor:
+    """`tensor.data` as a plain tensor, which a lazy buffer's is not."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.data
 
 
 def rebind(tensor: Tensor, data: Tensor) -> None:
@@ -106,6 +109,31 @@ def _is_instance(value: object, class_name: str, *modules: str) -> bool:
         if cls is not None and isinstance(value, cls):
             return True
     return False
+
+
+# --- What `torch.load` does
+
+
+def torch_at_least(release: str) -> bool:
+    from packaging.version import Version  # slow to import, and rarely needed
+
+    return Version(torch.__version__).release >= Version(release).release
+
+
+def weights_only_names() -> set[str]:
+    unpickler = torch._weights_only_unpickler
+    return {*unpickler._get_allowed_globals(), *unpickler._get_user_allowed_globals()}
+
+
+def loads_safetensors_by_name() -> bool:
+    return (
+        ".safetensors" in torch.load.__code__.co_consts
+        and importlib.util.find_spec("safetensors") is not None
+    )
+
+
+def loads_streams_safely() -> bool:
+    return not torch_at_least("2.14")
 
 
 # --- Devices
@@ -181,11 +209,14 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
             yield name, buffer, name not in module._non_persistent_buffers_set
 
 
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).set_extra_state is not nn.Module.set_extra_state
+
+
 def has_loading_code(module: nn.Module) -> bool:
-    cls = type(module)
     return bool(
-        cls._load_from_state_dict not in _STOCK_LOADERS
-        or cls.set_extra_state is not nn.Module.set_extra_state
+        type(module)._load_from_state_dict not in _STOCK_LOADERS
+        or has_extra_state(module)
         or module._load_state_dict_pre_hooks
         or module._load_state_dict_post_hooks
         or "_load_from_state_dict" in vars(module)

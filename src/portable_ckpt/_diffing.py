@@ -12,9 +12,10 @@ from ._matching.report import Report
 from ._matching.rules import Ignore, Rename, Rules
 from ._matching.text import Call, Sides
 from ._planning import explaining, tables
-from ._planning.plan import Plan, is_target
+from ._planning.plan import Plan
 from ._planning.sources import as_argument, open_any
 from ._planning.supply import CheckpointSupply
+from ._planning.targets import is_target
 from ._storage.opening import Readable
 
 Comparable = nn.Module | Mapping[Any, Any] | Readable
@@ -48,13 +49,14 @@ def diff(
         (False, ['bias'])
     """
     rules = Rules(rename, ignore)
-    with open_any(b, limits) as second:
-        if is_target(a):
+    with open_any(b, limits, rewind=True) as second:
+        shapes_only = isinstance(b, nn.Module) and any(parameter.is_meta for parameter in b.parameters())
+        if is_target(a) and not shapes_only:
             call = explaining.call_to_load(a, b, limits=limits)
             plan = Plan(a, CheckpointSupply(second), rules, key)
             plan.check_values()
             return plan.report(explaining.Wording(second.label, call, key), plan.extra(call.positional[1]))
-        with open_any(a, limits) as first:
+        with open_any(a, limits, rewind=True) as first:
             ours, theirs = tables.pair_up(first, second, key, rules)
             comparison = tables.compare(ours, theirs, rules)
             comparison.kind = first.label

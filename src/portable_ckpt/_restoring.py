@@ -15,9 +15,10 @@ from ._limits import Limits
 from ._matching.report import Report
 from ._matching.rules import Ignore, Rename, Rules
 from ._planning.explaining import Wording, call_to_load
-from ._planning.plan import Plan, check_target
+from ._planning.plan import Plan
 from ._planning.sources import open_any
 from ._planning.supply import CheckpointSupply
+from ._planning.targets import leaves
 from ._storage.opening import Readable
 from ._storage.progress import ProgressOption, reporting
 
@@ -69,7 +70,7 @@ def load_into(
         >>> load_into(nn.Linear(2, 1), "last.pt", device="cpu").extra["epoch"]
         3
     """
-    check_target(target)
+    dict(leaves(target))  # refuse a wrong target before opening anything
     rules = Rules(rename, ignore)
     classes = list(classes) if isinstance(classes, Iterator) else classes
     place = None if device is None else _devices.resolve(device, _devices.this_machine())

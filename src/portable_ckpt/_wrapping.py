@@ -57,6 +57,11 @@ def wrap(
             f"Some tensors are on meta, with no values to move: {listing(on_meta, 3)}. Use load_into first."
         )
 
+    if in_group and not any(parameter.requires_grad for parameter in model.parameters()):
+        raise DeviceError(
+            "The model has nothing to train, so it cannot join the process group. Pass distributed=False."
+        )
+
     bare, uncompiled = wrappers.remove_parallel(model, and_compiled=len(chosen) > 1)
     if uncompiled:
         warn(

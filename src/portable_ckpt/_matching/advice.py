@@ -53,6 +53,9 @@ def advise(before: Comparison, rules: Rules, compare: Callable[[Rules], Comparis
         advice.lenient, extra = True, patterns.covering(after.mismatched, kept)
     advice.ignore += extra
     advice.possible = after.matched > 0 and len(extra) <= _MOST_PATTERNS
+    if advice.possible and extra:  # leaving keys out may upset a module's own loading code
+        final = compare(Rules(advice.rename, advice.ignore))
+        advice.possible = final.tolerable if advice.lenient else final.ok
     return advice
 
 

@@ -30,11 +30,12 @@ def fold(keys: Collection[str], limit: int = 6) -> list[str]:
         _merge(groups, template, _Group(1, [{int(number)} for number in _NUMBER.findall(key)], {template}))
     depth = min(12, max(template.count(".") for template in groups))
     while len(groups) > limit and depth >= 1:
+        names = {template: ".".join(template.split(".")[:depth]) for template in groups}
+        if depth == 1 and len(set(names.values())) == 1 and len(groups) > 3 * limit > 3:
+            break  # "everything under one prefix" says less than a list that is cut short
         coarser: dict[str, _Group] = {}
         for template, group in groups.items():
-            _merge(coarser, ".".join(template.split(".")[:depth]), group)
-        if len(coarser) == 1:  # "everything under one prefix" says less than a list that is cut short
-            break
+            _merge(coarser, names[template], group)
         groups, depth = coarser, depth - 1
     ranked = list(groups.items())
     if len(ranked) <= limit:

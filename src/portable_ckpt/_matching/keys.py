@@ -21,13 +21,15 @@ def align(keys: Iterable[str], model: Collection[str], keyed: Mapping[str, str],
     """`model` holds the names without wrappers, and `keyed` the names that wrappers give some of them."""
     by_name: dict[str, list[str]] = defaultdict(list)
     for key in keys:
-        name = rules.renamed(key)
-        if not rules.ignores(name):
-            by_name[name].append(key)
-    clashes = {name: sources for name, sources in by_name.items() if len(sources) > 1}
+        by_name[rules.renamed(key)].append(key)
+    clashes = {
+        name: keys for name, keys in by_name.items() if len(keys) > 1 and not rules.ignores(strip(name))
+    }
     special = [name for name in model if strip(name) != name]  # under a child that is called `module`
     if not special and all(name in model for name in by_name):
-        return Alignment({sources[0]: name for name, sources in by_name.items()}, clashes)
+        return Alignment(
+            {keys[0]: name for name, keys in by_name.items() if not rules.ignores(name)}, clashes
+        )
 
     file_groups, model_groups = _by_stripped(by_name), _by_stripped(model)
     homes = _by_stripped({prefix for name in special for prefix in prefixes(name)})

@@ -88,12 +88,11 @@ class Rules:
 
     def ignores(self, key: str) -> bool:
         found = False
-        for name in {key, strip(key)} if self._patterns else ():
-            for start in (*prefixes(name), name):
-                for pattern, compiled in self._patterns.get(start, ()):
-                    if compiled.match(name) if compiled else pattern == name:
-                        self._used.add(("ignore", pattern))
-                        found = True
+        for start in (*prefixes(key), key) if self._patterns else ():
+            for pattern, compiled in self._patterns.get(start, ()):
+                if compiled.match(key) if compiled else pattern == key:
+                    self._used.add(("ignore", pattern))
+                    found = True
         return found
 
     def unused(self) -> list[str]:

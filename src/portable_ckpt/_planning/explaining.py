@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._errors import dotted, printable
-from .._formats.checkpoint import as_key
+from .._formats.checkpoint import as_key, as_path
 from .._matching import text
 from .._matching.advice import Advice
 from .._matching.comparison import Comparison
@@ -103,7 +103,10 @@ def _lines(parts: Sequence[Part], notes: list[str], wording: Wording) -> list[st
         if part.name:
             tally = f": {_tally(part.comparison)}" if part.is_module and part.comparison.model else ""
             lines.append(f"{printable(dotted(part.name))} ({part.comparison.kind}){tally}")
-        lines += text.differences(part.advice, wording.sides, max(2, room - bool(part.name)))
+        absent = part.comparison.missing == [""]
+        lines += text.differences(
+            Advice(part.comparison) if absent else part.advice, wording.sides, max(2, room - bool(part.name))
+        )
     if len(failing) > len(shown):
         lines.append(f"and {len(failing) - len(shown)} more entries")
     return lines + shown_notes + closing
@@ -161,14 +164,24 @@ def _call(chosen: Sequence[Part], parts: Sequence[Part], wording: Wording) -> Ca
     if not parts[0].name:
         key = as_key(parts[0].path) if parts[0].needs_key else key
     else:
-        names = list(dict.fromkeys(part.name[0] for part in chosen))
+        names = [part.name for part in chosen]
         if len(chosen) < len(parts):
-            target = "{" + ", ".join(f"{source(name)}: {target}[{source(name)}]" for name in names) + "}"
+            target = _subset(target, names)
         if key is None or isinstance(key, Mapping):
-            key = {name: entry for name, entry in (key or {}).items() if name in names}
-            key |= {
-                part.name[0]: as_key(part.path) for part in chosen if part.needs_key and len(part.name) == 1
-            }
-            key = key or None
+            used = {name[:depth] for name in names for depth in range(len(name) + 1)}
+            key = {name: entry for name, entry in (key or {}).items() if as_path(name) in used}
+            key = key | {as_key(part.name): as_key(part.path) for part in chosen if part.needs_key} or None
     options = ({} if key is None else {"key": source(key)}) | wording.call.options
     return Call(wording.call.function, [target, *others], options)
+
+
+def _subset(target: str, names: Sequence[Path]) -> str:
+    """Source for a dict with just these objects of the target."""
+    if () in names:
+        return target
+    below = {name[0]: [other[1:] for other in names if other[0] == name[0]] for name in names}
+    return (
+        "{"
+        + ", ".join(f"{source(k)}: {_subset(f'{target}[{source(k)}]', rest)}" for k, rest in below.items())
+        + "}"
+    )

@@ -19,7 +19,8 @@ from .._matching.folding import fold
 from .._matching.rules import Rules, prefixes, strip
 from .._state import copying, moving, rehearsal
 from .._state.copying import Copy, Unusable
-from .._state.inventory import Inventory, all_tensors, loose_tensors, shape_of
+from .._state.inventory import Inventory, loose_tensors, shape_of
+from .._state.watch import ReachesOutside
 from .._state.wrappers import AVERAGED_COUNTER
 from .._tree import Blob, Ref, TensorRef, blobs_in
 from .job import Job
@@ -35,8 +36,10 @@ class ModuleJob(Job):
     ) -> None:
         self.path, self.weights, self.rules, self.supply = weights.path, weights, rules, supply
         try:
-            self._match(inventory)
-        except rehearsal.ReachesOutside:
+            self._match(
+                Inventory(inventory.model, as_one_unit=True) if inventory.units_are_entangled() else inventory
+            )
+        except ReachesOutside:
             self._match(Inventory(inventory.model, as_one_unit=True), in_place=True)
 
     # --- Matching
@@ -71,7 +74,10 @@ class ModuleJob(Job):
         self._check_meta()
 
         failed = {*c.unexpected, *c.mismatched, *(name for names in self._excused.values() for name in names)}
-        c.matched = sum(name not in failed for name in c.file)
+        unfilled = {*c.missing, *c.mismatched}
+        c.matched = min(
+            sum(name not in failed for name in c.file), sum(name not in unfilled for name in c.model)
+        )
         c.renamed = {key: name for key, name in self.names.items() if key != name and name not in failed}
         c.notes += [f"{why}: {', '.join(fold(names, 3))}" for why, names in self._excused.items()]
 
@@ -109,7 +115,7 @@ class ModuleJob(Job):
             _share_out(dict(inventory.shapes), inventory.units),
         )
         metadata = self._metadata()
-        live = {id(item) for item in (*inventory.model.modules(), *all_tensors(inventory.model))}
+        live = rehearsal.live_objects(inventory.model)
         units = []
         for prefix, module in inventory.units.items():
             share = {name: node for name, node in shares[prefix].items() if self._usable(name, node)}
@@ -118,14 +124,17 @@ class ModuleJob(Job):
             if kept := [name for name in absent if name not in c.model and name not in inventory.tensors]:
                 current = inventory.current_state(module)
                 share |= {name: Live(current[name[len(prefix) :]]) for name in kept}
-            unit = rehearsal.Unit(module, prefix, share, metadata, inventory.overridden)
+            ignored = {name for name in expected[prefix] if name not in c.model}
+            unit = rehearsal.Unit(
+                module, prefix, share, metadata, expected[prefix], ignored, inventory.overridden
+            )
             unit.rehearse(self.supply, live, in_place=in_place)
             if unit.outcome.errors and not absent and prefix[:-1] not in metadata:
                 # No versions in the file, as in safetensors, but exactly today's keys.
                 versions = getattr(inventory.current_state(module), _compat.METADATA, {})
                 unit.metadata = {(prefix + path).rstrip("."): entry for path, entry in versions.items()}
                 unit.rehearse(self.supply, live, in_place=in_place)
-            if self._record(unit, [name for name in absent if name in c.model], bool(shares[prefix])):
+            if self._record(unit, [name for name in absent if name in c.model], list(shares[prefix])):
                 units.append(unit)
         return units
 
@@ -141,16 +150,16 @@ class ModuleJob(Job):
             self._refuse(name, "shape")
         return True
 
-    def _record(self, unit: rehearsal.Unit, absent: list[str], has_entries: bool) -> bool:
+    def _record(self, unit: rehearsal.Unit, absent: list[str], given: list[str]) -> bool:
         """Note what a rehearsal found. Returns whether the unit is to be loaded."""
         c, outcome = self.comparison, unit.outcome
         if outcome.errors:
             c.missing += [name for name in absent if name not in c.mismatched]
-            if has_entries and not any(name.startswith(unit.prefix) for name in c.mismatched):
-                name = unit.prefix + "*"
-                self._refuse(
-                    name, f"is refused by {type(unit.module).__name__}'s own code: {outcome.errors[0]}"
-                )
+            if not any(name in c.mismatched for name in given):
+                for name in given:
+                    self._refuse(
+                        name, f"is refused by {type(unit.module).__name__}'s own code: {outcome.errors[0]}"
+                    )
             return False
         c.missing += [
             n for n in dict.fromkeys(outcome.missing) if not (n in c.mismatched or self.rules.ignores(n))
@@ -160,8 +169,8 @@ class ModuleJob(Job):
             if not (isinstance(value, Tensor) and value.is_meta):  # computed from the module's own values
                 self._admit(self._rehearsed, name, target, value)
         unit.copies.clear()
-        given = [name for name in unit.entries if name not in self.inventory.shapes]
-        bridged = {*given, *absent} - {*outcome.missing, *outcome.unexpected}
+        foreign = [name for name in given if name not in self.inventory.shapes]
+        bridged = {*foreign, *absent} - {*outcome.missing, *outcome.unexpected}
         if bridged:
             c.notes.append(f"accepted by the model's own loading code: {', '.join(fold(sorted(bridged), 3))}")
         return True
@@ -274,13 +283,16 @@ class ModuleJob(Job):
             self.comparison.notes.append(
                 f"cast {counted(count, 'tensor')} from {old} to {new}".replace("torch.", "")
             )
-        self._rehearsed.clear()  # what hooks computed is computed again by the real run
+
+    def sound_copies(self) -> list[Copy]:
+        return [
+            copy for copy in (*self._stock, *self._rehearsed) if copy.key not in self.comparison.mismatched
+        ]
 
     def prepare(self, device: torch.device | None, undo: moving.Undo) -> None:
         model = self.inventory.model
         tensors = [*self.inventory.tensors.values(), *self.inventory.transient.values()]
-        if self.supply.checkpoint.contents.format == "memory":
-            copying.detach_from_targets(self._stock, tensors)
+        self._rehearsed.clear()  # what hooks computed is computed again by the real run
         if device is not None or any(tensor.is_meta for tensor in tensors):
             tensors += [t for module in model.modules() for _, t in loose_tensors(module) if t.is_leaf]
             movable = (tensor for tensor in tensors if id(tensor) not in self._stay_on_meta)

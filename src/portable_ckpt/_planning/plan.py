@@ -1,73 +1,39 @@
-"""A whole load: planned without changing anything, then carried out all or nothing."""
+"""A whole load, worked out without changing anything."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._errors import CheckpointError, dotted, listing, log, quoted, summarised
-from .._formats.checkpoint import as_path
+from .._errors import dotted, listing
 from .._matching.advice import Advice
-from .._matching.comparison import Comparison
+from .._matching.comparison import Comparison, Mismatch
 from .._matching.report import Report
 from .._matching.rules import Rules
-from .._state import moving
-from .._state.copying import collapsed
-from .._state.inventory import Inventory
+from .._state import copying, moving
+from .._state.inventory import Inventory, all_tensors
 from .._storage.progress import Progress
 from .._tree import Blob, Path, TensorRef
-from . import explaining, weights
+from . import committing, explaining, targets, weights
 from .extras import read_extra
 from .job import Job
 from .module_job import ModuleJob
 from .supply import CheckpointSupply
 
-_UNCHANGED = "The target was not changed."
-_CHANGED = "The target now holds a mixture of old and new values: load again before using it."
-
-
-def leaves(target: Any, name: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """The objects of a target, each with its name."""
-    if isinstance(target, nn.Module):
-        yield name, target
-    elif isinstance(target, (Mapping, list, tuple)) and len(target) and (name or isinstance(target, Mapping)):
-        for key, value in target.items() if isinstance(target, Mapping) else enumerate(target):
-            yield from leaves(value, (*name, key))
-    elif name:
-        raise TypeError(
-            f"The target's entry {quoted(dotted(name))} is a {type(target).__name__}, which cannot be loaded in "
-            "place. Leave it out, and read it from the report: load_into(...).extra."
-        )
-    else:
-        raise TypeError(
-            f"The target must be a module, or a dict of modules and other objects with state, not {target!r:.60}. "
-            "The order is load_into(model, file)."
-        )
-
-
-def check_target(target: Any) -> None:
-    for _ in leaves(target):
-        pass
-
-
-def is_target(value: Any) -> bool:
-    try:
-        check_target(value)
-    except TypeError:
-        return False
-    return True
-
 
 class _Absent(Job):
     """An object of the target for which the checkpoint has no entry."""
 
-    def __init__(self, obj: Any, path: Path, present: list[str]) -> None:
+    def __init__(self, obj: Any, path: Path, siblings: list[str]) -> None:
         self.path = path
+        self.elsewhere: Path | None = None  # an entry of another name that would fit it
         self.comparison = Comparison(type(obj).__name__, missing=[""])
-        self.comparison.notes.append(f"there is no such entry; key= can name one of: {listing(present)}")
+        self.comparison.notes.append(f"there is no such entry, only: {listing(siblings) or 'none'}")
+        self.comparison.required = isinstance(obj, nn.Module) and any(t.is_meta for t in all_tensors(obj))
 
     def blobs(self) -> list[Blob]:
         return []
@@ -75,70 +41,82 @@ class _Absent(Job):
     def prepare(self, device: torch.device | None, undo: moving.Undo) -> None:
         pass
 
+    def advise(self) -> Advice:
+        return Advice(
+            Comparison("") if self.elsewhere is not None else self.comparison,
+            possible=self.elsewhere is not None,
+        )
+
 
 class Plan:
     def __init__(self, target: Any, supply: CheckpointSupply, rules: Rules, key: Any) -> None:
         self.supply, self.rules, self.checkpoint = supply, rules, supply.checkpoint
-        objects = dict(leaves(target))
-        if isinstance(key, Mapping) and (
-            unknown := [name for name in key if not any(n[:1] == (name,) for n in objects)]
-        ):
-            raise TypeError(
-                f"key= maps the names of a dict target to entries, but the target has no {unknown[0]!r}."
-            )
-        self.jobs = {name: self._job(name, obj, key) for name, obj in objects.items()}
-        self.notes = rules.unused()
-        if supply.reader.verifies and self.checkpoint.contents.format == "torch zip":
-            self.notes += ["unverified: it was saved without checksums"] * (
-                not self.checkpoint.contents.checksummed
-            )
+        self._objects = dict(targets.leaves(target))
+        starts = targets.starts(self._objects, key, self.checkpoint)
+        self.jobs = {name: self._job(name, obj, starts[name]) for name, obj in self._objects.items()}
+        self._present = [job for job in self.jobs.values() if not isinstance(job, _Absent)]
+        contents = self.checkpoint.contents
+        self.notes = rules.unused() + contents.caveats
+        if supply.reader.verifies and contents.format.startswith("torch zip") and not contents.checksummed:
+            self.notes.append("unverified: it was saved without checksums")
 
-    def _job(self, name: Path, obj: Any, key: Any) -> Job:
-        start = None if key is None else as_path(key)
-        if name:
-            mapped = isinstance(key, Mapping) and name[0] in key
-            base = as_path(key[name[0]]) if mapped else () if isinstance(key, Mapping) else as_path(key)
-            self.checkpoint.select(base)  # a wrong key= is an error of its own
-            start = (*base, *name[mapped:])
-            if not self.checkpoint.has(start):
-                return _Absent(
-                    obj, start, [str(entry) for entry in self.checkpoint.entries(self.checkpoint.root) or ()]
-                )
+    def _job(self, name: Path, obj: Any, start: Path | None) -> Job:
+        if start and not self.checkpoint.has(start):
+            parent = next(
+                start[:depth] for depth in range(len(start), -1, -1) if self.checkpoint.has(start[:depth])
+            )
+            return _Absent(
+                obj,
+                start,
+                [str(key) for key in self.checkpoint.entries(self.checkpoint.select(parent)) or ()],
+            )
         inventory = Inventory(obj)
-
-        def compare(candidate: weights.Weights) -> Comparison:
-            return ModuleJob(
-                inventory, candidate, Rules(self.rules.rename, self.rules.ignore), self.supply
-            ).comparison
-
         chosen = weights.choose(
             self.checkpoint,
             start,
             inventory.shapes,
             self.rules,
-            compare,
+            lambda candidate: self._compare(inventory, candidate),
             has_hooks=bool(inventory.units),
             entry=name,
         )
+        if self.checkpoint.contents.format == "memory":
+            self._unalias(chosen.table)
         return ModuleJob(inventory, chosen, self.rules, self.supply)
 
+    def _compare(self, inventory: Inventory, candidate: weights.Weights) -> Comparison:
+        return ModuleJob(
+            inventory, candidate, Rules(self.rules.rename, self.rules.ignore), self.supply
+        ).comparison
+
+    def _unalias(self, table: dict[str, Any]) -> None:
+        """Clone values that lie in the target's own memory, which an earlier copy might overwrite."""
+        modules = (obj for obj in self._objects.values() if isinstance(obj, nn.Module))
+        storages = {copying.identity(tensor)[0] for module in modules for tensor in all_tensors(module)}
+        for key, value in table.items():
+            if (
+                isinstance(value, Tensor)
+                and not nn.parameter.is_lazy(value)
+                and copying.identity(value)[0] in storages
+            ):
+                table[key] = value.detach().clone()
+
     def allows(self, *, strict: bool) -> bool:
-        comparisons = [job.comparison for job in self.jobs.values()]
         if strict:
-            return all(comparison.ok for comparison in comparisons)
-        present = [job.comparison for job in self.jobs.values() if not isinstance(job, _Absent)]
-        return bool(present) and all(comparison.tolerable for comparison in present)
+            return all(job.comparison.ok for job in self.jobs.values())
+        required = any(job.comparison.required for job in self.jobs.values())
+        return bool(self._present) and not required and all(job.comparison.tolerable for job in self._present)
 
     def check_device(self, device: torch.device) -> None:
-        for job in self.jobs.values():
+        for job in self._present:
             if isinstance(job, ModuleJob):
                 moving.check_wrappers_allow(job.inventory.places, device)
 
     def verify(self, progress: Progress) -> None:
         """The first pass over the data: checksums."""
         reader = self.supply.reader
-        blobs = reader.unverified({blob for job in self.jobs.values() for blob in job.blobs()})
-        copies = [copy.values for job in self.jobs.values() for copy in job.copies()]
+        blobs = reader.unverified({blob for job in self._present for blob in job.blobs()})
+        copies = [copy.values for job in self._present for copy in job.copies()]
         progress.expect(
             sum(blob.nbytes for blob in blobs) + sum(v.nbytes for v in copies if isinstance(v, TensorRef))
         )
@@ -146,75 +124,44 @@ class Plan:
             reader.verify(blobs)
 
     def check_values(self) -> None:
-        for job in self.jobs.values():
+        for job in self._present:
             job.check_values()
+        modules = {name: job for name, job in self.jobs.items() if isinstance(job, ModuleJob)}
+        if len(modules) > 1:  # they may share a part, such as an encoder
+            copies = {
+                dotted((*name, c.key)): (job, c) for name, job in modules.items() for c in job.sound_copies()
+            }
+            problems = copying.sharing_problems(replace(copy, key=key) for key, (_, copy) in copies.items())
+            for key, problem in problems.items():
+                job, copy = copies[key]
+                job.comparison.mismatched[copy.key] = Mismatch(None, None, problem)
 
     def extra(self, file: str) -> Mapping[Any, Any]:
-        taken = {job.path: job.leftovers() for job in self.jobs.values() if not isinstance(job, _Absent)}
-        return read_extra(self.supply, taken, file)
+        return read_extra(self.supply, {job.path: job.leftovers() for job in self._present}, file)
 
     def report(self, wording: explaining.Wording, extra: Mapping[Any, Any] | None = None) -> Report:
         parts = []
         for name, job in self.jobs.items():
+            path, needs_key = job.path, isinstance(job, ModuleJob) and job.weights.rivalled
+            if isinstance(job, _Absent) and (found := self._elsewhere(self._objects[name])) is not None:
+                job.elsewhere = path = found
+                needs_key = True
             fine = Advice(job.comparison, self.rules.rename, list(self.rules.ignore))
-            is_module = isinstance(job, ModuleJob)
-            rivalled = isinstance(job, ModuleJob) and job.weights.rivalled
             advice = fine if job.comparison.ok else job.advise()
-            parts.append(explaining.Part(name, job.comparison, advice, job.path, rivalled, is_module))
+            parts.append(
+                explaining.Part(name, job.comparison, advice, path, needs_key, isinstance(job, ModuleJob))
+            )
         return explaining.report(parts, self.notes, wording, {} if extra is None else extra)
 
+    def _elsewhere(self, obj: Any) -> Path | None:
+        """The only entry that no other object takes and that fits this module, to suggest as its key."""
+        if not isinstance(obj, nn.Module):
+            return None
+        inventory, taken = Inventory(obj), {job.path for job in self._present}
+        spare = [found for found in weights.candidates(self.checkpoint, ()) if found.path not in taken]
+        spare.sort(key=lambda found: -len(found.table))
+        fitting = [found.path for found in spare[:8] if self._compare(inventory, found).ok]
+        return fitting[0] if len(fitting) == 1 else None
+
     def commit(self, device: torch.device | None, progress: Progress) -> None:
-        """Change the target: first in ways that can be undone, and last by overwriting its tensors."""
-        files, jobs = self.checkpoint.context.files, self.jobs.values()
-        undo: moving.Undo = []
-        overwritten = False
-        try:
-            files.check_unchanged()
-            for job in jobs:
-                job.prepare(device, undo)
-            for job in jobs:
-                overwritten = overwritten or job.has_finish()
-                job.finish()
-            pairs = [collapsed(copy.target, copy.values) for job in jobs for copy in job.copies()]
-            overwritten = True
-            with self.supply.reader.reporting(progress):
-                self.supply.reader.fill(pairs)
-            files.check_unchanged()
-        except BaseException as error:
-            changed = not _roll_back(undo) or overwritten
-            raise _truthful(error, self.checkpoint.label, changed) from (
-                error.__cause__ if _passes(error) else error
-            )
-
-
-def _roll_back(undo: moving.Undo) -> bool:
-    complete = True
-    for step in reversed(undo):
-        try:
-            step()
-        except Exception:
-            log.exception("a step of rolling back a load failed")
-            complete = False
-    return complete
-
-
-def _passes(error: BaseException) -> bool:
-    """Whether the caller should see this very error, rather than one of ours caused by it."""
-    return isinstance(
-        error, (CheckpointError, OSError, MemoryError, torch.cuda.OutOfMemoryError)
-    ) or not isinstance(error, Exception)
-
-
-def _truthful(error: BaseException, label: str, changed: bool) -> BaseException:
-    """The error to raise, saying what became of the target."""
-    verdict = _CHANGED if changed else _UNCHANGED
-    if not _passes(error):
-        error = CheckpointError(
-            f"Loading {label} failed in the target's own code ({summarised(error)}). {verdict}"
-        )
-    elif isinstance(error, OSError) and error.strerror:
-        error.strerror += f". {verdict}"
-    elif not isinstance(error, SystemExit):
-        error.args = (f"{error} {verdict}".strip(),)
-    error.target_changed = changed  # type: ignore[attr-defined]
-    return error
+        committing.commit(self._present, self.supply, device, progress)

@@ -17,12 +17,12 @@ from .._storage.opening import path_of
 
 
 @contextlib.contextmanager
-def open_any(f: Any, limits: Limits | None) -> Iterator[Checkpoint]:
+def open_any(f: Any, limits: Limits | None, *, rewind: bool = False) -> Iterator[Checkpoint]:
     if isinstance(f, (Mapping, nn.Module, Opaque, list, tuple)):
         label = type(f).__name__ if isinstance(f, nn.Module) else "the checkpoint"
         yield Checkpoint.in_memory(Capture(f).root, label)
     else:
-        with open_checkpoint(f, limits) as checkpoint:
+        with open_checkpoint(f, limits, rewind=rewind) as checkpoint:
             yield checkpoint
 
 

@@ -22,7 +22,8 @@ def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules) -> tuple[Weigh
     if path and not any(starts):
         b.select(path)
     ours, theirs = weights.candidates(a, starts[0]), weights.candidates(b, starts[1])
-    if len(ours) > 1 and len(theirs) > 1:
+    same_layout = {w.path for w in ours} & {w.path for w in theirs} - {starts[0], starts[1]}
+    if min(len(ours), len(theirs)) > 1 or (same_layout and len(ours) != len(theirs)):
         return _flattened(ours, len(starts[0])), _flattened(theirs, len(starts[1]))
     trial = Rules(rules.rename, rules.ignore)
     if len(ours) == 1:
@@ -42,7 +43,8 @@ def _flattened(found: list[Weights], depth: int) -> Weights:
 
 def _tensors(found: Weights) -> dict[str, Any]:
     """A table without the side data that lies among its tensors."""
-    return {key: node for key, node in found.table.items() if "." in key or as_tensor(node) is not None}
+    table = {key: node for key, node in found.table.items() if "." in key or as_tensor(node) is not None}
+    return table or found.table
 
 
 def matched_values(

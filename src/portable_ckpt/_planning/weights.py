@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from .._matching.comparison import Comparison
 from .._matching.report import Report
 from .._matching.rules import Rules, strip
 from .._matching.text import source
+from .._state.inventory import shape_of
 from .._tree import SCALARS, Instance, Path
 
 _LISTED = 8
@@ -66,13 +68,15 @@ def choose(
 
     def shares(weights: Weights) -> bool:
         renamed = map(trial.renamed, weights.table)
-        return any(strip(name) in known and not trial.ignores(name) for name in renamed)
+        return any(strip(name) in known and not trial.ignores(strip(name)) for name in renamed)
 
     sharing = [weights for weights in found if shares(weights)]
     if sharing and sharing[0].path == start:  # the caller chose it
         sharing = sharing[:1]
     # A load hook may accept keys that the model does not have.
-    others = sorted((w for w in found if not any(w is s for s in sharing[:_LISTED])), key=_size, reverse=True)
+    others = sorted(
+        (w for w in found if not any(w is s for s in sharing[:_LISTED])), key=_elements, reverse=True
+    )
     hopeful = [*sharing, *(w for w in others[:_LISTED] if has_hooks and not shares(w))]
     if len(hopeful) > 1 or checkpoint.unrecoverable:
         complete = [weights for weights in hopeful if compare(weights).ok]
@@ -80,16 +84,20 @@ def choose(
             raise checkpoint.unrecoverable[0]
         sharing = complete or sharing
     if len(sharing) > 1:
-        options = ({entry[0]: as_key(w.path)} if entry else as_key(w.path) for w in sharing[:_LISTED])
+        options = ({as_key(entry): as_key(w.path)} if entry else as_key(w.path) for w in sharing[:_LISTED])
         lines = [f"  key={source(key)}  ({counted(_size(w), 'tensor')})" for key, w in zip(options, sharing)]
         lines += [f"  and {len(sharing) - _LISTED:,} more"] * (len(sharing) > _LISTED)
         head = f"{checkpoint.label} holds {len(sharing)} sets of weights that could be meant. Choose one:"
         text = "\n".join([head, *lines, "Nothing was changed."])
         raise MismatchError(text, Report(missing_keys=list(names), _text=text))
-    chosen = sharing[0] if sharing else max(found, key=_size)
+    chosen = sharing[0] if sharing else max(found, key=_elements)
     keys = {strip(key) for key in chosen.table}
     chosen.rivalled = any(strip(key) in keys for w in found if w is not chosen for key in w.table)
     return chosen
+
+
+def _elements(weights: Weights) -> int:
+    return sum(math.prod(shape_of(value) or ()) for value in weights.table.values())
 
 
 def _size(weights: Weights) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from .._tree import SCALARS, Path
 from . import wrappers
+
+_REBUILT = (dict, list, OrderedDict, defaultdict)  # any other subclass may be read-only, and becomes plain
 
 
 def is_stateful(obj: object) -> bool:
@@ -59,7 +61,7 @@ class Capture:
             values = [self._replace(value, (*path, key), holders) for key, value in members(obj)]
             result = type(obj)(*values) if hasattr(obj, "_fields") else type(obj)(values)
         else:
-            result = copy.copy(obj)
+            result = copy.copy(obj) if type(obj) in _REBUILT else {**obj} if isinstance(obj, dict) else [*obj]
             self._done[id(obj)] = obj, result
             for key, value in members(obj):
                 if id(value) in holders:

@@ -51,5 +51,8 @@ def writes_shared_state(hook: Any, *, owner_is_shared: bool) -> bool:
     stores = "STORE_SUBSCR" in operations or bool(_MUTATORS & set(function.__code__.co_names))
     if owner_is_shared:
         return stores or "STORE_ATTR" in operations
+    if isinstance(hook, types.MethodType):  # a replica has its own attributes, but shares their contents
+        names = set(function.__code__.co_names) & vars(hook.__self__).keys()
+        return stores and any(isinstance(vars(hook.__self__)[name], (dict, list, set)) for name in names)
     held = [*captured(hook), *getattr(hook, "args", ()), *getattr(hook, "keywords", {}).values()]
     return stores and any(isinstance(item, (dict, list, set)) for item in held)

@@ -61,16 +61,6 @@ def identity(tensor: Tensor) -> tuple[Any, ...]:
     return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def detach_from_targets(copies: Iterable[Copy], targets: Iterable[Tensor]) -> None:
-    """Clone values that live in the target's own memory, which an earlier copy might overwrite."""
-    storages = {identity(target)[0] for target in targets}
-    for copy in copies:
-        if isinstance(copy.values, Tensor):
-            source = identity(copy.values)
-            if source[0] in storages and source != identity(copy.target):
-                copy.values = copy.values.detach().clone()
-
-
 def kind_problem(target: Tensor, values: pieces.Values) -> str | None:
     """Why `copy_` would fail whatever the values are."""
     layout, quantized = torch.strided, False
@@ -80,8 +70,7 @@ def kind_problem(target: Tensor, values: pieces.Values) -> str | None:
         return f"is {layout} in the file and {target.layout} in the model".replace("torch.", "")
     if (quantized or target.is_quantized) and values.dtype != target.dtype:
         return f"is {values.dtype} in the file and {target.dtype} in the model".replace("torch.", "")
-    freed = _compat.has_memory(target) and target.numel() and not target.untyped_storage().nbytes()
-    return "has had its memory freed in the model" if freed else None
+    return "has had its memory freed in the model" if _compat.is_freed(target) else None
 
 
 def cast_problem(copy: Copy) -> str | None:
@@ -126,7 +115,8 @@ def _harm(piece: Tensor, new: torch.dtype) -> str | None:
         # Rounding down to the largest value is fine, but some float8 types saturate from any distance.
         limit = largest * (1 + torch.finfo(new).eps / 2)
         beyond = piece.double().abs() > limit
-        overflows = piece.isfinite() & (beyond | ~piece.to(new).double().isfinite())
+        cast = piece.to(new).double()
+        overflows = torch.where(piece.isfinite(), beyond | ~cast.isfinite(), piece.isinf() & ~cast.isinf())
         return f"holds {float(piece[overflows][0]):g}, which would overflow" if overflows.any() else None
     cast = piece.to(new)
     changed = (cast.to(piece.dtype) != piece) | (cast.double() != piece.double())

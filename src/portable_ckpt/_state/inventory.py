@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .. import _compat
 from .._tree import Ref, Shape
 from . import wrappers
+from .copying import identity
 
 
 def shape_of(value: Any) -> Shape | None:
@@ -55,8 +56,8 @@ class Inventory:
     """
 
     def __init__(self, model: nn.Module, *, as_one_unit: bool = False) -> None:
-        self.model, self.root = model, wrappers.peel(model)
-        self.places = list(wrappers.places(model))
+        self.model, self.root = model, wrappers.peel(model, loading=True)
+        self.places = list(wrappers.places(model, loading=True))
         self.tensors: dict[str, Tensor] = {}
         self.transient: dict[str, Tensor] = {}
         self.stock: dict[str, Tensor] = {}
@@ -91,10 +92,26 @@ class Inventory:
                     if isinstance(first, Tensor) and first.is_quantized:
                         self.packed.add(key)
 
+    def units_are_entangled(self) -> bool:
+        """Whether a unit's code can see weights outside it, so that the order of loading matters."""
+        if not self.units or self.units.get("") is self.root:
+            return False
+        modules = {id(place.module) for place in self.places}
+        outside = {identity(tensor)[0] for tensor in self.stock.values()}
+        for unit in self.units.values():
+            own = list(unit.modules())
+            owners = {
+                id(getattr(hook, "__self__", None)) for module in own for hook in _compat.load_hooks(module)
+            }
+            tied = any(identity(tensor)[0] in outside for tensor in unit.parameters())
+            if tied or (owners & modules) - set(map(id, own)):
+                return True
+        return False
+
     @staticmethod
     def current_state(module: nn.Module) -> dict[str, Any]:
         try:
-            return wrappers.bare_state_dict(module)
+            return wrappers.bare_state_dict(module, loading=True)
         except Exception:  # `get_extra_state` may need values, which a model on meta does not have
             return {}
 

@@ -25,6 +25,7 @@ class Outcome:
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    silent: bool = False  # an override that neither calls torch's method nor returns its keys
 
 
 def run(
@@ -37,7 +38,7 @@ def run(
     override: bool,
 ) -> Outcome:
     """Load `state`, whose keys have no wrappers, into `unit`. With `override`, by its own method."""
-    layout = list(wrappers.places(unit))
+    layout = list(wrappers.places(unit, loading=True))
     bare = {place.keyed: place.prefix for place in layout} if override else {}
 
     def intercept(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -53,7 +54,8 @@ def run(
         if override:
             return _run_override(unit, layout, state, metadata)
         outcome = Outcome()
-        _descend(unit, prefix, _with_metadata(state, metadata), metadata, outcome)
+        segments = {id(place.module): place.segment for place in layout}
+        _descend(unit, prefix, _with_metadata(state, metadata), metadata, segments, outcome)
         return outcome
 
 
@@ -64,8 +66,15 @@ def _with_metadata(state: Mapping[str, Any], metadata: Metadata) -> dict[str, An
     return result
 
 
-def _descend(module: nn.Module, prefix: str, state: dict[str, Any], metadata: Metadata, out: Outcome) -> None:
-    segment = wrappers.segment_of(module)
+def _descend(
+    module: nn.Module,
+    prefix: str,
+    state: dict[str, Any],
+    metadata: Metadata,
+    segments: Mapping[int, str | None],
+    out: Outcome,
+) -> None:
+    segment = segments.get(id(module))
     children = {name: child for name, child in _compat.children(module).items() if child is not None}
     lists = (out.missing, out.unexpected, out.errors)
     if segment is None:
@@ -86,7 +95,9 @@ def _descend(module: nn.Module, prefix: str, state: dict[str, Any], metadata: Me
             elif dot and name in _compat.children(module):  # a child that is None; torch says nothing
                 out.unexpected.append(key)
     for name, child in children.items():
-        _descend(child, prefix if name == segment else f"{prefix}{name}.", shares[name], metadata, out)
+        _descend(
+            child, prefix if name == segment else f"{prefix}{name}.", shares[name], metadata, segments, out
+        )
     if segment is None:
         _compat.run_post_load_hooks(module, out.missing, out.unexpected)
 
@@ -104,11 +115,19 @@ def _run_override(
     results: list[Any] = []
     takes = inspect.signature(root.load_state_dict).parameters.values()
     lenient = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in takes)
-    with root.register_load_state_dict_post_hook(lambda _, keys: results.append(keys)):
+
+    def listen(_: nn.Module, keys: Any) -> None:
+        results.append([list(names) for names in keys])
+        for names in () if lenient else keys:  # it cannot be told strict=False, so hide them from torch
+            names.clear()
+
+    with root.register_load_state_dict_post_hook(listen):
         returned = root.load_state_dict(
             _with_metadata(state, metadata), **({"strict": False} if lenient else {})
         )
-    keys = returned if hasattr(returned, "missing_keys") else results[-1] if results else ((), ())
+    keys = returned if lenient and hasattr(returned, "missing_keys") else results[-1] if results else None
+    if keys is None:
+        return Outcome(silent=True)
     bare = {place.keyed: place.prefix for place in layout}
     missing, unexpected = ([wrappers.translate(key, bare) for key in names] for names in keys)
     return Outcome(missing, unexpected)

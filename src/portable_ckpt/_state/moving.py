@@ -50,7 +50,7 @@ def move(
         if tensor.device == wanted or (device is None and not tensor.is_meta):
             continue
         with torch.inference_mode(False):
-            old = tensor.data
+            old = _compat.data_of(tensor)
             tie = identity(old) if len(identity(tensor)) > 1 else id(tensor)
             if tie not in moved:
                 moved[tie] = (

@@ -92,6 +92,13 @@ class DistributedDataParallel(_Forwarding, nn.parallel.DistributedDataParallel):
         super().__init__(module, device_ids=None if device.index is None else [device], **kwargs)
         self._start_forwarding()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "logger" and "_forwarding" in vars(self):  # a common name in models
+            raise CheckpointError(
+                'DistributedDataParallel needs its own "logger". Set unwrap(model).logger instead.'
+            )
+        super().__setattr__(name, value)
+
     def _check_change(self, name: str, value: Any) -> None:
         old = getattr(self.module, name, None)
         if old is not value and any(isinstance(item, (nn.Module, nn.Parameter)) for item in (old, value)):

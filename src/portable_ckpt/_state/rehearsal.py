@@ -11,37 +11,26 @@ The code is tried three ways, from the cheapest, until one works:
 
 from __future__ import annotations
 
-import contextlib
-import copy
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from .. import _compat
 from .._errors import FormatError, log, summarised
 from .._tree import TensorRef
-from . import closures, loading_code
-from .copying import Supply, collapsed, fit_scalar
+from . import closures, loading_code, twins, wrappers
+from .copying import Supply, collapsed, fit_scalar, identity
 from .inventory import all_tensors
 from .loading_code import Metadata, Outcome
 from .snapshot import Snapshot
-
-_Originals = Mapping[int, tuple[Tensor, Tensor]]  # by the id of a tensor's twin: the twin and the tensor
+from .watch import ReachesOutside, Watch
 
 _CHEAP_SNAPSHOT = 8 << 20
-_NEEDS_NO_VALUES = {
-    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "layout", "is_quantized")),
-    *(getattr(Tensor, name) for name in ("size", "dim", "numel", "is_floating_point", "__len__")),
-}
-
-
-class ReachesOutside(Exception):
-    """The code refers to the live model, so only a snapshot of the whole model contains it."""
 
 
 @dataclass
@@ -52,6 +41,8 @@ class Unit:
     prefix: str
     entries: dict[str, Any]
     metadata: Metadata
+    expected: Collection[str]
+    ignored: Collection[str]
     override: bool = False
 
     # What the rehearsal found:
@@ -61,14 +52,12 @@ class Unit:
     on_meta: bool = False
 
     def rehearse(self, supply: Supply, live: set[int], *, in_place: bool = False) -> None:
-        """`live` holds the ids of the whole model's modules and tensors."""
-        hooks = [hook for module in self.module.modules() for hook in _compat.load_hooks(module)]
-        hooks += [vars(self.module).get(name) for name in ("load_state_dict", "_load_from_state_dict")]
-        if not in_place and any(id(item) in live for hook in hooks for item in closures.captured(hook)):
+        """`live` holds the ids of the whole model's parts. `in_place` goes straight to the last way."""
+        if not in_place and any(id(item) in live for item in self._references()):
             raise ReachesOutside
         for on_meta in () if in_place else (True, False):
             try:
-                clone, originals = _clone(self.module, on_meta=on_meta)
+                clone, originals = twins.clone(self.module, on_meta=on_meta)
             except Exception as error:
                 log.debug("%s cannot be copied: %s", self.prefix, summarised(error))
                 break
@@ -80,43 +69,82 @@ class Unit:
         finally:
             snapshot.restore()
 
+    def _references(self) -> list[Any]:
+        """What the module's code can reach that a deep copy would not replace."""
+        modules = list(self.module.modules())
+        hooks = [hook for module in modules for hook in _compat.load_hooks(module)]
+        hooks += [vars(self.module).get(name) for name in ("load_state_dict", "_load_from_state_dict")]
+        weak = (value for module in modules for value in vars(module).values() if type(value) is weakref.ref)
+        return [*(item for hook in hooks for item in closures.captured(hook)), *(ref() for ref in weak)]
+
     def _attempt(
-        self, module: nn.Module, originals: _Originals, supply: Supply, live: set[int], *, on_meta: bool
+        self, module: nn.Module, originals: twins.Originals, supply: Supply, live: set[int], *, on_meta: bool
     ) -> bool:
-        names = [key for key, node in self.entries.items() if on_meta and _is_dense(node)]
-        state, placeholders = self._state(supply, names)
-        watch = _Watch({at: self.entries[key] for at, key in placeholders.items()}, supply, live)
-        self.copies, self.on_meta, passed = [], on_meta, set()
+        state, placeholders = self._state(
+            supply, [k for k, node in self.entries.items() if on_meta and _is_dense(node)]
+        )
+        given = dict(state)  # also keeps the values alive, so that their ids stay theirs
+        self.copies, self.on_meta = [], on_meta
+        passed: set[int] = set()
+        owned = {
+            identity(tensor): (self.prefix + place.prefix + name, tensor)
+            for place in wrappers.places(module, loading=True)
+            for name, tensor, _ in _compat.own_tensors(place.module)
+        }
 
-        def on_copy(key: str, tensor: Tensor, value: Any) -> None:
+        def record(key: str, tensor: Tensor, value: Any) -> None:
+            _, original = originals.get(id(tensor), (tensor, tensor))
+            unchanged = not nn.parameter.is_lazy(original) and original.shape == tensor.shape
+            self.copies.append((key, original if unchanged else twins.twin_of(tensor, on_meta=True), value))
+
+        def on_torchs_copy(key: str, tensor: Tensor, value: Any) -> None:
             with watch.paused():
+                watch.used.add(id(value))
                 if id(value) in placeholders:
-                    if id(tensor) in originals:
-                        passed.add(id(value))
-                    value = watch.realised.get(id(value), watch.nodes[id(value)])
-                _, original = originals.get(id(tensor), (tensor, tensor))
-                unchanged = not nn.parameter.is_lazy(original) and original.shape == tensor.shape
-                self.copies.append((key, original if unchanged else _twin(tensor, on_meta=True), value))
-                if not on_meta and isinstance(value, Tensor):
-                    _copy(tensor, value, supply)
+                    passed.update([id(value)] * (id(tensor) in originals))
+                    value = watch.realised.get(id(value), self.entries[placeholders[id(value)]])
+                if key not in self.ignored:
+                    record(key, tensor, value)
+                    if not on_meta and isinstance(value, Tensor):
+                        _copy(tensor, value, supply)
 
-        kept = list(state.values())  # so that the ids of placeholders stay theirs
+        def on_own_copy(target: Tensor, value: Any) -> bool:
+            key, tensor = owned.get(identity(target), ("", target))
+            if not key or not isinstance(value, Tensor) or nn.parameter.is_lazy(target):
+                return True
+            from_file = any(
+                value is other for other in (given.get(key), watch.realised.get(id(given.get(key))))
+            )
+            if from_file or value.shape == target.shape:  # the code may broadcast what it has computed
+                record(key, tensor, value)
+            return not from_file or value.shape == target.shape
+
+        fetchers = {at: partial(supply.realise, self.entries[key]) for at, key in placeholders.items()}
+        watch = Watch({id(value) for value in given.values()}, fetchers, live, on_own_copy)
         try:
-            with warnings.catch_warnings(), watch:
-                warnings.simplefilter("ignore")  # the real run will give them
-                self.outcome = self._run(module, state, on_copy)
+            with watch:
+                self.outcome = self._run(module, state, on_torchs_copy)
         except (FormatError, OSError):
             raise
         except Exception as error:
             self.outcome = Outcome(errors=[summarised(error)])
         if watch.escaped:
             raise ReachesOutside
-        adopted = {_storage_of(tensor) for tensor in all_tensors(module)}
-        passed -= {id(value) for value in kept if id(value) in placeholders and _storage_of(value) in adopted}
-        self.streamed = {placeholders[at] for at in passed - set(watch.realised)}
+        if self.outcome.silent:  # go by what it did
+            unused = [
+                key
+                for key, value in given.items()
+                if isinstance(value, Tensor) and id(value) not in watch.used
+            ]
+            loaded = {key for key, _, _ in self.copies} | (given.keys() - set(unused))
+            self.outcome.missing = [key for key in self.expected if key not in loaded]
+            self.outcome.unexpected = [key for key in unused if key not in self.expected]
+        adopted = {identity(tensor)[0] for tensor in all_tensors(module)}
+        self.streamed = {placeholders[at] for at in passed - watch.realised.keys()}
+        self.streamed = {key for key in self.streamed if identity(given[key])[0] not in adopted}
         return not self.outcome.errors
 
-    def _state(self, supply: Supply, withheld: Any) -> tuple[dict[str, Any], dict[int, str]]:
+    def _state(self, supply: Supply, withheld: Collection[str]) -> tuple[dict[str, Any], dict[int, str]]:
         """The dict to give the code, and by id, the keys of the placeholders in it."""
         withheld = set(withheld)
         state = {
@@ -141,7 +169,7 @@ class Unit:
 
         def on_copy(key: str, tensor: Tensor, value: Any) -> None:
             value = self.entries[placeholders[id(value)]] if id(value) in placeholders else value
-            if not _copy(tensor, value, supply):
+            if key not in self.ignored and not _copy(tensor, value, supply):
                 raise RuntimeError(f"{key} no longer fits, though it did when the load was rehearsed")
 
         errors = self._run(self.module, state, on_copy).errors
@@ -174,76 +202,8 @@ def _is_dense(node: Any) -> bool:
     return isinstance(node, TensorRef) or (isinstance(node, Tensor) and _compat.has_memory(node))
 
 
-def _storage_of(tensor: Tensor) -> int:
-    plain = not nn.parameter.is_lazy(tensor) and _compat.has_memory(tensor)
-    return _compat.storage_id(tensor.untyped_storage()) if plain else 0
-
-
-def _twin(tensor: Tensor, *, on_meta: bool) -> Tensor:
-    if nn.parameter.is_lazy(tensor):
-        lazy: Any = type(tensor)
-        twin: Tensor = lazy(tensor.requires_grad, device="meta" if on_meta else "cpu", dtype=tensor.dtype)
-        return twin
-    if on_meta:
-        twin = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    elif tensor.is_meta:
-        twin = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
-    else:
-        twin = tensor.detach().clone()
-    if isinstance(tensor, nn.Parameter):
-        twin = nn.Parameter(twin, tensor.requires_grad)
-    vars(twin).update(vars(tensor))
-    return twin
-
-
-def _clone(module: nn.Module, *, on_meta: bool) -> tuple[nn.Module, _Originals]:
-    memo: dict[int, Any] = {}
-    originals = {}
-    for tensor in all_tensors(module):
-        if id(tensor) not in memo:
-            plain = nn.parameter.is_lazy(tensor) or _compat.has_memory(tensor) or _compat.is_dtensor(tensor)
-            memo[id(tensor)] = _twin(tensor, on_meta=on_meta) if plain else copy.deepcopy(tensor)
-            originals[id(memo[id(tensor)])] = memo[id(tensor)], tensor
-    for inner in module.modules():  # copying a DDP would build a second reducer, which is collective
-        if isinstance(inner, nn.parallel.DistributedDataParallel):
-            memo[id(inner)] = stand_in = nn.DataParallel.__new__(nn.DataParallel)
-            nn.Module.__init__(stand_in)
-            stand_in.module = copy.deepcopy(inner.module, memo)
-    return copy.deepcopy(module, memo), originals
-
-
-class _Watch(TorchFunctionMode):
-    """Swaps a placeholder for its values when they are used, and stops any use of the live model."""
-
-    def __init__(self, nodes: dict[int, Any], supply: Supply, live: set[int]) -> None:
-        super().__init__()
-        self.nodes, self._supply, self._live = nodes, supply, live
-        self.realised: dict[int, Tensor] = {}
-        self.escaped = self._paused = False
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        self._paused = True
-        try:
-            yield
-        finally:
-            self._paused = False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if self._paused or func in _NEEDS_NO_VALUES:
-            return func(*args, **(kwargs or {}))
-        return func(*self._swap(args), **self._swap(kwargs or {}))
-
-    def _swap(self, value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(map(self._swap, value))
-        if type(value) is dict:
-            return {name: self._swap(item) for name, item in value.items()}
-        if id(value) in self._live:
-            self.escaped = True
-            raise ReachesOutside
-        if id(value) in self.nodes and id(value) not in self.realised:
-            self.realised[id(value)] = self._supply.realise(self.nodes[id(value)])
-        return self.realised.get(id(value), value)
+def live_objects(model: nn.Module) -> set[int]:
+    """The ids of a model's modules and tensors, and of the containers that its attributes hold."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    containers = (value for value in values if isinstance(value, (dict, list, set)))
+    return {id(item) for item in (*model.modules(), *all_tensors(model), *containers)}

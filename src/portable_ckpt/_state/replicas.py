@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import types
 from typing import Any
 
@@ -72,15 +73,34 @@ def hazards(model: nn.Module) -> list[str]:
             if is_hook:
                 label = getattr(value, "__name__", type(value).__name__)
                 what = f"the hook {label} on {prefix[:-1] or 'the model'}"
-            if isinstance(value, nn.Module):
+            if isinstance(value, nn.Module) or (is_hook and isinstance(value, dict)):
                 continue
-            if any(id(item) in members for item in closures.captured(value)):
+            if name not in _compat.REPLICA_TABLES and _reaches(value, members):
                 found[what] = (
-                    "closes over a part of the original model (make it a method, or pass the module in)"
+                    "holds on to a part of the original model (make it a method, or pass the module in)"
                 )
             elif is_hook and closures.writes_shared_state(value, owner_is_shared=_is_foreign(value, members)):
                 found[what] = "writes to state that all replicas share (return the value from forward)"
     return [f"{what} {why}" for what, why in found.items()]
+
+
+def _reaches(value: Any, members: set[int], depth: int = 3, *, followed: bool = True) -> bool:
+    """Whether an attribute leads to the original model by a way that `follow` does not take."""
+    if (
+        id(value) in members
+        or id(getattr(value, "__self__", None) if type(value) is types.MethodType else None) in members
+    ):
+        return not followed or any(
+            id(item) in members for item in closures.captured(value) if type(value) is types.MethodType
+        )
+    if depth == 0 or isinstance(value, (str, int, float, type, Tensor, types.ModuleType, nn.Module)):
+        return False
+    if isinstance(value, (dict, list, tuple)):
+        items = itertools.islice(value.values() if isinstance(value, dict) else value, _LONGEST)
+        return any(_reaches(item, members, depth - 1, followed=followed) for item in items)
+    if any(id(item) in members for item in closures.captured(value)):
+        return True
+    return _reaches(getattr(value, "__dict__", None), members, depth - 1, followed=False)
 
 
 def _is_foreign(hook: Any, members: set[int]) -> bool:

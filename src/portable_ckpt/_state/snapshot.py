@@ -30,7 +30,7 @@ class Snapshot:
             seen.add(id(obj))
             if isinstance(obj, Tensor):
                 self._classes.append((obj, type(obj)))  # a lazy parameter changes class
-                self._tensors.append((obj, obj.data, obj.data.clone()))
+                self._tensors.append((obj, _compat.data_of(obj), _compat.data_of(obj).clone()))
             elif isinstance(obj, (dict, list, set)):
                 contents = dict(obj) if isinstance(obj, dict) else list(obj)
                 self._containers.append((obj, contents))

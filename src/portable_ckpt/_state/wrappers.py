@@ -25,7 +25,8 @@ class Place(NamedTuple):
     segment: str | None  # the name of its child, if it is a wrapper
 
 
-def segment_of(module: nn.Module) -> str | None:
+def segment_of(module: nn.Module, *, loading: bool = False) -> str | None:
+    """The name of a wrapper's child. For `loading`, a wrapper with loading code of its own is a plain module."""
     children = _compat.children(module)
     if not children:
         return None
@@ -34,6 +35,10 @@ def segment_of(module: nn.Module) -> str | None:
         candidates = frozenset({_compat.PARALLEL_SEGMENT})
     for segment in candidates:
         if segment in children and (inner := children[segment]) is not None:
+            if segment not in _compat.HIDDEN_SEGMENTS and (
+                _compat.has_extra_state(module) or (loading and _compat.has_loading_code(module))
+            ):
+                return None
             # Its own members will stand beside its child's, so they must not share a name.
             own = own_names(module) - {segment}
             return None if own and own & _visible_names(inner) else segment
@@ -55,19 +60,19 @@ def child(module: nn.Module, name: str) -> nn.Module:
     return inner
 
 
-def peel(module: nn.Module) -> nn.Module:
+def peel(module: nn.Module, *, loading: bool = False) -> nn.Module:
     """The module inside the outer wrappers. One with state of its own, as `AveragedModel` has, stays."""
-    while (segment := segment_of(module)) and own_names(module) == {segment}:
+    while (segment := segment_of(module, loading=loading)) and own_names(module) == {segment}:
         module = child(module, segment)
     return module
 
 
-def places(root: nn.Module) -> Iterator[Place]:
+def places(root: nn.Module, *, loading: bool = False) -> Iterator[Place]:
     """Every module, parents first, and a shared one under each of its names."""
     stack = [(root, "", "", "")]
     while stack:
         module, prefix, keyed, full = stack.pop()
-        segment = segment_of(module)
+        segment = segment_of(module, loading=loading)
         yield Place(module, prefix, keyed, full, segment)
         for name, inner in reversed(list(_compat.children(module).items())):
             if inner is not None:
@@ -88,11 +93,11 @@ def translate(key: str, prefixes: Mapping[str, str]) -> str:
     return key
 
 
-def bare_state_dict(model: nn.Module) -> dict[str, Any]:
+def bare_state_dict(model: nn.Module, *, loading: bool = False) -> dict[str, Any]:
     """The state dict that the model would have with every wrapper removed."""
-    model = peel(model)
+    model = peel(model, loading=loading)
     state = model.state_dict()
-    layout = list(places(model))
+    layout = list(places(model, loading=loading))
     if not any(place.segment for place in layout):
         return state
     prefixes = {place.keyed: place.prefix for place in layout}

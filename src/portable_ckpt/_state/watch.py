@@ -1,0 +1,80 @@
+"""Seeing what a module's loading code does with tensors, during a rehearsal."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_NEEDS_NO_VALUES = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "layout", "is_quantized")),
+    *(getattr(Tensor, name) for name in ("size", "dim", "numel", "is_floating_point", "__len__")),
+}
+
+
+class ReachesOutside(Exception):
+    """The code refers to the live model, so only a snapshot of the whole model contains it."""
+
+
+class Watch(TorchFunctionMode):
+    """Swaps a placeholder for its values when they are used, and stops any use of the live model.
+
+    Args:
+        given: The ids of the values that the code was given.
+        placeholders: By id, how to get the values of those that are placeholders.
+        live: The ids of what the code must not touch.
+        on_copy: Sees each `copy_` that the code makes itself, and says whether to go on with it.
+    """
+
+    def __init__(
+        self,
+        given: Collection[int],
+        placeholders: Mapping[int, Callable[[], Tensor]],
+        live: Collection[int],
+        on_copy: Callable[[Tensor, Any], bool],
+    ) -> None:
+        super().__init__()
+        self._given, self._placeholders, self._live, self._on_copy = given, placeholders, live, on_copy
+        self.realised: dict[int, Tensor] = {}
+        self.used: set[int] = set()
+        self.escaped = self._paused = False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if self._paused or func in _NEEDS_NO_VALUES:
+            return func(*args, **(kwargs or {}))
+        swapped = self._swap(args)
+        if (
+            func is Tensor.copy_
+            and len(args) > 1
+            and args[0] is not args[1]
+            and not self._on_copy(*swapped[:2])
+        ):
+            return swapped[0]
+        return func(*swapped, **self._swap(kwargs or {}))
+
+    def _swap(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self._swap, value))
+        if type(value) is dict:
+            return {name: self._swap(item) for name, item in value.items()}
+        if id(value) in self._live:
+            self.escaped = True
+            raise ReachesOutside
+        if id(value) in self._given:
+            self.used.add(id(value))
+        if id(value) in self._placeholders and id(value) not in self.realised:
+            self.realised[id(value)] = self._placeholders[id(value)]()
+        return self.realised.get(id(value), value)
