@@ -2,6 +2,7 @@
 
 from ._diffing import diff
 from ._errors import CheckpointError, CheckpointWarning, DeviceError, FormatError, MismatchError
+from ._inspecting import Summary, inspect
 from ._limits import Limits
 from ._loading import load
 from ._matching.report import Report
@@ -20,8 +21,10 @@ __all__ = [
     "MismatchError",
     "Opaque",
     "Report",
+    "Summary",
     "__version__",
     "diff",
+    "inspect",
     "load",
     "load_into",
     "save",

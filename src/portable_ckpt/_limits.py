@@ -48,9 +48,12 @@ def exceeded(limits: Limits, name: str, what: str) -> FormatError:
 class Budget:
     """The bytes that one file may expand to, over everything that a call does with it."""
 
-    def __init__(self, limits: Limits, file_size: int) -> None:
+    def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.left = _FREE_EXPANSION + limits.expansion * file_size
+        self.left = _FREE_EXPANSION
+
+    def grow(self, file_size: int) -> None:
+        self.left += self.limits.expansion * file_size
 
     def spend(self, nbytes: int, what: str) -> None:
         self.check(nbytes, what)

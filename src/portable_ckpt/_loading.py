@@ -5,7 +5,10 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
+import torch
+
 from ._errors import dotted, listing, warn
+from ._formats import torchscript
 from ._formats.building import Builder
 from ._formats.checkpoint import Checkpoint, as_path, open_checkpoint
 from ._formats.placement import MapLocation, Placement
@@ -16,7 +19,8 @@ from ._state.moving import retarget
 from ._storage.opening import Readable
 from ._storage.progress import ProgressOption, reporting
 from ._storage.reading import Reader
-from ._tree import Path
+from ._storage.sources import as_stream
+from ._tree import Path, Source, blobs_in
 
 
 def load(
@@ -39,7 +43,7 @@ def load(
     other object as an `Opaque`, each with a warning.
 
     Args:
-        f: A path, `bytes` or a binary file.
+        f: A path, `bytes` or a binary file. The format is told from the content.
         map_location: As in `torch.load`, or `"auto"`. By default a tensor goes to the device that it
             was saved from, or if that is absent here, to the nearest one that is present.
         pickle_module: For `torch.load`'s sake. Only `pickle` is accepted.
@@ -68,7 +72,12 @@ def load(
     trusted = weights_only is not None and not weights_only
     with reporting(progress, "loading") as counter:
         placement = Placement(Reader(verify=verify, progress=counter), map_location, mapped=bool(mmap))
-        with open_checkpoint(f, limits, text=text) as checkpoint:
+        with open_checkpoint(f, limits, text=text, partial=trusted) as checkpoint:
+            contents = checkpoint.contents
+            if trusted and key is None and contents.format.startswith(torchscript.FORMAT) and contents.source:
+                return _script_module(checkpoint, contents.source, placement)
+            if contents.refusal is not None:
+                raise contents.refusal
             builder = Builder(
                 checkpoint, placement, Trust(classes, checkpoint.context.names, everything=trusted)
             )
@@ -77,9 +86,17 @@ def load(
     for wrapper in builder.data_parallel:
         retarget(wrapper, placement.device_for)
     _warn_of_stand_ins(checkpoint.label, builder)
+    if contents.caveats:
+        warn(f"Not all of {checkpoint.label} was read: {'; '.join(contents.caveats[:3])}.")
     if trusted:
         _warn_of_states(checkpoint, as_path(key))
     return result
+
+
+def _script_module(checkpoint: Checkpoint, source: Source, placement: Placement) -> Any:
+    """What `torch.load` gives for TorchScript, if the file may run code."""
+    saved = min((blob.device for blob in blobs_in(checkpoint.root)), default="cpu")
+    return torch.jit.load(as_stream(source), placement.device_for(saved))
 
 
 def _warn_of_stand_ins(label: str, builder: Builder) -> None:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import io
 import pickle
+from collections.abc import Collection
 from typing import Any, overload
 
 from ._errors import CheckpointError, listing, log, warn
-from ._formats import pickler, zip_writer
+from ._formats import pickler, safetensors, zip_writer
 from ._formats.manifest import Manifest
 from ._state import wrappers
 from ._state.capture import Capture
-from ._storage.opening import label_of
+from ._storage.opening import label_of, path_of
 from ._storage.progress import ProgressOption, reporting
 from ._storage.publishing import Writable, check_writable, publish
 from ._storage.writing import Layout
@@ -58,7 +59,8 @@ def save(  # type: ignore[misc]
         obj: What `torch.save` takes. In any nest of dicts, lists and tuples, a module is stored as
             its state dict without wrappers, and anything else with `state_dict` and
             `load_state_dict` as its state. Nothing in `obj` is moved or changed.
-        f: A path or a binary file. Leave it out to get the checkpoint as `bytes`.
+        f: A path or a binary file. Leave it out to get the checkpoint as `bytes`. A path that ends
+            in `.safetensors` gets that format.
         pickle_module: For `torch.save`'s sake. Only `pickle` is accepted.
         pickle_protocol: 2 to 5. Plain `torch.load` reads only 2 without running code.
         pickle_modules: Pickle modules whole, as `torch.save` does, but without their wrappers.
@@ -77,34 +79,43 @@ def save(  # type: ignore[misc]
     )
     destination = io.BytesIO() if f is _AS_BYTES else f
     check_writable(destination)
-    layout = _encode(obj, label_of(f), pickle_protocol, pickle_modules)
+    layout = _encode(obj, f, pickle_protocol, pickle_modules)
     with reporting(progress, "saving") as counter:
         publish(layout, destination, counter)
     log.debug("saved %s", label_of(f))
     return destination.getvalue() if f is _AS_BYTES else None  # type: ignore[union-attr]
 
 
-def _encode(obj: Any, label: str, protocol: int, pickle_modules: bool) -> Layout:
-    state = Capture(obj, keep_modules=pickle_modules)
-    try:
-        pickled = pickler.dump(state.root, protocol, wrappers.peel)
-    except CheckpointError as error:
-        raise CheckpointError(f"Cannot save {label}: {error} Nothing was written.") from error.__cause__
-    if pickled.foreign and not pickle_modules:
-        warn(
-            f"{label} holds objects that a default load will not bring back: {listing(pickled.foreign)}. "
-            "Save plain data instead, or load with classes=[...]."
-        )
-    if pickled.separated:
-        warn(
-            f"{listing(pickled.separated)} in {label} will no longer share memory with a tensor of another "
-            "dtype: torch's format cannot express that, so they are stored apart."
-        )
+def _encode(obj: Any, f: Any, protocol: int, pickle_modules: bool) -> Layout:
+    label, state = label_of(f), Capture(obj, keep_modules=pickle_modules)
     manifest = Manifest()
     for path, module in state.modules.items():
         manifest.modules[path] = type(wrappers.peel(module)).__name__
         manifest.wrappers[path] = wrappers.describe(module)
-    return zip_writer.lay_out(pickled, manifest)
+    foreign: Collection[str] = ()
+    try:
+        if (path_of(f) or "").endswith(".safetensors"):
+            layout, separated = safetensors.lay_out(state.root, manifest)
+        else:
+            pickled = pickler.dump(state.root, protocol, wrappers.peel)
+            layout, separated, foreign = (
+                zip_writer.lay_out(pickled, manifest),
+                pickled.separated,
+                pickled.foreign,
+            )
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot save {label}: {error} Nothing was written.") from error.__cause__
+    if foreign and not pickle_modules:
+        warn(
+            f"{label} holds objects that a default load will not bring back: {listing(foreign)}. "
+            "Save plain data instead, or load with classes=[...]."
+        )
+    if separated:
+        warn(
+            f"{listing(separated)} in {label} will no longer share memory with another tensor: the format "
+            "cannot express how they do, so they are stored apart."
+        )
+    return layout
 
 
 def _check_torch_options(module: Any, protocol: int, zipfile: bool, no_byteorder: bool) -> None:

@@ -102,6 +102,8 @@ CONSTRUCTORS: dict[str, Eager | Deferred] = {
     "numpy._core.numeric._frombuffer": Deferred(numpy_data.from_buffer),
 }
 
+EMBEDDED_STORAGE = "torch.storage._load_from_bytes"  # in a plain pickle only, and read by our own reader
+
 # Names that are values, such as a dtype.
 CONSTANTS: dict[str, Any] = {
     **{f"torch.{name}": dtype for name, dtype in _compat.DTYPES.items()},
@@ -127,4 +129,5 @@ for _old, _new in _MOVED.items():
 
 
 def is_allowed(name: str) -> bool:
-    return name in CONSTRUCTORS or name in CONSTANTS or name in CLASS_VALUES
+    storage = name == EMBEDDED_STORAGE or (name.startswith("torch.") and name.endswith("Storage"))
+    return storage or name in CONSTRUCTORS or name in CONSTANTS or name in CLASS_VALUES

@@ -187,7 +187,8 @@ class Builder:
             try:
                 return (yield from self._state_dict(node))
             except pickled_modules.Unrecoverable:
-                pass
+                if node is self._checkpoint.root:  # an Opaque would be all that the caller gets
+                    raise
         elif isinstance(node.maker, Global) and node.maker in self._trust and entry is None:
             return (yield from self._trusted(node))
         if node.items and any(isinstance(part, Ref) for part in walk(node.items)):  # weights stay in reach

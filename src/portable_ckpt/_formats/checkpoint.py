@@ -33,7 +33,7 @@ class Checkpoint:
     @classmethod
     def in_memory(cls, root: Any, label: str = "the checkpoint") -> Checkpoint:
         """Real objects can be looked into like a tree, with real tensors for leaves."""
-        return cls(label, Contents("memory", root, 0), Context(Files(), Limits(), 0))
+        return cls(label, Contents("memory", root, 0), Context(Files(), Limits()))
 
     def state_dict(self, module: Instance) -> OrderedDict[str, Any]:
         if id(module) not in self._flattened:
@@ -93,14 +93,21 @@ class Checkpoint:
                     seen.add(id(child))
                     queue.append(((*path, key), child))
 
+    def tensors(self, start: Path = ()) -> dict[Path, Ref | torch.Tensor]:
+        """Every tensor that has a path."""
+        if (root := as_tensor(self.select(start))) is not None:
+            return {start: root}
+        return {
+            (*path, key): tensor
+            for path, _, entries in self.descend(start)
+            for key, child in entries.items()
+            if type(child) not in SCALARS
+            and type(key) in SCALARS
+            and (tensor := as_tensor(child)) is not None
+        }
+
     def name_of(self, blob: Blob) -> str | None:
-        if isinstance(self.root, Ref):
-            return None
-        for path, _, entries in self.descend():
-            for key, child in entries.items():
-                if isinstance(child, Ref) and blob in blobs_in(child):
-                    return dotted((*path, key))
-        return None
+        return next((dotted(path) for path, ref in self.tensors().items() if blob in blobs_in(ref)), None)
 
 
 def as_tensor(node: Any) -> Ref | torch.Tensor | None:
@@ -117,7 +124,7 @@ def as_tensor(node: Any) -> Ref | torch.Tensor | None:
 
 
 def as_path(key: Any) -> Path:
-    return () if key is None else key if isinstance(key, tuple) else (key,)
+    return () if key is None else tuple(key) if isinstance(key, (tuple, list)) else (key,)
 
 
 def as_key(path: Path) -> Any:
@@ -127,21 +134,33 @@ def as_key(path: Path) -> Any:
 
 @contextlib.contextmanager
 def open_checkpoint(
-    f: Any, limits: Limits | None = None, *, text: tuple[str, str] | None = None
+    f: Any,
+    limits: Limits | None = None,
+    *,
+    text: tuple[str, str] | None = None,
+    partial: bool = False,
+    rewind: bool = False,
 ) -> Iterator[Checkpoint]:
-    """Open a file as a tree. A `FormatError` from within the block gets the file's name."""
+    """Open a file as a tree. A `FormatError` from within the block gets the file's name.
+
+    With `partial`, a sound file opens even if its weights cannot be recovered. A stream is left after
+    the checkpoint, or with `rewind` or on failure, where it was.
+    """
     label, checkpoint = label_of(f), None
+    position = f.tell() if hasattr(f, "read") and can_seek(f) else None
     with Files() as files:
+        if position is not None:
+            files.callback(lambda: f.seek(position))
         try:
-            start = f.tell() if hasattr(f, "read") and can_seek(f) else None
-            source = files.open(f)
-            context = Context(files, limits or Limits(), source.size, text)
-            contents = sniffer.open_source(source, context)
+            context = Context(files, limits or Limits(), text)
+            contents = sniffer.open_file(f, context)
+            if contents.refusal is not None and not partial:
+                raise contents.refusal
             check_structure(contents.root, context.limits)
             checkpoint = Checkpoint(label, contents, context)
             yield checkpoint
-            if start is not None:
-                f.seek(start + contents.end)
+            if position is not None and not rewind:
+                position += contents.end
         except FormatError as error:
             if getattr(error, "located", False):
                 raise

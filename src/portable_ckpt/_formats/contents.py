@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._errors import FormatError
 from .._limits import Budget, Limits, exceeded
 from .._storage.opening import Files
-from .._tree import Global
+from .._tree import Global, Source
 from .manifest import Manifest
 
 _STEPS_PER_OBJECT = 6  # a tensor takes about 30 opcodes and 6 objects
@@ -22,21 +23,31 @@ class Contents:
     end: int  # where the checkpoint stops: a stream may hold another after it
     checksummed: bool = False
     manifest: Manifest = field(default_factory=Manifest)
+    source: Source | None = None  # its bytes, out of any compression
+    caveats: list[str] = field(default_factory=list)  # what the tree leaves out
+    refusal: FormatError | None = None  # why the tree is empty, though the file is sound
 
 
 class Context:
     """The state that all the pickles and members of one file share, so that limits hold over all."""
 
-    def __init__(self, files: Files, limits: Limits, size: int, text: tuple[str, str] | None = None) -> None:
+    def __init__(self, files: Files, limits: Limits, text: tuple[str, str] | None = None) -> None:
         self.files = files
         self.limits = limits
-        self.budget = Budget(limits, size)
+        self.budget = Budget(limits)
         self.text = text  # the encoding and error handler for Python 2's text, if the caller chose
         self.names: dict[Global, None] = {}  # every class and function that the file names
         self.protocol = 2  # the highest pickle protocol seen
+        self.rare_opcodes = False  # whether any was seen that torch's restricted unpickler lacks
         self.objects_left = limits.objects
         self.steps_left = limits.objects * _STEPS_PER_OBJECT
         self._by_hash: dict[int, set[Any]] = {}
+
+    def open_beside(self, f: Any) -> Source:
+        """Open one more file of this checkpoint."""
+        source = self.files.open(f)
+        self.budget.grow(source.size)
+        return source
 
     def count(self, objects: int) -> None:
         self.objects_left -= objects

@@ -28,9 +28,17 @@ class Manifest:
     modules: dict[Path, str] = field(default_factory=dict)  # the class of each entry that was a module
     wrappers: dict[Path, list[tuple[str, str]]] = field(default_factory=dict)  # (where, class) of each
     optimizers: dict[Path, list[list[Path | None]]] = field(default_factory=dict)  # names, by group
+    # For safetensors, which cannot express these itself:
+    ties: list[tuple[int, str, str]] = field(default_factory=list)  # position, alias, stored name
+    versions: Any = None  # the state dict's `_metadata`
+
+    def adopt(self, inner: Manifest, key: str) -> None:
+        """Take in the manifest of a checkpoint that has become the entry `key`."""
+        self.modules |= {(key, *path): name for path, name in inner.modules.items()}
+        self.wrappers |= {(key, *path): names for path, names in inner.wrappers.items()}
 
     def encode(self) -> bytes:
-        record = {
+        record: dict[str, Any] = {
             "format_version": VERSION,
             "library_version": __version__,
             "torch_version": str(torch.__version__),
@@ -41,6 +49,8 @@ class Manifest:
             ],
             "optimizers": [{"path": path, "parameters": names} for path, names in self.optimizers.items()],
         }
+        if self.ties or self.versions is not None:
+            record |= {"ties": self.ties, "versions": self.versions}
         # A key that JSON cannot hold is written as its type's name: a repr may contain an address.
         return json.dumps(record, separators=(",", ":"), default=lambda key: type(key).__name__).encode()
 
@@ -68,6 +78,8 @@ class Manifest:
                     ]
                     for optimizer in record["optimizers"]
                 },
+                [(int(position), str(alias), str(name)) for position, alias, name in record.get("ties", ())],
+                record.get("versions"),
             )
         except FormatError:
             raise

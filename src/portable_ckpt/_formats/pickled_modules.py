@@ -10,6 +10,7 @@ from .._errors import FormatError, damaged, printable
 from .._limits import exceeded
 from .._opaque import WAYS_TO_TRUST
 from .._tree import Instance
+from . import quantized_layers
 from .contents import Context
 
 _PARALLEL_MARKS = ("device_ids", "avg_fn")  # attributes of the wrappers whose child is called `module`
@@ -21,6 +22,8 @@ class Unrecoverable(FormatError):
 
 def _attributes(node: Any) -> dict[Any, Any] | None:
     state = node.state if isinstance(node, Instance) else None
+    if state is None and isinstance(node, Instance) and node.class_name.startswith("torch.fx.") and node.args:
+        state = node.args[0]  # a GraphModule is rebuilt by a function
     if type(state) is tuple and len(state) == 2:  # a class with slots as well
         state = state[0]
     if isinstance(state, dict) and all(isinstance(state.get(name), dict) for name in _compat.MEMBER_TABLES):
@@ -56,13 +59,17 @@ def state_dict_of(root: Instance, context: Context) -> OrderedDict[str, Any]:
         if depth > context.limits.depth:
             raise damaged("a module contains itself")
         attributes = _attributes(node)
-        if attributes is None:
-            if _compiled(node):
-                stack.append((prefix, node.args[0], depth + 1))
-                continue
+        if attributes is None and _compiled(node):
+            stack.append((prefix, node.args[0], depth + 1))
+            continue
+        own = None if attributes is None else quantized_layers.own_entries(node, attributes)
+        if isinstance(node, Instance) and (entries := quantized_layers.convolution(node)):
+            state.update((prefix + name, value) for name, value in entries.items())
+            continue
+        if attributes is None or own is None:
             name = node.class_name if isinstance(node, Instance) else type(node).__name__
             raise Unrecoverable(
-                f"the weights of its module {printable(prefix[:-1])}, a {printable(name)}, cannot be "
+                f"the weights of its module {printable(prefix[:-1]) or 'at the root'}, a {printable(name)}, cannot be "
                 f"recovered without running its code. To load it, {WAYS_TO_TRUST}."
             )
         parameters, buffers, modules = (attributes[name] for name in _compat.MEMBER_TABLES)
@@ -80,6 +87,7 @@ def state_dict_of(root: Instance, context: Context) -> OrderedDict[str, Any]:
         transient = transient if isinstance(transient, (set, frozenset)) else ()
         persistent = [pair for pair in buffers.items() if pair[0] not in transient]
         state.update((prefix + name, t) for name, t in [*parameters.items(), *persistent] if t is not None)
+        state.update((prefix + name, value) for name, value in own.items())
         segment = wrapper_segment(node)
         for name, child in reversed(modules.items()):
             if child is not None:

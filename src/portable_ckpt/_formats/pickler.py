@@ -142,7 +142,7 @@ class _Pickler(pickle._Pickler):
             raise CheckpointError(
                 f"{quoted(self.key())} is sharded across processes, and this one holds only a part of it."
             )
-        if nn.parameter.is_lazy(tensor) or tensor.is_meta or _is_freed(tensor):
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta or _compat.is_freed(tensor):
             self.dataless.append(self.key() if len(self.dataless) < _NAMED_IN_ERRORS else "")
         elif _compat.has_dispatch(tensor) and not tensor.is_cpu and type(moved := tensor.cpu()) is Tensor:
             self._save_dense(moved, tensor)  # a backend whose tensors have no storage
@@ -167,10 +167,6 @@ class _Pickler(pickle._Pickler):
             )
         self.chunks.append(pickle.TUPLE + pickle.REDUCE)
         self.memoize(original)  # type: ignore[attr-defined]
-
-
-def _is_freed(tensor: Tensor) -> bool:
-    return _compat.has_memory(tensor) and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
 
 
 def _order(value: Any) -> tuple[str, Any]:

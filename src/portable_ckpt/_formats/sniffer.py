@@ -1,19 +1,140 @@
-"""Telling a file's format from its content."""
+"""Telling a file's format from its content, never from its name."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping
+from typing import Any
+
 from .._errors import FormatError
-from .._tree import Source
-from . import torch_stream, torch_zip, zip_index
+from .._storage.opening import path_of
+from .._tree import Blob, Ref, Source, walk
+from . import (
+    archive,
+    compressed,
+    diagnosis,
+    folder,
+    hub,
+    plain_pickle,
+    safetensors,
+    tar_index,
+    torch_stream,
+    torch_tar,
+    torch_zip,
+    torchscript,
+    zip_index,
+)
 from .contents import Contents, Context
 
 
-def open_source(source: Source, context: Context) -> Contents:
+def open_file(f: Any, context: Context) -> Contents:
+    path = path_of(f)
+    if path is not None and os.path.isdir(path):
+        if (members := folder.unzipped_members(path, context)) is not None:
+            return _required(_torch_archive(members, 0, context), "unzipped")
+        if (inner := folder.weights_file(path)) is None:
+            raise folder.refusal(path, _looks_loadable)
+        f = path = inner
+    source = context.open_beside(f)
+    if hub.matches(source):
+        home = None if path is None else os.path.dirname(path) or os.curdir
+        return hub.open_index(source, home, context, lambda shard: _open(shard, context, outermost=False))
+    return _open(source, context, outermost=True)
+
+
+def _required(contents: Contents | None, how: str) -> Contents:
+    if contents is None:
+        raise FormatError("it holds several unzipped checkpoints. Pass the folder of one.")
+    contents.format += f", {how}"
+    return contents
+
+
+def _open(source: Source, context: Context, *, outermost: bool) -> Contents:
+    try:
+        contents = _recognise(source, context, outermost=outermost)
+    except FormatError as error:
+        raise diagnosis.of_transfer(source) or error from error.__cause__
+    if contents is None:
+        raise diagnosis.of_unknown(source)
+    return contents
+
+
+def _recognise(source: Source, context: Context, *, outermost: bool, packed: bool = False) -> Contents | None:
+    """Open a source, or give None if it is no checkpoint. Only the outermost may be an archive of others."""
     head = source.read(0, 1024)
-    if head.startswith(zip_index.LOCAL_MAGIC):
-        members, end = zip_index.read_directory(source, context)
-        if (top := torch_zip.top_folder(members)) is not None:
-            return torch_zip.open_records(torch_zip.Records(members, top, context), end)
-    if torch_stream.matches(head):
-        return torch_stream.open_stream(source, context)
-    raise FormatError("it is no checkpoint. Check that it is the right file.")
+    contents: Contents | None = None
+    if safetensors.matches(head):  # first, as it starts with a length, which may look like any signature
+        contents = safetensors.open_safetensors(source, context)
+    elif tar_index.matches(head) and not head.startswith((zip_index.LOCAL_MAGIC, b"\x80\x02")):
+        members, end = tar_index.read_directory(source, context)
+        if torch_tar.matches(members):
+            return torch_tar.open_tar(members, end, context)
+        contents = _torch_archive(members, end, context) or _others("tar", members, end, context, outermost)
+    elif head.startswith((zip_index.LOCAL_MAGIC, zip_index.END_MAGIC)):
+        try:
+            members, end = zip_index.read_directory(source, context)
+        except zip_index.NoDirectory as error:
+            raise torch_zip.shortfall(source, context) or error from None
+        contents = _torch_archive(members, end, context) or _others("zip", members, end, context, outermost)
+    elif torch_stream.matches(head):
+        contents = torch_stream.open_stream(source, context)
+    elif not packed and (kind := compressed.kind_of(head)):
+        inner, end = compressed.decompress(source, kind, context)
+        contents = _recognise(inner, context, outermost=outermost, packed=True)
+        if contents is None and outermost:
+            raise FormatError(f"inside its {kind} compression, {diagnosis.of_unknown(inner)}")
+        if contents is not None:
+            contents.format, contents.end, contents.checksummed = f"{contents.format}, in {kind}", end, True
+    elif plain_pickle.matches(head, source.read(max(0, source.size - 1), 1)):
+        contents = plain_pickle.open_pickle(source, context)
+    if contents is not None and contents.source is None:
+        contents.source = source
+    return contents
+
+
+def _torch_archive(members: Mapping[str, Blob], end: int, context: Context) -> Contents | None:
+    for marker in (torch_zip.PICKLE, torchscript.FIRST_GENERATION):
+        if (top := torch_zip.top_folder(members, marker)) is not None:
+            records = torch_zip.Records(members, top, context)
+            return (torchscript.open_script if torchscript.matches(records) else torch_zip.open_records)(
+                records, end
+            )
+    return None
+
+
+def _others(
+    kind: str, members: Mapping[str, Blob], end: int, context: Context, outermost: bool
+) -> Contents | None:
+    def open_member(source: Source) -> Contents | None:
+        contents = _recognise(source, context, outermost=False)
+        if contents is not None and contents.format.startswith(
+            "pickle"
+        ):  # as likely a scaler or a vocabulary
+            names = (getattr(node, "class_name", "") for node in walk(contents.root))
+            holds = any(isinstance(node, Ref) for node in walk(contents.root)) or any(
+                "numpy" in n for n in names
+            )
+            return contents if holds else None
+        return contents
+
+    if not outermost:
+        return None
+    if any(name.endswith("/" + torch_zip.PICKLE) for name in members) and any(
+        "/data/" in name for name in members
+    ):
+        raise torch_zip.incomplete()
+    return archive.open_archive(kind, members, end, open_member)
+
+
+def _looks_loadable(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            head = file.read(1024)
+    except OSError:
+        return False
+    tests = (safetensors.matches, tar_index.matches, torch_stream.matches, compressed.kind_of)
+    return (
+        head.startswith(zip_index.LOCAL_MAGIC)
+        or plain_pickle.matches(head, b"")
+        or any(t(head) for t in tests)
+    )

@@ -49,8 +49,13 @@ def storage_dtype(cls: Any) -> torch.dtype:
     return _STORAGE_DTYPES[cls.name]
 
 
+def legacy_dtype(cls: Any) -> torch.dtype:
+    dtype: torch.dtype = _compat.LEGACY_TENSOR_CLASSES[cls.dotted if isinstance(cls, Global) else ""].dtype
+    return dtype
+
+
 def device_tag(location: Any) -> str:
-    location = location.decode("ascii") if isinstance(location, bytes) else location
+    location = location.decode("latin-1") if isinstance(location, bytes) else location
     require(type(location) is str, "a storage's device is not a name")
     return str(location)
 
@@ -183,13 +188,13 @@ def sparse(layout: Any, data: Any) -> CompositeRef:
 
     def assemble(*built: Tensor) -> Tensor:
         # An index outside the shape would let a later operation read or write outside the tensor.
-        with _compat.quiet_sparse():
-            if layout is not torch.sparse_coo:
-                return torch.sparse_compressed_tensor(*built, shape, layout=layout, check_invariants=True)  # type: ignore[call-arg,arg-type]
-            flag = bool(coalesced and coalesced[0])
-            return torch.sparse_coo_tensor(
-                built[0], built[1], shape, is_coalesced=flag, check_invariants=True
+        if layout is not torch.sparse_coo:
+            rows, columns, values = built
+            return torch.sparse_compressed_tensor(
+                rows, columns, values, shape, layout=layout, check_invariants=True
             )
+        flag = bool(coalesced and coalesced[0])
+        return torch.sparse_coo_tensor(built[0], built[1], shape, is_coalesced=flag, check_invariants=True)
 
     return CompositeRef(parts[-1].dtype, shape, parts=parts, assemble=assemble)
 

@@ -6,9 +6,10 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
-from .._errors import damaged, quoted
-from .._tree import Blob, StorageRef
-from . import manifest, tensors
+from .._errors import FormatError, damaged, quoted, truncated
+from .._storage.sources import as_stream
+from .._tree import Blob, Source, StorageRef
+from . import manifest, tensors, zip_index
 from .contents import Contents, Context
 from .unpickler import Unpickler
 from .zip_index import read_whole
@@ -42,7 +43,7 @@ class Records:
         storages: dict[str, StorageRef] = {}
 
         def storage(identifier: Any) -> StorageRef:
-            kind, cls, key, location, numel = identifier
+            kind, cls, key, location, numel = identifier[:5]  # torch 1.4 wrote a sixth, always None
             key = tensors.device_tag(key)
             tensors.require(kind in ("storage", b"storage"), "it refers to something that is no storage")
             dtype, blob = tensors.storage_dtype(cls), self.blob(f"{folder}/{key}")
@@ -66,8 +67,46 @@ def top_folder(members: Mapping[str, Blob], marker: str = PICKLE) -> str | None:
     return tops[0] if len(tops) == 1 else None
 
 
+def incomplete() -> FormatError:
+    return FormatError(
+        "it looks like a torch zip, but lacks its version record, or holds several. Unzip it to see."
+    )
+
+
+def shortfall(source: Source, context: Context) -> FormatError | None:
+    """For a zip that lacks its end. Its pickle comes first, and says how much data should follow."""
+    header = source.read(0, zip_index.LOCAL.size)
+    if len(header) < zip_index.LOCAL.size:
+        return None
+    sizes: dict[str, int] = {}
+
+    def storage(identifier: Any) -> StorageRef:
+        _, cls, key, _, numel = identifier
+        dtype = tensors.storage_dtype(cls)
+        sizes[tensors.device_tag(key)] = nbytes = tensors.index(numel) * dtype.itemsize
+        return StorageRef(Blob(source, 0, nbytes), dtype, numel)
+
+    stream = as_stream(source, len(header) + sum(zip_index.LOCAL.unpack(header)[-2:]))
+    try:
+        Unpickler(stream, source.size, context).load(storage)
+    except FormatError:
+        return None
+    missing = stream.tell() + sum(sizes.values()) - source.size
+    return truncated(missing, at_least=True) if missing > 0 else None
+
+
 def open_records(records: Records, end: int) -> Contents:
     ours = manifest.Manifest.parse(records.read(manifest.NAME)) if manifest.NAME in records else None
     root = records.unpickle(PICKLE, ours.devices if ours else {})
     checksummed = records.blob(PICKLE).crc is not None
-    return Contents("torch zip", root, end, checksummed, ours or manifest.Manifest())
+    readable = all(
+        name.startswith(records.top) and getattr(blob, "method", 0) in (0, 8)
+        for name, blob in records.members.items()
+    )
+    return Contents(
+        "torch zip" if readable else "torch zip, repacked",
+        root,
+        end,
+        checksummed,
+        ours or manifest.Manifest(),
+    )

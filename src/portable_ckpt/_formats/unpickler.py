@@ -12,6 +12,7 @@ import pickle as op
 import struct
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from typing import IO, Any
 
 from .._errors import FormatError, damaged, summarised, truncated
@@ -317,4 +318,27 @@ _ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
     op.PERSID: lambda u: u.push(u.persistent(u.line().decode())),
     op.BINPERSID: lambda u: u.push(u.persistent(u.stack.pop())),
 }
-_OPCODES = {code[0]: action for code, action in _ACTIONS.items()}
+
+# For `inspect` to tell whether plain `torch.load` would open the file.
+_UNKNOWN_TO_TORCH = (
+    op.POP,
+    op.POP_MARK,
+    op.INT,
+    op.LONG,
+    op.LONG4,
+    op.BINSTRING,
+    op.SHORT_BINBYTES,
+    op.BINBYTES,
+    op.OBJ,
+)
+
+
+def _noted(action: Callable[[Unpickler], object], unpickler: Unpickler) -> None:
+    unpickler.context.rare_opcodes = True
+    action(unpickler)
+
+
+_OPCODES = {
+    code[0]: partial(_noted, action) if code in _UNKNOWN_TO_TORCH else action
+    for code, action in _ACTIONS.items()
+}

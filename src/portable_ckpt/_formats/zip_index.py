@@ -167,7 +167,7 @@ def _find_end(source: Source) -> tuple[int, int, int, int]:
             if found := _end_at(source, start + at):
                 return found
     if last >= 0 and tail_start + last + END.size == source.size:
-        raise damaged("bytes were added, lost or changed, so its zip directory is not where it says")
+        raise damaged("its zip directory is not where it says, as after a text-mode transfer")
     raise NoDirectory(*truncated().args)
 
 

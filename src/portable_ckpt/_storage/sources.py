@@ -104,7 +104,8 @@ class Window:
 def outermost(source: Source, offset: int) -> tuple[Source, int]:
     """The same position, outside all windows."""
     while isinstance(source, Window):
-        source, offset = source.source, source.start + offset
+        offset += source.start
+        source = source.source
     return source, offset
 
 

@@ -1,0 +1,37 @@
+"""A plain `pickle.dump` of tensors or numpy arrays. Each storage in it is a small file in torch's stream format."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._errors import damaged
+from .._storage.sources import BytesSource, as_stream
+from .._tree import Source, StorageRef
+from . import tensors, torch_stream
+from .allowed import CONSTRUCTORS, EMBEDDED_STORAGE, Eager
+from .contents import Contents, Context
+from .plain_data import raw_bytes
+from .unpickler import Unpickler
+
+
+def matches(head: bytes, tail: bytes) -> bool:
+    binary = len(head) > 1 and head[0] == 0x80 and 2 <= head[1] <= 5
+    return binary or (
+        head.startswith((b"(d", b"(l", b"}q", b"]q", b"ccollections\n", b"cnumpy", b"ctorch"))
+        and tail == b"."
+    )
+
+
+def open_pickle(source: Source, context: Context) -> Contents:
+    def storage(data: Any) -> Any:
+        found = torch_stream.open_stream(BytesSource(raw_bytes(data)), context).root
+        tensors.require(type(found) is StorageRef, "an embedded storage is something else")
+        return found
+
+    stream = as_stream(source)
+    unpickler = Unpickler(stream, source.size, context)
+    unpickler.constructors = {**CONSTRUCTORS, EMBEDDED_STORAGE: Eager(storage, raw=True)}
+    root = unpickler.load()
+    if type(root) is int and stream.tell() < source.size:  # torch's stream format starts with a number
+        raise damaged("its header is wrong")
+    return Contents("pickle", root, stream.tell())

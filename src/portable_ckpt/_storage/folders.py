@@ -1,0 +1,63 @@
+"""Reading the files that a checkpoint names within its own folder."""
+
+from __future__ import annotations
+
+import os
+import stat
+from pathlib import Path, PureWindowsPath
+
+from .._errors import FormatError, quoted
+from .sources import CHANGED
+
+
+def contained(folder: str, name: str) -> str:
+    """The path of a regular file that lies in `folder`, or that the hub's cache keeps for it."""
+    spelled = PureWindowsPath(name)  # which knows both kinds of separator, and drives
+    if (
+        spelled.anchor
+        or ".." in spelled.parts
+        or not name.isprintable()
+        or not spelled.parts
+        or len(name) > 255
+    ):
+        raise FormatError(f"it names {quoted(name)}, which is outside its folder. That is never followed.")
+    home = Path(os.path.realpath(folder))
+    path = home / name
+    if not Path(os.path.realpath(path)).is_relative_to(home) and not _in_hub_cache(home, path):
+        raise FormatError(
+            f"{quoted(name)} is a link that leads outside its folder. Copy the file in instead."
+        )
+    try:
+        regular = stat.S_ISREG(os.stat(path).st_mode)
+    except (NotADirectoryError, UnicodeError):
+        regular = False
+    if not regular:
+        raise FormatError(f"it names {quoted(name)}, which is not a regular file.")
+    return str(path)
+
+
+def _in_hub_cache(home: Path, link: Path) -> bool:
+    """There, `MODEL/snapshots/REVISION/file` is a link to `MODEL/blobs/HASH`, which may lead on to a shared store."""
+    target = Path(os.path.realpath(link))
+    snapshots = [parent for parent in home.parents if parent.name == "snapshots"]
+    return any(
+        target.is_relative_to(root / "blobs") for s in snapshots for root in (s.parent, s.parent.parent)
+    )
+
+
+class LazyFile:
+    """A file that is open only while it is read, as a folder may hold more than a process may open."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self.size = path, os.path.getsize(path)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        with open(self._path, "rb") as file:
+            file.seek(offset)
+            if file.readinto(buffer) != len(buffer):
+                raise FormatError(CHANGED)
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        data = bytearray(max(0, min(nbytes, self.size - offset)))
+        self.read_into(memoryview(data), offset)
+        return bytes(data)
