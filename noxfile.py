@@ -61,3 +61,21 @@ def pretrained(session):
     """Save three pretrained models from DDP, and load them in another process. Downloads about 1 GB."""
     install(session, "pretrained")
     session.run("python", "examples/pretrained.py", *session.posargs)
+
+
+FUZZED = ["zip", "stream", "tar", "safetensors", "index", "torchscript", "archive", "compressed", "pickle"]
+
+
+@nox.session
+def fuzz(session):
+    """Fuzz each parser for 20 minutes, or those named after `--`."""
+    install(session, "test", "fuzz")
+    for name in session.posargs or FUZZED:
+        session.run("python", "tools/fuzz.py", name, "-max_total_time=1200")
+
+
+@nox.session
+def formats_table(session):
+    """Rewrite the table of what opens, in docs/formats.md."""
+    install(session, "test")
+    session.run("python", "tools/formats_table.py")

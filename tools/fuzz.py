@@ -1,0 +1,117 @@
+"""Fuzz one format's parser with atheris: python tools/fuzz.py FORMAT [libFuzzer's options].
+
+Any outcome but a result or a `CheckpointError` is a finding. It is written to `.fuzz/`; once it is fixed,
+keep it in `tests/data/fuzz/`, where the tests replay it.
+"""
+
+import collections
+import contextlib
+import datetime
+import gzip
+import os
+import pickle
+import sys
+import tempfile
+import warnings
+import zlib
+from pathlib import Path
+
+import atheris
+import numpy as np
+import torch
+
+with atheris.instrument_imports(include=["portable_ckpt"]):
+    import portable_ckpt as pc
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "tests"))
+
+from support import DATA, SAMPLES, specimens  # noqa: E402
+
+LIMITS = pc.Limits(objects=20_000, expansion=10)
+
+
+def named(*words):
+    with tempfile.TemporaryDirectory() as folder:
+        for name, write in specimens.SPECIMENS.items():
+            if "folder" not in name and any(word in name for word in words):
+                write(Path(folder, "seed"))
+                yield Path(folder, "seed").read_bytes()
+
+
+def unguarded(seeds):
+    """Zips without checksums or compression, or nearly every mutation would stop at a checksum."""
+    for seed in seeds:
+        with contextlib.suppress(Exception):
+            seed = specimens.without_checksums(specimens.zipped(specimens.unzipped(seed)))
+        yield seed
+
+
+def rich():
+    quantized = torch.quantize_per_channel(
+        torch.ones(2, 2), torch.ones(2), torch.zeros(2).long(), 0, torch.qint8
+    )
+    tensors = [
+        torch.eye(2).to_sparse(),
+        torch.eye(2).to_sparse_csr(),
+        quantized,
+        torch.ones(2).to(torch.float8_e5m2),
+    ]
+    tensors += [torch.nested.nested_tensor([torch.ones(2), torch.ones(1)]), torch.empty(2, device="meta")]
+    values = [{1, (2, 3)}, collections.deque([b"a"], 2), datetime.datetime(2020, 1, 2), Path("a"), range(3)]
+    return [*tensors, *values, np.array([None]), np.zeros(1, [("a", "i2")]), np.datetime64("2020")]
+
+
+def files(pattern):
+    return [path.read_bytes() for path in sorted(DATA.glob(pattern))]
+
+
+SEEDS = {
+    "zip": lambda: [
+        *named("again"),
+        *unguarded([*named("zip", "ours", "beside", "whole"), specimens.saved(rich())]),
+    ],
+    "stream": lambda: [*named("stream"), *files(f"{SAMPLES.name}/py27*/*.p*"), specimens.stream(rich()[:3])],
+    "tar": lambda: named("torch tar"),
+    "safetensors": lambda: [*named("safetensors"), ours_as_safetensors()],
+    "index": lambda: [path.read_bytes() for path in Path("shards").glob("*.json")],
+    "torchscript": lambda: unguarded([*named("TorchScript"), *files("torchscript/*.pt")]),
+    "archive": lambda: [*unguarded(named("Baselines")), *map(gzip.decompress, named("SageMaker"))],
+    "compressed": lambda: named("gzip", "bzip2", "xz"),
+    "pickle": lambda: [*named("pickle.dump"), *(pickle.dumps(rich()[6:], p) for p in (0, 2, 5))],
+}
+
+
+def ours_as_safetensors():
+    state = specimens.state()
+    state["tied"] = state["0.weight"]
+    pc.save(state, "seed.safetensors")
+    return Path("seed.safetensors").read_bytes()
+
+
+def attempt(data):
+    f = data
+    if FORMAT == "index":
+        f = Path("shards/index")
+        f.write_bytes(data)
+    verbs = (pc.load, pc.inspect, lambda f, limits: pc.load_into(MODEL, f, limits=limits))
+    with contextlib.suppress(pc.CheckpointError):
+        result = verbs[zlib.crc32(data) % 3](f, limits=LIMITS)
+        if isinstance(result, pc.Summary):
+            str(result)
+
+
+if __name__ == "__main__":
+    FORMAT, MODEL = sys.argv[1], specimens.model()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    corpus = ROOT / ".fuzz" / FORMAT
+    corpus.mkdir(parents=True, exist_ok=True)
+    os.chdir(tempfile.mkdtemp())
+    specimens.SPECIMENS["Hugging Face folder of safetensors shards"]("shards")
+    for number, seed in enumerate(SEEDS[FORMAT]()):
+        (corpus / f"seed-{number}").write_bytes(seed)
+    atheris.Setup(
+        [sys.argv[0], str(corpus), f"-artifact_prefix={corpus}-", "-timeout=60", *sys.argv[2:]], attempt
+    )
+    atheris.Fuzz()
