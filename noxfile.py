@@ -79,3 +79,11 @@ def formats_table(session):
     """Rewrite the table of what opens, in docs/formats.md."""
     install(session, "test")
     session.run("python", "tools/formats_table.py")
+
+
+@nox.session
+def bench(session):
+    """Compare speed and memory with the peers. Needs 12 GB of memory and of disk; name cases after `--`."""
+    install(session, "bench")
+    session.run("python", "-m", "pip", "install", "--quiet", "tensorizer", success_codes=[0, 1])
+    session.run("python", "benchmarks/run.py", *session.posargs)

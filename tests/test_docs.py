@@ -43,7 +43,7 @@ def test_importing_patches_nothing_and_starts_nothing():
             )
 
         before, loaded = world(), set(sys.modules)
-        import portable_ckpt
+        from portable_ckpt import *
         assert world() == before
         extras = {"isal", "tqdm", "fsspec", "safetensors", "lightning", "torch._dynamo", "torch.distributed.checkpoint"}
         assert not extras & (set(sys.modules) - loaded)

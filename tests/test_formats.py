@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 import portable_ckpt as pc
+from portable_ckpt._formats import manifest, pickler, zip_writer
 
 from support import DATA, assert_same, linux_only, posix_only, quietly, refused, specimens, tree
 from support.specimens import SPECIMENS, saved, scripted, state, tarred, unzipped, zipped
@@ -126,9 +127,9 @@ def test_more_entries_than_a_plain_zip_can_count():
 def test_records_beyond_four_gigabytes():
     size = 4 * 2**30 + 64
     huge = torch.zeros(1, dtype=torch.uint8).expand(size)
-    layout = pc._formats.zip_writer.lay_out(
-        pc._formats.pickler.dump({"huge": torch.empty(size, dtype=torch.uint8), "after": torch.arange(3)}),
-        pc._formats.manifest.Manifest(),
+    layout = zip_writer.lay_out(
+        pickler.dump({"huge": torch.empty(size, dtype=torch.uint8), "after": torch.arange(3)}),
+        manifest.Manifest(),
     )
     with open("x.pt", "wb") as file:  # our layout, with a hole in place of the huge record's zeros
         for record in layout.records:

@@ -57,3 +57,22 @@ def test_replicas_with_a_bound_method():
     expected = model(x)
     wrapped = pc.wrap(model, [0, 1 % torch.cuda.device_count()])
     torch.testing.assert_close(wrapped(x).cpu(), expected)
+
+
+def test_transfers_wait_for_the_callers_work_and_are_finished_on_return():
+    source, model = (nn.Linear(4096, 4096, device="cuda") for _ in range(2))
+    with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
+        torch.cuda.current_stream().wait_stream(torch.cuda.default_stream())
+        torch.cuda._sleep(10**9)
+        source.weight.fill_(1)
+        pc.save(source, "x.pt")
+        torch.cuda._sleep(10**9)
+        source.weight.fill_(2)
+        pending = pc.save_async(source, "y.pt")
+        source.weight.fill_(3)
+        torch.cuda._sleep(10**9)
+        model.weight.fill_(4)
+        pc.load_into(model, "x.pt")
+    assert (model.weight == 1).all()
+    pending.result()
+    assert (pc.load("y.pt")["weight"] == 2).all()

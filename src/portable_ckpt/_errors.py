@@ -50,6 +50,10 @@ class CheckpointWarning(UserWarning):
     """The call succeeded, but its result may not be what the caller expects."""
 
 
+for _public in (CheckpointError, FormatError, DeviceError, MismatchError, CheckpointWarning):
+    _public.__module__ = "portable_ckpt"  # as tracebacks should spell it
+
+
 def damaged(cause: str) -> FormatError:
     return FormatError(f"it is damaged: {cause}. Copy or download it again, or use an earlier checkpoint.")
 

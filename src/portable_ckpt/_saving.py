@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Collection
+from concurrent.futures import Future
 from typing import Any, overload
 
 from ._errors import CheckpointError, listing, log, warn
@@ -12,9 +13,10 @@ from ._formats import pickler, safetensors, zip_writer
 from ._formats.manifest import Manifest
 from ._state import wrappers
 from ._state.capture import Capture
+from ._storage import background
 from ._storage.opening import label_of, path_of
 from ._storage.progress import ProgressOption, reporting
-from ._storage.publishing import Writable, check_writable, publish
+from ._storage.publishing import Writable, check_writable, identify, pinned, publish
 from ._storage.writing import Layout
 
 
@@ -80,10 +82,35 @@ def save(  # type: ignore[misc]
     destination = io.BytesIO() if f is _AS_BYTES else f
     check_writable(destination)
     layout = _encode(obj, f, pickle_protocol, pickle_modules)
-    with reporting(progress, "saving") as counter:
-        publish(layout, destination, counter)
-    log.debug("saved %s", label_of(f))
+    background.wait_for(lambda: identify(destination))
+    _write(layout, destination, progress)
     return destination.getvalue() if f is _AS_BYTES else None  # type: ignore[union-attr]
+
+
+def save_async(
+    obj: Any, f: Writable, *, pickle_modules: bool = False, progress: ProgressOption = None
+) -> Future[None]:
+    """Like `save`, but return as soon as the state has been copied, so that training may go on.
+
+    Saves land in the order of the calls, and finish before the process exits. At most two are
+    pending: a third call waits. What cannot be pickled raises here. A failure to write reaches you
+    through the future, and is logged if you never ask.
+
+    Example:
+        >>> pending = save_async(nn.Linear(2, 1), "last.pt")
+        >>> pending.result()
+        >>> list(load("last.pt"))
+        ['weight', 'bias']
+    """
+    check_writable(f)
+    layout, destination = _encode(obj, f, 2, pickle_modules), pinned(f)
+    return background.submit(layout, identify(f), label_of(f), lambda: _write(layout, destination, progress))
+
+
+def _write(layout: Layout, f: Any, progress: ProgressOption) -> None:
+    with reporting(progress, "saving") as counter:
+        publish(layout, f, counter)
+    log.debug("saved %s", label_of(f))
 
 
 def _encode(obj: Any, f: Any, protocol: int, pickle_modules: bool) -> Layout:

@@ -106,7 +106,7 @@ def bits(tensor):
     if tensor.layout is not torch.strided:
         return bits(tensor.to_dense())
     flat = tensor.resolve_conj().resolve_neg().contiguous().clone().reshape(-1)
-    return bytes(flat.view(torch.uint8).tolist()) if flat.numel() else b""
+    return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
 
 
 def assert_same(actual, expected, where="value"):

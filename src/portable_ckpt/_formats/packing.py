@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _compat
-from .._storage.memory import raw_view, view_storage
+from .._storage.memory import as_bytes, raw_view
 from .._tree import Shape, contiguous_strides, extent
 
 
@@ -81,7 +81,7 @@ def _trim(stored: Stored) -> Tensor:
     uses, size = stored.uses, stored.dtype.itemsize
     first = uses[0]
     if first.tensor is None or any(use.tensor is None for use in uses):
-        return view_storage(stored.storage, torch.uint8, 0, (stored.storage.nbytes(),), (1,))
+        return as_bytes(stored.storage, 0, stored.storage.nbytes())
     if (
         len(uses) == 1
         and first.tensor.is_contiguous()
@@ -103,4 +103,4 @@ def _trim(stored: Stored) -> Tensor:
         return raw_view(first.tensor)
     for use in uses:
         use.offset -= start
-    return view_storage(stored.storage, torch.uint8, start * size, ((end - start) * size,), (1,))
+    return as_bytes(stored.storage, start * size, (end - start) * size)

@@ -52,7 +52,14 @@ class Placement:
         if self._mapped:
             storages = {blob: s for blob in wanted if (s := self._map(blob, blobs[blob])) is not None}
             self.reader.verify(storages)
-        storages |= self.reader.load(blob for blob in wanted if blob not in storages)
+        unread = (blob for blob in wanted if blob not in storages)
+        # What needs work on the CPU stops there first. The rest goes straight to its device.
+        storages |= self.reader.load(
+            {
+                blob: _devices.CPU if self._callback or needs_swap(blob) else devices[blob.device]
+                for blob in unread
+            }
+        )
         for blob, dtype in blobs.items():
             device = devices[blob.device]
             if blob not in storages:
@@ -64,7 +71,7 @@ class Placement:
                 if not isinstance(moved, (torch.UntypedStorage, torch.TypedStorage)):
                     raise TypeError(f"A map_location function returns a storage or None, not {moved!r}.")
                 storages[blob] = _compat.untyped(moved)[0]
-            elif device.type != "cpu":
+            elif device is not _devices.CPU and storages[blob].device != device:
                 storages[blob] = torch.UntypedStorage(blob.nbytes, device=device).copy_(storages[blob])
         return storages
 

@@ -5,19 +5,26 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import platform
 import stat
 import sys
+import time
 import zlib
 from collections.abc import Iterator
+
+from . import system
 
 if sys.platform != "win32":
     import fcntl
 
 _SUFFIX = ".portable-ckpt-tmp"
+_ABANDONED = 24 * 3600  # seconds
 
 
 def is_replaceable(path: str) -> bool:
     """False for a device or a pipe, which must be written in place."""
+    if path.startswith(("/dev/std", "/dev/fd/", "/proc/")):  # another's open file, even if a regular one
+        return False
     try:
         return stat.S_ISREG(os.stat(path).st_mode)
     except (FileNotFoundError, NotADirectoryError):
@@ -42,7 +49,7 @@ def replacing(path: str) -> Iterator[int]:
         yield descriptor
         if old is not None:
             _inherit_permissions(temporary, old)
-        os.fsync(descriptor)
+        system.sync(descriptor)
         if sys.platform == "win32":  # an open file cannot be renamed there
             descriptor, closing = -1, descriptor
             os.close(closing)
@@ -64,8 +71,11 @@ def replacing(path: str) -> Iterator[int]:
 
 def temporary_name(target: str) -> str:
     """A hidden sibling, whose name is short however long the target's is."""
-    folder, name = os.path.split(target)
-    return os.path.join(folder, f".{zlib.crc32(os.fsencode(name)):08x}-{os.urandom(6).hex()}{_SUFFIX}")
+    return os.path.join(os.path.dirname(target), f"{_host()}{os.urandom(6).hex()}{_SUFFIX}")
+
+
+def _host() -> str:
+    return f".{zlib.crc32(os.fsencode(platform.node())):08x}-"
 
 
 def make_folders(folder: str) -> None:
@@ -108,6 +118,9 @@ def remove_leftovers(folder: str) -> None:
     for name in names:
         leftover = os.path.join(folder, name)
         with contextlib.suppress(OSError):
+            # On some cluster file systems a lock is visible only on its own host.
+            if not name.startswith(_host()) and time.time() - os.path.getmtime(leftover) < _ABANDONED:
+                continue
             if sys.platform == "win32":  # there, removing a file that is open fails
                 os.unlink(leftover)
                 continue

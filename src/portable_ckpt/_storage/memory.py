@@ -7,6 +7,9 @@ import sys
 
 import torch
 
+from .._devices import CPU
+from .system import prefer_huge_pages
+
 _ANY_LENGTH = ctypes.c_char * (sys.maxsize >> 8)  # one type for all sizes: making a type is slow
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
@@ -20,9 +23,18 @@ def as_buffer(owner: torch.Tensor | torch.UntypedStorage, nbytes: int) -> memory
     return memoryview(array).cast("B")[:nbytes]
 
 
-def allocate(nbytes: int) -> torch.UntypedStorage:
-    """CPU memory that the caller will fill completely."""
-    return torch.UntypedStorage(nbytes)
+def allocate(nbytes: int, device: torch.device = CPU) -> torch.UntypedStorage:
+    """Memory that the caller will fill completely."""
+    if device is not CPU and device.type != "cpu":
+        return torch.UntypedStorage(nbytes, device=device)
+    storage = torch.UntypedStorage(nbytes)
+    if nbytes >= 1 << 21:
+        prefer_huge_pages(storage.data_ptr(), nbytes)
+    return storage
+
+
+def as_bytes(storage: torch.UntypedStorage, start: int, nbytes: int) -> torch.Tensor:
+    return view_storage(storage, torch.uint8, start, (nbytes,), (1,))
 
 
 def view_storage(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 from typing import IO, Any
 
 from . import atomic
@@ -20,6 +21,18 @@ def check_writable(f: object) -> None:
         raise TypeError(f'{label_of(f)} is open as text. Open it in binary mode: open(path, "wb").')
     if not path_of(f) and not hasattr(f, "write"):
         raise TypeError(f"The file to save to must be a path or a binary file, not {f!r:.60}.")
+
+
+def pinned(f: Any) -> Any:
+    """`f` as something that a change of the working folder does not affect."""
+    path = path_of(f)
+    return f if path is None else os.path.join(os.getcwd(), path)
+
+
+def identify(f: Any) -> object:
+    """Equal for two spellings of one destination."""
+    path = path_of(f)
+    return id(f) if path is None else os.path.realpath(path)
 
 
 def publish(layout: Layout, f: Any, progress: Progress) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,15 +15,16 @@ from .._errors import FormatError
 from .._tree import Blob, Source, TensorRef, is_dense
 from . import pieces
 from .checksums import combine, crc32
-from .memory import allocate, as_buffer
+from .memory import allocate, as_buffer, as_bytes
 from .parallel import run_all, thread_count
 from .progress import Progress
+from .staging import SLOT, Staging, staging
 
 _CHUNK = 8 << 20  # one thread's share at a time
-_STEP = 256 << 10  # checksummed right after it is read, while it is still in the core's cache
+_STEP = 512 << 10  # checksummed right after it is read, while it is still in the core's cache
 _SMALL = 64 << 10  # below this, threads would mostly wait for the interpreter lock
 
-_Task = tuple[int, Callable[[], None]]  # its size in bytes, and the work
+_Destination = memoryview | Tensor | None  # host memory, an accelerator's, or nowhere
 
 
 class ChecksumError(FormatError):
@@ -32,6 +33,31 @@ class ChecksumError(FormatError):
     def __init__(self, blob: Blob) -> None:
         super().__init__("the checksum of a tensor is wrong.")
         self.blob = blob
+
+
+@dataclass(slots=True)
+class _Read:
+    source: Source
+    start: int
+    nbytes: int
+    destination: _Destination
+    crc: int | None  # None if it is not wanted
+
+
+def _cut(source: Source, start: int, nbytes: int, destination: _Destination, crc: int | None) -> list[_Read]:
+    size = SLOT if isinstance(destination, Tensor) else _CHUNK
+    if nbytes <= size:
+        return [_Read(source, start, nbytes, destination, crc)] if nbytes else []
+    return [
+        _Read(
+            source,
+            start + at,
+            min(size, nbytes - at),
+            None if destination is None else destination[at : at + size],
+            crc,
+        )
+        for at in range(0, nbytes, size)
+    ]
 
 
 class Reader:
@@ -58,28 +84,48 @@ class Reader:
 
     def verify(self, blobs: Iterable[Blob]) -> None:
         """Check checksums without keeping the bytes."""
-        self._scan(dict.fromkeys(self.unverified(blobs)))
+        if due := self.unverified(blobs):
+            self._scan(dict.fromkeys(due), Staging(()))
 
-    def load(self, blobs: Iterable[Blob]) -> dict[Blob, torch.UntypedStorage]:
+    def load(self, devices: Mapping[Blob, torch.device]) -> dict[Blob, torch.UntypedStorage]:
         """Read whole blobs into fresh memory, checking them on the way."""
-        blobs = list(blobs)
-        for blob in blobs:
+        for blob in devices:
             blob.locate()  # proves that the bytes exist, before memory is allocated for them
-        storages = {blob: allocate(blob.nbytes) for blob in blobs}
-        self._scan({blob: as_buffer(storage, blob.nbytes) for blob, storage in storages.items()})
+        storages = {blob: allocate(blob.nbytes, device) for blob, device in devices.items()}
+        with staging(devices.values()) as stage:
+            destinations: dict[Blob, _Destination] = {
+                blob: as_bytes(storage, 0, blob.nbytes)
+                if stage.serves(devices[blob])
+                else as_buffer(storage, blob.nbytes)
+                for blob, storage in storages.items()
+            }
+            self._scan(destinations, stage)
         return storages
 
     def fill(self, pairs: Sequence[tuple[Tensor, pieces.Values]]) -> None:
         """Copy values into live tensors of the same shape, with a bounded amount of extra memory."""
-        tasks: list[_Task] = []
+        direct: list[tuple[Tensor, TensorRef]] = []
         converted = []
         for target, values in pairs:
             if isinstance(values, TensorRef) and _same_bytes(target, values):
-                tasks += self._direct_reads(target, values)
-                torch.autograd.graph.increment_version(target)  # or a pending backward is silently wrong
+                direct.append((target, values))
             else:
                 converted.append((target, values))
-        self._run(tasks)
+        with staging(target.device for target, _ in direct) as stage:
+            reads = []
+            for target, ref in direct:
+                nbytes, size = target.nbytes, ref.dtype.itemsize
+                destination: _Destination
+                if stage.serves(target.device):
+                    destination = as_bytes(
+                        target.untyped_storage(), int(target.storage_offset()) * size, nbytes
+                    )
+                else:
+                    destination = as_buffer(target, nbytes)
+                source, start = ref.blob.locate()
+                reads += _cut(source, start + ref.offset * size, nbytes, destination, None)
+                torch.autograd.graph.increment_version(target)  # or a pending backward is silently wrong
+            self._run(reads, stage)
         for target, values in converted:
             # Only inference mode may write to an inference tensor. Other tensors still count the change.
             with torch.inference_mode():
@@ -90,66 +136,46 @@ class Reader:
                     _assign(target, pieces.read(values))
             self.progress.advance(values.nbytes if isinstance(values, TensorRef) else 0)
 
-    def _direct_reads(self, target: Tensor, ref: TensorRef) -> list[_Task]:
-        nbytes = ref.nbytes
-        buffer = as_buffer(target, nbytes)
-        source, start = ref.blob.locate()
-        start += ref.offset * ref.dtype.itemsize
-        return [
-            (min(_CHUNK, nbytes - at), partial(source.read_into, buffer[at : at + _CHUNK], start + at))
-            for at in range(0, nbytes, _CHUNK)
-        ]
-
-    def _scan(self, buffers: dict[Blob, memoryview | None]) -> None:
-        """Read each blob into its buffer, if it has one, and check it, if that is due."""
-        sums: dict[Blob, list[tuple[int, int]]] = {blob: [] for blob in self.unverified(buffers)}
-        tasks: list[_Task] = []
-        for blob in sorted(buffers, key=lambda blob: blob.offset):
-            source, start = blob.locate()
-            whole, parts = buffers[blob], sums.get(blob)
-            for at in range(0, blob.nbytes, _CHUNK):
-                nbytes = min(_CHUNK, blob.nbytes - at)
-                buffer = None if whole is None else whole[at : at + nbytes]
-                if parts is not None:
-                    work = partial(self._sum, source, start + at, nbytes, buffer, parts, len(parts))
-                    parts.append((0, 0))
-                    tasks.append((nbytes, work))
-                elif buffer is not None:
-                    tasks.append((nbytes, partial(source.read_into, buffer, start + at)))
-        self._run(tasks)
-        for blob, parts in sums.items():
-            if combine(parts) != blob.crc:
+    def _scan(self, destinations: Mapping[Blob, _Destination], stage: Staging) -> None:
+        """Read each blob to its destination, and check it, if that is due."""
+        due = set(self.unverified(destinations))
+        reads = {
+            blob: _cut(*blob.locate(), blob.nbytes, destinations[blob], 0 if blob in due else None)
+            for blob in sorted(destinations, key=lambda blob: blob.offset)
+        }
+        self._run([read for parts in reads.values() for read in parts], stage)
+        for blob, parts in reads.items():
+            if blob in due and combine([(read.crc or 0, read.nbytes) for read in parts]) != blob.crc:
                 raise ChecksumError(blob)
-        self._verified.update(sums)
+        self._verified |= due
 
-    def _sum(
-        self,
-        source: Source,
-        start: int,
-        nbytes: int,
-        buffer: memoryview | None,
-        parts: list[tuple[int, int]],
-        index: int,
-    ) -> None:
+    def _run(self, reads: list[_Read], stage: Staging) -> None:
+        def perform(read: _Read) -> None:
+            if isinstance(read.destination, Tensor):
+                with stage.upload(read.destination) as buffer:
+                    self._read(read, buffer)
+            else:
+                self._read(read, read.destination)
+            self.progress.advance(read.nbytes)
+
+        if large := [read for read in reads if read.nbytes >= _SMALL]:
+            run_all(perform, large, thread_count(sum(read.nbytes for read in large)))
+        for read in reads:
+            if read.nbytes < _SMALL:
+                perform(read)
+
+    def _read(self, read: _Read, buffer: memoryview | None) -> None:
+        if read.crc is None and buffer is not None:
+            read.source.read_into(buffer, read.start)
+            return
         if buffer is None and not hasattr(self._local, "scratch"):
             self._local.scratch = as_buffer(allocate(_STEP), _STEP)
         crc = 0
-        for at in range(0, nbytes, _STEP):
-            step = self._local.scratch[: nbytes - at] if buffer is None else buffer[at : at + _STEP]
-            source.read_into(step, start + at)
+        for at in range(0, read.nbytes, _STEP):
+            step = self._local.scratch[: read.nbytes - at] if buffer is None else buffer[at : at + _STEP]
+            read.source.read_into(step, read.start + at)
             crc = crc32(step, crc)
-        parts[index] = (crc, nbytes)
-
-    def _run(self, tasks: list[_Task]) -> None:
-        def perform(task: _Task) -> None:
-            task[1]()
-            self.progress.advance(task[0])
-
-        large = [task for task in tasks if task[0] >= _SMALL]
-        run_all(perform, large, thread_count(sum(nbytes for nbytes, _ in large)))
-        for task in tasks:
-            if task[0] < _SMALL:
-                perform(task)
+        read.crc = crc
 
 
 def _assign(target: Tensor, values: Tensor) -> None:
@@ -159,11 +185,13 @@ def _assign(target: Tensor, values: Tensor) -> None:
 def _same_bytes(target: Tensor, ref: TensorRef) -> bool:
     """Whether the file's bytes are exactly what the target's memory should hold."""
     return (
-        target.dtype == ref.dtype
-        and target.is_cpu
+        target.dtype is ref.dtype
         and _compat.has_memory(target)
         and target.shape == ref.shape
         and not (target.is_conj() or target.is_neg() or ref.conj or ref.neg or pieces.needs_swap(ref.blob))
-        and all(size == 1 or a == b for size, a, b in zip(ref.shape, ref.strides, target.stride()))
+        and (
+            (strides := target.stride()) == ref.strides
+            or all(size == 1 or a == b for size, a, b in zip(ref.shape, ref.strides, strides))
+        )
         and (target.is_contiguous() or is_dense(ref.shape, ref.strides))
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,22 +13,26 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from . import pieces
+from .. import _compat
+from . import pieces, system
 from .checksums import combine, crc32
 from .memory import as_buffer
 from .parallel import run_all, thread_count
 from .progress import Progress
+from .staging import SLOT, Staging, staging
 
-_CHUNK = 4 << 20
-_STEP = 512 << 10  # written right after it is checksummed, while it is still in the core's cache
+_CHUNK = 8 << 20
+_STEP = 1 << 20  # written right after it is checksummed, while it is still in the core's cache
 _SMALL = 256 << 10  # smaller records are gathered, and written together
+
+Part = bytes | memoryview | Tensor
 
 
 @dataclass(slots=True)
 class Record:
     """A header and its payload. A tensor is written in row-major order, from any device."""
 
-    payload: bytes | Tensor
+    payload: Part
     nbytes: int
     header_size: int = 0
     header: Callable[[int], bytes] | None = None  # from the payload's CRC-32, which `crc` then holds
@@ -45,92 +50,108 @@ class Layout:
     def nbytes(self) -> int:
         return sum(record.header_size + record.nbytes for record in self.records)
 
+    @property
+    def tensors(self) -> list[Record]:
+        return [record for record in self.records if isinstance(record.payload, Tensor)]
+
+    @property
+    def devices(self) -> set[torch.device]:
+        return {record.payload.device for record in self.records if isinstance(record.payload, Tensor)}
+
 
 def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> None:
     """Write in order, never seeking. A header precedes its payload, so each payload is read twice."""
 
-    def send(data: bytes | memoryview) -> None:
-        view = memoryview(data)
-        while view:  # an unbuffered stream may take only a part; a home-made one may return None
-            count = stream.write(view)
-            view = view[len(view) if count is None else count :]
+    def send(data: bytes) -> None:
+        # An unbuffered stream may take only a part; a home-made one may return None.
+        while data and (count := stream.write(data)) is not None:
+            data = data[count:]
 
     progress.expect(layout.nbytes)
-    for record in layout.records:
-        if record.header is not None:
-            record.crc = combine((crc32(_fetch(part)), size) for part, size in _parts(record))
-            send(record.header(record.crc))
-            progress.advance(record.header_size)
-        for part, size in _parts(record):
-            send(bytes(_fetch(part)))  # a copy, as the stream may keep what it is given
-            progress.advance(size)
+    with staging(layout.devices) as stage:
+        for record in layout.records:
+            if record.header is not None:
+                record.crc = combine(
+                    (crc32(_fetch(part, stage)), size) for part, size in _parts(record, stage)
+                )
+                send(record.header(record.crc))
+                progress.advance(record.header_size)
+            for part, size in _parts(record, stage):
+                send(bytes(_fetch(part, stage)))  # a copy, as the stream may keep what it is given
+                progress.advance(size)
     send(layout.trailer())
 
 
 def write_to_file(layout: Layout, descriptor: int, progress: Progress) -> None:
     """Write each part at its final offset, from several threads."""
-    file = _File(descriptor)
-    tasks: list[Callable[[], None]] = []
-    large: list[tuple[Record, int, list[tuple[int, int]]]] = []
-    batch: list[Record] = []
-    position = batch_start = 0
+    with staging(layout.devices) as stage:
+        _FileWriter(descriptor, stage, progress).write_all(layout)
 
-    def write_batch(records: list[Record], start: int) -> None:
+
+class _FileWriter:
+    def __init__(self, descriptor: int, stage: Staging, progress: Progress) -> None:
+        self._descriptor, self._stage, self._progress = descriptor, stage, progress
+        self._lock = threading.Lock()
+
+    def write_all(self, layout: Layout) -> None:
+        tasks: list[Callable[[], None]] = []
+        large: list[tuple[Record, int, list[tuple[int, int]]]] = []
+        batch: list[Record] = []
+        position = batch_start = 0
+        for record in layout.records:
+            if record.nbytes >= _SMALL or position - batch_start >= _STEP:
+                batch = []
+            if record.nbytes < _SMALL:
+                if not batch:
+                    batch_start = position
+                    tasks.append(partial(self._write_batch, batch, position))
+                batch.append(record)
+                position += record.header_size + record.nbytes
+                continue
+            sums: list[tuple[int, int]] = []
+            large.append((record, position, sums))
+            position += record.header_size
+            for part, size in _parts(record, self._stage):
+                tasks.append(
+                    partial(self._write_part, part, position, sums if record.header else None, len(sums))
+                )
+                sums.append((0, 0))
+                position += size
+
+        self._progress.expect(position)
+        if large:
+            system.reserve(self._descriptor, position)
+        run_all(lambda task: task(), tasks, thread_count(sum(record.nbytes for record, _, _ in large)))
+        for record, start, sums in large:
+            if record.header is not None:
+                record.crc = combine(sums)
+                self._write(memoryview(record.header(record.crc)), start)
+        self._write(memoryview(layout.trailer()), position)
+
+    def _write_batch(self, records: list[Record], start: int) -> None:
         data = bytearray()
         for record in records:
-            payload = _fetch(record.payload)
+            payload = _fetch(record.payload, self._stage)
             if record.header is not None:
                 record.crc = crc32(payload)
                 data += record.header(record.crc)
             data += payload
-        file.write(memoryview(data), start)
-        progress.advance(len(data))
+        self._write(memoryview(data), start)
+        self._progress.advance(len(data))
 
-    def write_part(part: bytes | Tensor, start: int, sums: list[tuple[int, int]] | None, index: int) -> None:
-        buffer, crc = _fetch(part), 0
+    def _write_part(self, part: Part, start: int, sums: list[tuple[int, int]] | None, index: int) -> None:
+        buffer, crc = _fetch(part, self._stage), 0
         for at in range(0, len(buffer), _STEP):
             step = buffer[at : at + _STEP]
             if sums is not None:
                 crc = crc32(step, crc)
-            file.write(step, start + at)
+            self._write(step, start + at)
+        system.start_writeback(self._descriptor, start, len(buffer))
         if sums is not None:
             sums[index] = (crc, len(buffer))
-        progress.advance(len(buffer))
+        self._progress.advance(len(buffer))
 
-    for record in layout.records:
-        if batch and (record.nbytes >= _SMALL or position - batch_start >= _CHUNK):
-            tasks.append(partial(write_batch, batch, batch_start))
-            batch = []
-        if record.nbytes < _SMALL:
-            batch_start = batch_start if batch else position
-            batch.append(record)
-            position += record.header_size + record.nbytes
-            continue
-        sums: list[tuple[int, int]] = []
-        large.append((record, position, sums))
-        position += record.header_size
-        for part, size in _parts(record):
-            tasks.append(partial(write_part, part, position, sums if record.header else None, len(sums)))
-            sums.append((0, 0))
-            position += size
-    if batch:
-        tasks.append(partial(write_batch, batch, batch_start))
-
-    progress.expect(position)
-    run_all(lambda task: task(), tasks, thread_count(sum(record.nbytes for record, _, _ in large)))
-    for record, start, sums in large:
-        if record.header is not None:
-            record.crc = combine(sums)
-            file.write(memoryview(record.header(record.crc)), start)
-    file.write(memoryview(layout.trailer()), position)
-
-
-class _File:
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._lock = threading.Lock()
-
-    def write(self, data: memoryview, position: int) -> None:
+    def _write(self, data: memoryview, position: int) -> None:
         while data:
             if hasattr(os, "pwrite"):
                 count = os.pwrite(self._descriptor, data, position)
@@ -141,17 +162,52 @@ class _File:
             data, position = data[count:], position + count
 
 
-def _parts(record: Record) -> Iterator[tuple[bytes | Tensor, int]]:
-    if isinstance(record.payload, bytes):
-        yield record.payload, record.nbytes
+def detach(layout: Layout, memory: memoryview) -> None:
+    """Copy the layout's tensors into `memory`, and make it refer to the copies."""
+    tasks, position = [], 0
+
+    def copy(task: tuple[Part, memoryview]) -> None:
+        part, target = task
+        data = _fetch(part, stage)
+        if len(data) < _SMALL:
+            target[:] = data
+        else:  # unlike `copy_`, this is safe after a fork, and unlike assignment it frees the interpreter lock
+            ctypes.memmove(_address(target), _address(data), len(data))
+
+    with staging(layout.devices) as stage:
+        for record in layout.tensors:
+            start = position
+            for part, size in _parts(record, stage):
+                tasks.append((part, memory[position : position + size]))
+                position += size
+            record.payload = memory[start:position]
+        run_all(copy, tasks, thread_count(position))
+
+
+def _address(buffer: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def _is_flat(tensor: Tensor, stage: Staging) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and not stage.serves(tensor.device)
+
+
+def _parts(record: Record, stage: Staging) -> Iterator[tuple[Part, int]]:
+    payload = record.payload
+    if isinstance(payload, Tensor) and not _is_flat(payload, stage):
+        for (part,) in pieces.split(payload, limit=SLOT):
+            yield pieces.read(part), part.nbytes
         return
-    for (part,) in pieces.split(record.payload, limit=_CHUNK):
-        yield pieces.read(part), part.nbytes
+    whole = _fetch(payload, stage)
+    for at in range(0, record.nbytes, _CHUNK):
+        yield whole[at : at + _CHUNK], min(_CHUNK, record.nbytes - at)
 
 
-def _fetch(part: bytes | Tensor) -> memoryview:
-    if isinstance(part, bytes):
+def _fetch(part: Part, stage: Staging) -> memoryview:
+    if not isinstance(part, Tensor):
         return memoryview(part)
-    if not (part.is_cpu and part.is_contiguous()):
+    if not _is_flat(part, stage):
+        if stage.serves(part.device) and _compat.has_memory(part) and part.numel():
+            return stage.download(part)
         part = torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part)
     return as_buffer(part, part.nbytes)

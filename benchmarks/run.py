@@ -1,0 +1,276 @@
+"""Compare us with the real peers, on this machine: python benchmarks/run.py [CASE ...] [--plot FILE]."""
+
+import argparse
+import contextlib
+import os
+import platform
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import warnings
+import zlib
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+
+import portable_ckpt as pc
+
+from harness import Row, check, clear, gpt2, race, sync
+from peers import LOADERS, SAVERS
+
+CASES = {}
+CLOSE = 1 / 1.15
+
+
+def case(function):
+    return CASES.setdefault(function.__name__, function)
+
+
+def file_of(name):
+    return Path(name.replace(", ", "-"))
+
+
+def remove(name):
+    path = file_of(name)
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def saving(model, names=SAVERS, rounds=7):
+    """Each writes a new file. What an unsynced one leaves to the disk is flushed before the next starts."""
+    savers = {name: partial(SAVERS[name], model, file_of(name)) for name in names}
+    return race(savers, rounds=rounds, before=remove, after=lambda name, _: sync(file_of(name)))
+
+
+def loading(model, target, names=LOADERS, rounds=7, *, cold=False, **more):
+    loaders = {name: partial(LOADERS[name][1], target, file_of(LOADERS[name][0])) for name in names} | more
+
+    def before(name):
+        clear(target)
+        if cold:
+            sync(file_of(LOADERS[name][0]), evict=True)
+
+    return race(loaders, rounds=rounds, before=before, after=lambda *_: check(target, model))
+
+
+def copier(model, target):
+    pairs = list(zip(target.state_dict().values(), model.state_dict().values()))
+    return lambda: [a.copy_(b) for a, b in pairs]
+
+
+def fresh(model, device):
+    loaders = {
+        "ours": partial(pc.load, "ours"),
+        "torch": partial(torch.load, "torch", weights_only=True),
+        **(
+            {"safetensors": partial(safetensors.torch.load_file, "safetensors", "cuda")}
+            if device == "cuda"
+            else {}
+        ),
+    }
+    return race(loaders, rounds=7, after=lambda _, state: check(state, model))
+
+
+@case
+def main():
+    model, target = gpt2(), gpt2()
+    yield Row("`save`, synced and checksummed", saving(model), {"torch": 2.5, "safetensors, synced": 1.4})
+    yield Row("`load_into`, verified", loading(model, target), {"torch": 6, "safetensors": CLOSE})
+    others = {
+        "ours": partial(pc.load_into, target, "ours", verify=False),
+        "memory copy": copier(model, target),
+    }
+    figures = loading(model, target, ["safetensors"], 11, **others)
+    yield Row("`load_into(verify=False)`", figures, {"safetensors": 1, "memory copy": CLOSE})
+    yield Row("`load` into fresh tensors", fresh(model, "cpu"), {"torch": 2.5})
+    if hasattr(os, "posix_fadvise"):
+        figures = loading(model, target, ["ours", "torch", "torch, mmap", "safetensors"], cold=True)
+        yield Row("`load_into`, cold cache", figures, {"torch": 1, "safetensors": 1})
+
+
+@case
+def plain():
+    model, target = gpt2(), gpt2()
+    with mock.patch("portable_ckpt._storage.checksums._implementation", lambda: zlib.crc32):
+        yield Row("`save`, no extras", saving(model, ["ours", "torch"]), {"torch": 2})
+        yield Row("`load_into`, no extras", loading(model, target, ["ours", "torch"]), {"torch": 2})
+
+
+@case
+def background():
+    model, target = gpt2(), gpt2()
+    contenders = {
+        "ours": partial(pc.save_async, model, "ours"),
+        "DCP": lambda: dcp.async_save(model.state_dict(), checkpoint_id="DCP"),
+        "memory copy": copier(model, target),
+    }
+
+    def after(name, future):
+        if name in LOADERS:
+            future.result()
+            clear(target)
+            LOADERS[name][1](target, file_of(name))
+        check(target, model)
+
+    yield Row(
+        "`save_async`, until it returns",
+        race(contenders, rounds=7, before=remove, after=after),
+        {"DCP": 1, "memory copy": 1 / 1.5},
+    )
+
+
+def layers(count, width):
+    """In groups, as torch's `load_state_dict` is quadratic in the number of siblings."""
+    groups = (
+        nn.Sequential(*(nn.Linear(width, width) for _ in range(min(count, 100))))
+        for _ in range(0, count, 100)
+    )
+    return nn.Sequential(*groups)
+
+
+@case
+def small():
+    both = ["ours", "torch"]
+    model, target = layers(10_000, 8), layers(10_000, 8)
+    yield Row("20,000 small tensors, `save`", saving(model, both, 5), {"torch": 1})
+    yield Row("20,000 small tensors, `load_into`", loading(model, target, both, 5), {"torch": 1})
+    model, target = layers(6, 64), layers(6, 64)
+    with mock.patch("os.fsync"):
+        yield Row("100 kB, `save`, the sync aside", saving(model, both, 41), {"torch": 1 / 1.5})
+    yield Row("100 kB, `load_into`", loading(model, target, both, 41), {"torch": 1 / 1.5})
+    state = {f"t{number}": torch.full((4,), float(number)) for number in range(100_000)}
+    torch.save(state, "many")
+    loaders = {"ours": partial(pc.load, "many"), "torch": partial(torch.load, "many", weights_only=True)}
+    yield Row(
+        "100,000 tensors, `load`",
+        race(loaders, rounds=3, after=lambda _, got: check(got, state)),
+        {"torch": 1},
+    )
+
+
+@case
+def matching():
+    def failing(keys):
+        model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(keys // 2)))
+        return partial(
+            pc.diff, model, {f"backbone.{key}": value for key, value in model.state_dict().items()}
+        )
+
+    figures = race({"ours": failing(100_000), "10,000 keys": failing(10_000)}, rounds=3)
+    yield Row("100,000 flat keys: a failure and its fix", figures, {"10,000 keys": 1 / 13})
+
+
+def in_new_process(code):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    return float(
+        subprocess.check_output([sys.executable, "-W", "ignore", "-c", code], env=environment, text=True)
+    )
+
+
+@case
+def importing():
+    code = "import time, torch; t = time.perf_counter(); import portable_ckpt; print(1000 * (time.perf_counter() - t))"
+    yield Row(
+        "import, after torch", {"ours": statistics.median(in_new_process(code) for _ in range(5))}, below=30
+    )
+
+
+PEAK = """
+import re, torch, portable_ckpt as pc
+from harness import gpt2
+def status(name):
+    return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024 / 1e6
+model = gpt2({layers})
+open("/proc/self/clear_refs", "w").write("5")
+before = status("VmRSS")
+{statement}
+print(status("VmHWM") - before)
+"""
+
+
+@case
+def memory():
+    if sys.platform != "linux":
+        return
+    statements = {
+        "`save`": ("pc.save(model, 'ours')", "torch.save(model.state_dict(), 'torch')"),
+        "`load_into`": (
+            "pc.load_into(model, 'ours')",
+            "model.load_state_dict(torch.load('torch', weights_only=True))",
+        ),
+    }
+    for size, count in (("500 MB", 12), ("5 GB", 171)):
+        for work, pair in statements.items():
+            peaks = (in_new_process(PEAK.format(layers=count, statement=statement)) for statement in pair)
+            yield Row(
+                f"extra peak memory, {work}, {size}", dict(zip(("ours", "torch"), peaks)), below=64, unit="MB"
+            )
+    peak = in_new_process(PEAK.format(layers=0, statement="pc.inspect('ours')"))
+    yield Row("extra peak memory, `inspect`, 5 GB", {"ours": peak}, below=20, unit="MB")
+    yield Row("`inspect`, 5 GB", race({"ours": partial(pc.inspect, "ours")}, rounds=7), below=50)
+
+
+@case
+def large():
+    figures = {}
+    for name, count in (("500 MB", 12), ("ours", 171)):
+        model, target = gpt2(count), gpt2(count)
+        figures[name] = saving(model, ["ours"], 3)["ours"], loading(model, target, ["ours"], 3)["ours"]
+    for index, work in enumerate(("`save`", "`load_into`")):
+        yield Row(f"{work}, 5 GB", {name: pair[index] for name, pair in figures.items()}, {"500 MB": 1 / 13})
+
+
+@case
+def gpu():
+    if torch.cuda.is_available():
+        model, target, names = gpt2(device="cuda"), gpt2(device="cuda"), ["ours", "torch", "safetensors"]
+        yield Row("GPU, `save`", saving(model, names), {"torch": 3})
+        yield Row("GPU, `load_into`", loading(model, target, names), {"torch": 3, "safetensors": 1})
+        yield Row("GPU, `load`", fresh(model, "cuda"), {"torch": 3, "safetensors": 1})
+
+
+def plot(rows, path):
+    from matplotlib import pyplot
+
+    rows = [row for row in rows if len(row.figures) > 3]
+    figure, axes = pyplot.subplots(
+        1, len(rows), figsize=(4 * len(rows), 2.6), layout="constrained", squeeze=False
+    )
+    for panel, row in zip(axes[0], rows):
+        names = sorted(row.figures, key=row.figures.get, reverse=True)
+        colours = ["#ee4c2c" if name == "ours" else "#9aa0a6" for name in names]
+        panel.bar_label(panel.barh(names, [row.figures[name] for name in names], color=colours), fmt=" %.0f")
+        panel.set(title=row.work.replace("`", ""), xlabel="ms (less is better)")
+        panel.margins(x=0.15)
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"any of: {', '.join(CASES)}; by default all")
+    parser.add_argument("--folder", help="where to write: choose the disk that you care about")
+    parser.add_argument("--plot", type=os.path.abspath)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    print(
+        f"torch {torch.__version__}, Python {platform.python_version()}, {torch.get_num_threads()} threads, {card}\n"
+    )
+    print("| work | ours | peers | our speed, against the target |\n|---|---|---|---|")
+    rows, start = [], os.getcwd()
+    for name in options.cases or CASES:
+        with tempfile.TemporaryDirectory(dir=options.folder) as folder, contextlib.ExitStack() as stack:
+            os.chdir(folder)
+            stack.callback(os.chdir, start)
+            for row in CASES[name]():
+                rows.append(row)
+                print(row, flush=True)
+    if options.plot:
+        plot(rows, options.plot)

@@ -1,0 +1,52 @@
+"""Calls that only some operating systems have. Elsewhere each does nothing, or the portable thing."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+from typing import Any
+
+_HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE = 14
+_SYNC_FILE_RANGE_WRITE = 2
+_FALLOC_FL_KEEP_SIZE = 1
+
+
+@functools.cache
+def _linux(name: str, *types: Any) -> Any:
+    function = getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
+    if function is not None:
+        function.argtypes = types
+    return function
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """Touching fresh memory costs a fault for each page, which takes longer than filling it."""
+    start, end = -(-address // _HUGE_PAGE) * _HUGE_PAGE, (address + nbytes) // _HUGE_PAGE * _HUGE_PAGE
+    if start < end and (madvise := _linux("madvise", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)):
+        madvise(start, end - start, _MADV_HUGEPAGE)
+
+
+def reserve(descriptor: int, nbytes: int) -> None:
+    """Allocate a file's blocks at once. Unlike `os.posix_fallocate`, this never falls back to writing zeros."""
+    if fallocate := _linux("fallocate64", ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64):
+        fallocate(descriptor, _FALLOC_FL_KEEP_SIZE, 0, nbytes)
+
+
+def start_writeback(descriptor: int, offset: int, nbytes: int) -> None:
+    """Let the disk work while we do, so that the final sync has little left."""
+    if start := _linux("sync_file_range", ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint):
+        start(descriptor, offset, nbytes, _SYNC_FILE_RANGE_WRITE)
+
+
+def sync(descriptor: int) -> None:
+    if sys.platform == "darwin":  # there, fsync leaves the data in the drive's cache
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)

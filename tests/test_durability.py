@@ -1,0 +1,299 @@
+"""Nothing is lost: crashes, full disks, races and interruptions, with real processes."""
+
+import errno
+import logging
+import os
+import signal
+import stat
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import portable_ckpt as pc
+
+from support import assert_same, environment, linux_only, posix_only, python, scrambled
+
+
+def version(number, size=1_500_000):
+    return {"number": number, "a": torch.full((size,), float(number)), "b": torch.full((9,), float(number))}
+
+
+def read_version(path="x.pt"):
+    state = pc.load(path)
+    assert state["a"].min() == state["a"].max() == state["b"][0] == state["number"]
+    return state["number"]
+
+
+@posix_only
+def test_a_save_killed_at_any_moment_leaves_one_whole_checkpoint():
+    output = python("""
+        import os, random, signal, time, torch, portable_ckpt as pc
+        from test_durability import read_version, version
+        torch.set_num_threads(1)
+        versions, rng, seen, interrupted = [version(0), version(1)], random.Random(0), set(), 0
+        start = time.perf_counter()
+        for state in versions * 3:
+            pc.save(state, "x.pt")
+        duration = (time.perf_counter() - start) / 6
+        for _ in range(200):
+            ready, started = os.pipe()
+            if (child := os.fork()) == 0:
+                os.write(started, b"!")
+                while True:
+                    for state in versions:
+                        pc.save(state, "x.pt")
+            os.read(ready, 1)
+            time.sleep(rng.uniform(0, 3 * duration))
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0), os.close(ready), os.close(started)
+            seen.add(read_version())
+            interrupted += len(os.listdir()) > 1
+            assert len(os.listdir()) <= 2
+        pc.save(1, "x.pt")
+        print(len(seen), interrupted > 20, *os.listdir())
+    """)
+    assert output.split() == ["2", "True", "x.pt"]
+
+
+def test_a_live_saves_file_is_never_taken_for_a_leftover():
+    others = []
+
+    def save_from_elsewhere(done, total):
+        if not others:
+            others.append(python("import portable_ckpt as pc; pc.save(1, 'x.pt')"))
+            pc.save(2, "x.pt")
+            assert len(os.listdir()) == 2
+
+    pc.save(version(3), "x.pt", progress=save_from_elsewhere)
+    assert (read_version(), os.listdir()) == (3, ["x.pt"])
+
+
+def test_two_writers_and_a_reader():
+    pc.save(version(0), "x.pt")
+    code = "import sys, portable_ckpt as pc, test_durability as t\nfor _ in range(40): pc.save(t.version(int(sys.argv[1])), 'x.pt')"
+    writers = [subprocess.Popen([sys.executable, "-c", code, str(n)], env=environment()) for n in (1, 2)]
+    seen = {read_version()}
+    while any(writer.poll() is None for writer in writers):
+        seen.add(read_version())
+    assert [writer.returncode for writer in writers] == [0, 0]
+    assert len(seen) > 1
+    assert os.listdir() == ["x.pt"]
+
+
+@linux_only
+def test_a_full_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], capture_output=True
+    ).returncode:
+        pytest.skip("mounting a small disk needs root")
+    try:
+        pc.save(version(1), disk / "x.pt")
+        with pytest.raises(OSError, match=r"x\.pt") as caught:
+            pc.save(version(2), disk / "x.pt")
+        assert (caught.value.errno, read_version(disk / "x.pt"), os.listdir(disk)) == (
+            errno.ENOSPC,
+            1,
+            ["x.pt"],
+        )
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@posix_only
+def test_a_quota_a_read_only_folder_and_a_read_only_file():
+    python("""
+        import os, resource, shutil, tempfile, pytest, portable_ckpt as pc
+        from test_durability import read_version, version
+        pc.load(pc.save(version(0)))  # import everything while it can still be read
+        if os.getuid() == 0:
+            os.setuid(65534)
+        os.chdir(folder := tempfile.mkdtemp(dir="/tmp"))
+        pc.save(version(1), "x.pt")
+        for protected in (".", "x.pt"):
+            os.chmod(protected, 0o555)
+            with pytest.raises(PermissionError, match="x.pt"):
+                pc.save(version(2), "x.pt")
+            os.chmod(protected, 0o755)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        with pytest.raises(OSError):
+            pc.save(version(2), "x.pt")
+        assert (read_version(), os.listdir()) == (1, ["x.pt"])
+        shutil.rmtree(folder)
+    """)
+
+
+def interrupt_after(fraction):
+    sent = []
+
+    def progress(done, total):
+        if done > fraction * total and not sent:
+            sent.append(os.kill(os.getpid(), signal.SIGINT))
+
+    return progress
+
+
+@posix_only
+def test_ctrl_c():
+    python("""
+        import os, threading, pytest, torch, portable_ckpt as pc
+        from test_durability import interrupt_after, read_version, version
+        pc.save(version(1), "x.pt")
+        with pytest.raises(KeyboardInterrupt):
+            pc.save(version(2, 20_000_000), "x.pt", progress=interrupt_after(0.1))
+        assert (read_version(), os.listdir()) == (1, ["x.pt"])
+
+        pc.save(torch.nn.Linear(5000, 5000), "x.pt")
+        with pytest.raises(KeyboardInterrupt, match="mixture of old and new") as caught:
+            pc.load_into(torch.nn.Linear(5000, 5000), "x.pt", progress=interrupt_after(0.55))
+        assert caught.value.target_changed
+    """)
+
+
+@posix_only
+@pytest.mark.parametrize("load", [pc.load, lambda path, mmap: torch.load(path, mmap=mmap, weights_only=True)])
+def test_saving_over_the_file_that_the_tensors_are_mapped_from(load):
+    pc.save(version(1), "x.pt")
+    mapped = load("x.pt", mmap=True)
+    pc.save(mapped, "x.pt")
+    pc.save(version(2), "x.pt")
+    assert (mapped["a"].max(), read_version()) == (1, 2)
+
+
+@posix_only
+@pytest.mark.parametrize("when", [0.1, 0.6], ids=["verifying", "copying"])
+@pytest.mark.parametrize("change", ["replaced", "shortened", "overwritten"])
+def test_a_file_that_changes_during_a_load(change, when):
+    def make():
+        return nn.Sequential(*(nn.Linear(800, 800) for _ in range(12)))
+
+    source, model, other = make(), make(), pc.save(make())
+    before, changes = pc.load(pc.save(model)), []
+    pc.save(source, "x.pt")
+    actions = {
+        "replaced": lambda: pc.save(1, "x.pt"),
+        "shortened": lambda: os.truncate("x.pt", 1000),
+        "overwritten": lambda: Path("x.pt").write_bytes(other),
+    }
+
+    def progress(done, total):
+        if done > when * total and not changes:
+            changes.append(actions[change]())
+
+    if change == "replaced":
+        pc.load_into(model, "x.pt", progress=progress)
+        return assert_same(model, source)
+    with pytest.raises(pc.FormatError) as caught:
+        pc.load_into(model, "x.pt", progress=progress)
+    assert caught.value.target_changed == ("mixture" in str(caught.value)) == (when > 0.5)
+    assert all(torch.equal(before[k], v) for k, v in model.state_dict().items()) == (when < 0.5)
+    return None
+
+
+@posix_only
+@pytest.mark.parametrize("save", [pc.save, torch.save], ids=["ours", "torch"])
+def test_the_destination_is_treated_as_torch_treats_it(save):
+    umask = os.umask(0o027)
+    try:
+        save(1, "new.pt")
+    finally:
+        os.umask(umask)
+    assert stat.S_IMODE(os.stat("new.pt").st_mode) == 0o640
+    os.chmod("new.pt", 0o604)
+    os.symlink("new.pt", "link.pt")
+    os.symlink("absent.pt", "dangling.pt")
+    for name in ("link.pt", "dangling.pt", "n" * 252 + ".pt", os.devnull):
+        save(2, name)
+    assert (stat.S_IMODE(os.stat("new.pt").st_mode), os.readlink("link.pt")) == (0o604, "new.pt")
+    assert pc.load("new.pt") == pc.load("absent.pt") == pc.load("n" * 252 + ".pt") == 2
+    assert stat.S_ISCHR(os.stat(os.devnull).st_mode)
+
+
+def test_a_folder_as_the_destination_is_refused():
+    os.mkdir("run")
+    with pytest.raises(OSError, match="run"):
+        pc.save(1, "run")
+
+
+# --- save_async
+
+
+def test_training_may_go_on_at_once_and_saves_land_in_order(tmp_path):
+    gate, state = threading.Event(), version(1)
+    first = pc.save_async(state, "x.pt", progress=lambda *_: gate.wait())
+    state["a"].zero_()
+    first.add_done_callback(lambda _: os.link(tmp_path / "x.pt", tmp_path / "first.pt"))
+    second = pc.save_async(version(2), tmp_path / "x.pt")
+    os.mkdir("elsewhere")
+    os.chdir("elsewhere")
+    assert not first.done()
+    threading.Timer(0.2, gate.set).start()
+    pc.save(version(3), "../x.pt")  # waits for its turn
+    assert second.result() is None
+    assert (read_version("../first.pt"), read_version("../x.pt")) == (1, 3)
+
+
+def test_an_asynchronous_save_writes_the_same_bytes():
+    state = {
+        "model": scrambled(nn.Linear(900, 900)),
+        "gaps": torch.randn(900, 900)[:, ::2],
+        "none": torch.ones(0),
+    }
+    for _ in range(2):  # the second reuses the first's memory
+        pc.save_async(state, "x.pt").result()
+        assert Path("x.pt").read_bytes() == pc.save(state)
+
+
+def test_a_third_save_waits_for_room():
+    gate = threading.Event()
+    futures = [pc.save_async(version(n), "x.pt", progress=lambda *_: gate.wait()) for n in range(2)]
+    third = threading.Thread(target=lambda: futures.append(pc.save_async(version(2), "x.pt")))
+    third.start()
+    third.join(0.3)
+    waited = third.is_alive()
+    gate.set()
+    third.join()
+    assert (waited, [future.result() for future in futures], read_version()) == (True, [None] * 3, 2)
+
+
+def test_a_failure_reaches_the_caller_through_the_future(caplog):
+    Path("file").touch()
+    with caplog.at_level(logging.ERROR, "portable_ckpt"), pytest.raises(OSError, match="file"):
+        pc.save_async(1, "file/x.pt").result()
+    assert not caplog.records
+
+
+def test_at_exit_saves_finish_and_unnoticed_failures_are_logged():
+    output = python("""
+        import atexit, logging, sys, time, portable_ckpt as pc
+        logging.basicConfig(stream=sys.stdout)
+        open("file", "w").close()
+        atexit.register(pc.save_async, 2, "late.pt")
+        kept = pc.save_async(0, "file/kept.pt")
+        pc.save_async(0, "file/dropped.pt")
+        pc.save_async(1, "x.pt", progress=lambda *_: time.sleep(0.3))
+    """)
+    assert (pc.load("x.pt"), pc.load("late.pt")) == (1, 2)
+    assert output.count("failed, unnoticed") == 2
+
+
+@posix_only
+def test_a_forked_child_saves_while_its_parent_does():
+    python("""
+        import multiprocessing, threading, portable_ckpt as pc
+        from test_durability import version
+        gate, state = threading.Event(), version(2)
+        pending = [pc.save_async(version(1), "x.pt", progress=lambda *_: gate.wait()) for _ in range(2)]
+        child = multiprocessing.get_context("fork").Process(target=pc.save_async, args=(state, "child.pt"))
+        child.start()
+        child.join(60)
+        gate.set()
+        assert child.exitcode == 0
+    """)
+    assert (read_version("x.pt"), read_version("child.pt")) == (1, 2)
