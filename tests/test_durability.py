@@ -19,7 +19,7 @@ import portable_ckpt as pc
 from support import assert_same, environment, linux_only, posix_only, python, scrambled
 
 
-def version(number, size=1_500_000):
+def version(number, size=1_100_000):
     return {"number": number, "a": torch.full((size,), float(number)), "b": torch.full((9,), float(number))}
 
 
@@ -75,7 +75,7 @@ def test_a_live_saves_file_is_never_taken_for_a_leftover():
 
 def test_two_writers_and_a_reader():
     pc.save(version(0), "x.pt")
-    code = "import sys, portable_ckpt as pc, test_durability as t\nfor _ in range(40): pc.save(t.version(int(sys.argv[1])), 'x.pt')"
+    code = "import sys, test_durability as t; [t.pc.save(t.version(int(sys.argv[1])), 'x.pt') for _ in range(40)]"
     writers = [subprocess.Popen([sys.executable, "-c", code, str(n)], env=environment()) for n in (1, 2)]
     seen = {read_version()}
     while any(writer.poll() is None for writer in writers):

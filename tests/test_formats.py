@@ -20,7 +20,7 @@ from torch import nn
 import portable_ckpt as pc
 from portable_ckpt._formats import manifest, pickler, zip_writer
 
-from support import DATA, assert_same, linux_only, posix_only, quietly, refused, specimens, tree
+from support import DATA, assert_same, flip_bit, linux_only, posix_only, quietly, refused, specimens, tree
 from support.specimens import SPECIMENS, saved, scripted, state, tarred, unzipped, zipped
 
 FILES = [name for name in SPECIMENS if "folder" not in name]
@@ -314,6 +314,7 @@ def test_quantized_models_pickled_whole_or_scripted(write):
     source, model, x = quietly(statically_quantized), quietly(statically_quantized), torch.randn(1, 1, 2, 2)
     assert pc.load_into(model, write(source)).ok
     assert_same(model(x), source(x))
+    assert_same(dict(quietly(pc.load, write(source))), source)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:.*(quantize|jit).*deprecated")
@@ -332,7 +333,10 @@ def test_weights_that_only_code_can_recover_are_never_returned_in_part():
 def test_an_archive_is_a_dict_of_its_checkpoints_one_level_deep():
     assert list(pc.load(specimens.baselines())) == ["policy.pth", "policy.optimizer.pth"]
     inner = zipped({"model.pt": saved(state())})
-    assert list(pc.load(tarred({"a.pt.gz": gzip.compress(saved(1)), "deeper.zip": inner}))) == ["a.pt.gz"]
+    with pytest.warns(pc.CheckpointWarning, match=r"deeper.*scaler"):
+        assert list(
+            pc.load(tarred({"a.pt.gz": gzip.compress(saved(1)), "deeper.zip": inner, "scaler": b"\x80\x02?"}))
+        ) == ["a.pt.gz"]
     with pytest.raises(pc.FormatError, match=r'member "b\.pt".*truncated'):
         pc.load(zipped({"a.pt": saved(1), "b.pt": saved(state())[:-100]}))
 
@@ -411,3 +415,33 @@ def test_a_record_that_is_missing_from_a_torch_zip():
     for name in ("archive/data/1", "archive/version"):
         with pytest.raises(pc.FormatError, match=name.removeprefix("archive/")):
             pc.load(zipped({key: data for key, data in members.items() if key != name}))
+
+
+def test_the_zip_of_torch_1_4_keeps_its_data_in_another_folder():
+    members = {name.replace("/data/", "/tensors/"): data for name, data in unzipped(saved(state())).items()}
+    assert_loads(zipped(members))
+
+
+def test_shards_in_an_archive_are_joined_by_their_index():
+    SPECIMENS["Hugging Face folder of .bin shards"]("model")
+    assert_loads(tarred({f"m/{path.name}": path.read_bytes() for path in Path("model").iterdir()}))
+
+
+def test_an_unzipped_checkpoint_never_hides_the_files_beside_it():
+    SPECIMENS["torch zip, unzipped into a folder"]("run")
+    pc.save(1, "run/best.pt")
+    with pytest.raises(pc.FormatError, match=r"best\.pt"):
+        pc.load("run")
+    with pytest.warns(pc.CheckpointWarning, match=r"best\.pt"):
+        pc.load(tarred({"best.pt": saved(1), **unzipped(saved(state()))}))
+
+
+def test_torchscript_is_verified_even_when_it_is_trusted():
+    data_of("TorchScript")
+    flip_bit("specimen")
+    with pytest.raises(pc.FormatError, match="checksum"):
+        pc.load("specimen", weights_only=False)
+
+
+def test_a_text_pickle_of_a_tuple():
+    assert pc.load(pickle.dumps((np.ones(2), 1), 0))[0].tolist() == [1, 1]

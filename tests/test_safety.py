@@ -1,6 +1,7 @@
 """Hostile files: they run nothing, reach outside nothing, and fail quickly."""
 
 import builtins
+import decimal
 import gzip
 import json
 import os
@@ -145,6 +146,14 @@ def shared_children():
     return saved(module)
 
 
+def shared_by_many_objects():
+    return b"\x80\x02](ca\nb\nq\0](" + b"N" * 100_000 + b"eq\1" + b"h\0)\x81K\0h\1s" * 20_000 + b"e."
+
+
+def colliding_keys():
+    return pickle.dumps({Reduces(decimal.Decimal, (str(n * (2**61 - 1)),)): 0 for n in range(20_000)})
+
+
 BOMBS = {
     "depth": [
         lambda: b"\x80\x02" + b"]" * 200_000 + b"a" * 199_999 + b".",
@@ -154,6 +163,7 @@ BOMBS = {
     "expansion": [
         lambda: doubling(b"2\x86") + b".",
         lambda: b"\x80\x02}" + doubling(b"2\x86")[2:] + b"Ns.",
+        shared_by_many_objects,
         lambda: gzip.compress(bytes(1 << 24), 9) * 200,
         lambda: zipped(
             unzipped(saved(torch.ones(1))) | {"archive/data/0": bytes(400 << 20)}, zipfile.ZIP_DEFLATED
@@ -166,7 +176,11 @@ BOMBS = {
             + b"e."
         ),
     ],
-    "objects": [shared_children, lambda: gzip.compress(b"\x80\x02](" + b"]" * 30_000_000 + b"e.")],
+    "objects": [
+        shared_children,
+        colliding_keys,
+        lambda: gzip.compress(b"\x80\x02](" + b"]" * 30_000_000 + b"e."),
+    ],
 }
 
 

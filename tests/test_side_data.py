@@ -20,7 +20,19 @@ from torch import nn
 
 import portable_ckpt as pc
 
-from support import SAMPLES, Holder, Net, assert_same, bits, flip_bit, python, quietly, scrambled, tree
+from support import (
+    SAMPLES,
+    Holder,
+    Net,
+    assert_same,
+    bits,
+    flip_bit,
+    python,
+    quietly,
+    scrambled,
+    specimens,
+    tree,
+)
 from support.specimens import SPECIMENS, saved, stream
 
 # --- Equal to torch.load
@@ -327,3 +339,43 @@ def test_inspect_knows_whether_torch_would_open_it(name):
     except Exception:
         opens = False
     assert (pc.inspect(path).torch_refusal is None) == opens
+
+
+# --- Weights in other containers
+
+
+class Doubling(list):
+    def append(self, value):
+        super().append(2 * value)
+
+
+class Versioned(nn.Linear):
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *args):
+        if metadata.get("version", 1) < 2:
+            state[prefix + "weight"] = 2 * state[prefix + "weight"]
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+
+
+def test_a_pickled_module_is_not_taken_for_its_oldest_version():
+    source, model = Versioned(2, 2), Versioned(2, 2)
+    pc.load_into(model, saved(source))
+    assert_same(model, source)
+
+
+def test_weights_are_found_in_named_tuples_and_slots():
+    source, slotted = scrambled(Net()), Slotted()
+    slotted.x = source.state_dict()
+    for holder in (Point(source.state_dict(), 1), slotted):
+        pc.load_into(model := Net(), saved(holder))
+        assert_same(model, source)
+
+
+def test_subclasses_of_containers_keep_what_they_hold():
+    assert pc.load(saved(Doubling([1, 2])), weights_only=False) == [1, 2]
+    holder = specimens.Config(w=torch.ones(1))
+    holder.ema = torch.zeros(1)
+    with pytest.warns(pc.CheckpointWarning, match="plain"):
+        loaded = pc.load(saved(holder))
+    assert (loaded["w"], loaded.ema) == (1, 0)

@@ -23,6 +23,8 @@ import torch
 with atheris.instrument_imports(include=["portable_ckpt"]):
     import portable_ckpt as pc
 
+    VERBS = pc.load, pc.inspect, pc.load_into  # each is imported on first use
+
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
@@ -94,9 +96,9 @@ def attempt(data):
     if FORMAT == "index":
         f = Path("shards/index")
         f.write_bytes(data)
-    verbs = (pc.load, pc.inspect, lambda f, limits: pc.load_into(MODEL, f, limits=limits))
+    verb = VERBS[zlib.crc32(data) % len(VERBS)]
     with contextlib.suppress(pc.CheckpointError):
-        result = verbs[zlib.crc32(data) % 3](f, limits=LIMITS)
+        result = verb(*[MODEL] * (verb is pc.load_into), f, limits=LIMITS)
         if isinstance(result, pc.Summary):
             str(result)
 

@@ -37,9 +37,13 @@ class Limits:
                 raise ValueError(f"Limits.{field.name} must be a positive integer, not {value!r}.")
 
 
+class OverLimit(FormatError):
+    pass
+
+
 def exceeded(limits: Limits, name: str, what: str) -> FormatError:
     value = getattr(limits, name)
-    return FormatError(
+    return OverLimit(
         f"{what}, which is over the limit {name}={value:_}. If you trust the file, "
         f"raise it for this call: limits=Limits({name}={value * 10:_})."
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ._errors import dotted, listing, warn
+from ._errors import CheckpointError, dotted, listing, summarised, warn
 from ._formats import torchscript
 from ._formats.building import Builder
 from ._formats.checkpoint import Checkpoint, as_path, open_checkpoint
@@ -95,15 +95,22 @@ def load(
 
 def _script_module(checkpoint: Checkpoint, source: Source, placement: Placement) -> Any:
     """What `torch.load` gives for TorchScript, if the file may run code."""
+    placement.reader.verify(checkpoint.contents.members)  # torch checks no checksum
     saved = min((blob.device for blob in blobs_in(checkpoint.root)), default="cpu")
-    return torch.jit.load(as_stream(source), placement.device_for(saved))
+    try:
+        return torch.jit.load(as_stream(source), placement.device_for(saved))
+    except RuntimeError as error:
+        raise CheckpointError(
+            f"torch cannot build the TorchScript module in {checkpoint.label} ({summarised(error)}). For its "
+            "weights, leave out weights_only=False."
+        ) from error
 
 
 def _warn_of_stand_ins(label: str, builder: Builder) -> None:
     parts = [
         f"{what}: {listing(names)}"
         for what, names in (
-            ("pickled modules, returned as state dicts for load_into", builder.flattened),
+            ("pickled modules, returned as state dicts of their parameters and buffers", builder.flattened),
             ("subclasses of dict, returned as plain ones", builder.simplified),
             ("objects that were left Opaque", builder.opaque),
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +37,7 @@ class Builder:
         self._nodes: list[Any] = []  # kept alive, so that their ids stay theirs
         self._storages: dict[Blob, torch.UntypedStorage] = {}
         self._in_real_module: set[int] = set()
+        self._postponed: list[Instance] = []
         self.opaque: dict[str, None] = {}  # the classes left unbuilt
         self.flattened: dict[str, None] = {}  # the classes of modules that became state dicts
         self.simplified: dict[str, None] = {}  # the subclasses of dict that became plain ones
@@ -45,13 +46,23 @@ class Builder:
     def build(self, root: Any) -> Any:
         if self._checkpoint.contents.format == "memory":
             return root
-        blobs: dict[Blob, torch.dtype] = {}
-        for node in walk(root):
-            if isinstance(node, (TensorRef, StorageRef)) and node.blob not in self._storages:
-                blobs[node.blob] = node.dtype
-        if blobs:
+        self._read(root)
+        value = self._run(root)
+        while self._postponed:
+            self._run(self._postponed.pop(0))
+        return value
+
+    def _read(self, root: Any) -> None:
+        refs = (node for node in self._walk(root) if isinstance(node, (TensorRef, StorageRef)))
+        if blobs := {ref.blob: ref.dtype for ref in refs if ref.blob not in self._storages}:
             self._storages |= self._placement.storages(blobs)
-        return self._run(root)
+
+    def _walk(self, root: Any) -> Iterator[Any]:
+        """Many objects may share one large part, so looking through them is paid for."""
+        for node in walk(root):
+            if type(node) is not TensorRef and _is_sized(node):
+                self._checkpoint.context.budget.spend(16 * len(node) + 64, "a shared part")
+            yield node
 
     def _run(self, root: Any) -> Any:
         limits = self._checkpoint.context.limits
@@ -87,7 +98,9 @@ class Builder:
 
     def _fill(self, target: Any, items: dict[Any, Any]) -> _Steps:
         for key, node in items.items():
-            key = key if type(key) in SCALARS else (yield key)
+            if type(key) not in SCALARS:
+                key = yield key
+                self._checked(self._checkpoint.context.checked_keys, [key])
             value = node if type(node) in SCALARS else (yield node)
             self._checked(target.__setitem__, key, value)
 
@@ -104,6 +117,8 @@ class Builder:
         if kind in (list, set):
             collection = self._keep(node, kind())
             values = yield from self._all(node)
+            if kind is set:
+                self._checked(self._checkpoint.context.checked_keys, values)
             self._checked(collection.extend if kind is list else collection.update, values)
             return collection
         if kind in (tuple, frozenset):
@@ -143,11 +158,13 @@ class Builder:
             return opaque
         elif ref.attributes is not None:
             tensor = self._keep(ref, tensor)
-            attributes = yield ref.attributes
-            for pair in attributes.items() if type(attributes) is dict else ():
-                if plain_attributes(dict([pair]), type(tensor)):
-                    vars(tensor).update([pair])
+            self._set_plain_attributes(tensor, (yield ref.attributes))
         return self._keep(ref, tensor)
+
+    def _set_plain_attributes(self, value: Any, attributes: Any) -> None:
+        for pair in attributes.items() if isinstance(attributes, dict) else ():
+            if self._trust.everything or plain_attributes(dict([pair]), type(value)):
+                vars(value).update([pair])
 
     def _plain_tensor(self, ref: Ref, parts: Any) -> torch.Tensor:
         if isinstance(ref, TensorRef):
@@ -191,12 +208,14 @@ class Builder:
                     raise
         elif isinstance(node.maker, Global) and node.maker in self._trust and entry is None:
             return (yield from self._trusted(node))
-        if node.items and any(isinstance(part, Ref) for part in walk(node.items)):  # weights stay in reach
+        if node.items and any(
+            isinstance(part, Ref) for part in self._walk(node.items)
+        ):  # weights stay in reach
             self.simplified[node.class_name] = None
             mapping = self._keep(node, OrderedDict() if isinstance(node.state, dict) else {})
             yield from self._fill(mapping, node.items)
-            if isinstance(node.state, dict) and _compat.METADATA in node.state:
-                vars(mapping)[_compat.METADATA] = yield node.state[_compat.METADATA]
+            if isinstance(node.state, dict):
+                self._set_plain_attributes(mapping, (yield node.state))
             return mapping
         opaque = self._keep(node, self._new_opaque(node.class_name))
         opaque.args = tuple((yield from self._all(node.args)))
@@ -233,7 +252,8 @@ class Builder:
 
     def _state_dict(self, module: Instance) -> _Steps:
         state = self._checkpoint.state_dict(module)
-        for part in walk(module):
+        self._read(state)  # a quantized layer's scale is a tensor only here
+        for part in self._walk(module):
             if pickled_modules.is_module(part) and not pickled_modules.wrapper_segment(part):
                 self.flattened[part.class_name] = None
                 break
@@ -248,7 +268,7 @@ class Builder:
     def _can_be_real(self, module: Instance) -> bool:
         """Whether the caller trusts a class in this module, and all the others are torch's own layers."""
         trusted, instances = False, []
-        for node in walk(module):
+        for node in self._walk(module):
             if isinstance(node, Global) and not is_allowed(node.dotted):
                 if node not in self._trust and node.dotted not in torch_layers():
                     return False
@@ -274,8 +294,12 @@ class Builder:
         try:
             made = maker.__new__(maker, *args, **kwargs) if node.new else maker(*args, **kwargs)
             value = self._keep(node, made)
-            for element in (yield from self._all(node.elements)):
-                value.append(element)
+            elements = yield from self._all(node.elements)
+            if elements and hasattr(value, "extend"):
+                value.extend(elements)
+            else:
+                for element in elements:
+                    value.append(element)
             yield from self._fill(value, node.items)
             self._set_state(value, (yield node.state))
         except CheckpointError:
@@ -285,8 +309,12 @@ class Builder:
                 f"Building {printable(node.class_name)} from {self._checkpoint.label} failed "
                 f"({summarised(error)}). For the weights alone, leave out classes= and weights_only=False."
             ) from error
-        if self._trust.everything:
-            yield from self._all(node.effects)
+        for effect in node.effects if self._trust.everything else ():
+            # dill puts a class into its methods' closures once that class exists.
+            if any(type(arg) is Instance and id(arg) not in self._built for arg in effect.args):
+                self._postponed.append(effect)
+            else:
+                yield effect
         if isinstance(value, nn.DataParallel):
             self.data_parallel.append(value)
         return value
@@ -306,4 +334,4 @@ class Builder:
 
 
 def _is_sized(value: Any) -> bool:
-    return type(value) in (str, bytes, bytearray, list, tuple, dict)
+    return type(value) in (str, bytes, bytearray, list, tuple, dict, OrderedDict, set, frozenset)

@@ -51,11 +51,21 @@ class Checkpoint:
                 return self.state_dict(node)
             if node.items or node.elements:
                 return node.items or dict(enumerate(node.elements))
-            if node.args[1:2] == (Global("builtins", "dict"),) and isinstance(node.args[-1], dict):
-                return node.args[-1]  # a subclass of dict, in protocol 0 or 1
+            if type(node.state) is tuple and len(node.state) == 2 and isinstance(node.state[1], dict):
+                return node.state[1]  # a class with slots
         if isinstance(node, Opaque) and isinstance(node.contents, dict):
             return node.contents
-        return node.state if isinstance(node, (Instance, Opaque)) and isinstance(node.state, dict) else None
+        if not isinstance(node, (Instance, Opaque)):
+            return None
+        if isinstance(node.state, dict) and node.state:
+            return node.state
+        if (
+            node.args
+            and isinstance(node.args[-1], dict)
+            and all(isinstance(a, Global) for a in node.args[:-1])
+        ):
+            return node.args[-1]  # a subclass of dict that is made from its items
+        return dict(enumerate(node.args)) or None  # a named tuple
 
     def has(self, path: Path) -> bool:
         return not path or (self.has(path[:-1]) and path[-1] in (self.entries(self.select(path[:-1])) or ()))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._errors import FormatError
 from .._limits import Budget, Limits, exceeded
 from .._storage.opening import Files
-from .._tree import Global, Source
+from .._tree import Blob, Global, Source
 from .manifest import Manifest
 
 _STEPS_PER_OBJECT = 6  # a tensor takes about 30 opcodes and 6 objects
@@ -24,6 +24,7 @@ class Contents:
     checksummed: bool = False
     manifest: Manifest = field(default_factory=Manifest)
     source: Source | None = None  # its bytes, out of any compression
+    members: Collection[Blob] = ()  # of a TorchScript archive, all of them
     caveats: list[str] = field(default_factory=list)  # what the tree leaves out
     refusal: FormatError | None = None  # why the tree is empty, though the file is sound
 

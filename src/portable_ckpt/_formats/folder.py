@@ -23,7 +23,7 @@ def weights_file(folder: str) -> str | None:
     return None
 
 
-def unzipped_members(folder: str, context: Context) -> dict[str, Blob] | None:
+def unzipped_members(folder: str, context: Context) -> dict[str, Blob]:
     """The files of a torch archive that lies in the folder, or in its only subfolder that has one."""
     markers = (torch_zip.PICKLE, torchscript.FIRST_GENERATION)
 
@@ -34,10 +34,13 @@ def unzipped_members(folder: str, context: Context) -> dict[str, Blob] | None:
         return any(has[name] for name in markers) and (has["version"] or has[".data/version"])
 
     tops = (
-        [folder] if holds_archive(folder) else [e.path for e in os.scandir(folder) if holds_archive(e.path)]
+        [folder] if holds_archive(folder) else [e.path for e in list(os.scandir(folder)) if holds_archive(e.path)]
     )
-    if len(tops) != 1:
-        return None
+    # A folder that holds anything else is a collection, of which this may be the least interesting part.
+    if len(tops) != 1 or (
+        tops[0] != folder and any(_is_other(entry, tops[0]) for entry in list(os.scandir(folder)))
+    ):
+        return {}
     members: dict[str, Blob] = {}
     for parent, _, names in os.walk(tops[0]):
         for name in names:
@@ -46,6 +49,10 @@ def unzipped_members(folder: str, context: Context) -> dict[str, Blob] | None:
             context.budget.grow(file.size)
             members[relative] = Blob(file, 0, file.size)
     return members
+
+
+def _is_other(entry: os.DirEntry[str], top: str) -> bool:
+    return entry.path != top and entry.name != "__MACOSX" and not entry.name.startswith(".")
 
 
 def refusal(folder: str, looks_loadable: Callable[[str], bool]) -> FormatError:

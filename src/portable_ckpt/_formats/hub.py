@@ -10,7 +10,6 @@ from typing import Any
 from .. import _compat
 from .._errors import FormatError, damaged, quoted
 from .._limits import exceeded
-from .._storage.folders import contained
 from .._tree import Source
 from .contents import Contents, Context
 
@@ -32,11 +31,7 @@ def matches(source: Source) -> bool:
     ] == b"{" and b'"weight_map"' in source.read(0, 1 << 16)
 
 
-def open_index(
-    source: Source, folder: str | None, context: Context, open_shard: Callable[[Source], Contents]
-) -> Contents:
-    if folder is None:
-        raise FormatError("it is an index of shards, which lie beside it. Pass its path, or its folder's.")
+def open_index(source: Source, context: Context, open_shard: Callable[[str], Contents]) -> Contents:
     if source.size > context.limits.pickle_bytes:
         raise exceeded(context.limits, "pickle_bytes", "its index is too large")
     try:
@@ -50,7 +45,7 @@ def open_index(
     shards: dict[str, Contents] = {}
     for name in names:
         try:
-            shards[name] = open_shard(context.open_beside(contained(folder, name)))
+            shards[name] = open_shard(name)
         except FileNotFoundError as error:
             raise FormatError(
                 f"its shard {quoted(name)} is missing. Download the whole folder again."

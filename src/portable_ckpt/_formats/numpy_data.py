@@ -16,6 +16,7 @@ from .._tree import Blob, Instance, TensorRef, contiguous_strides
 from .plain_data import expect, raw_bytes
 from .tensors import sizes
 
+_MOST_FIELDS = 1000
 _TORCH_DTYPES = {
     "b1": torch.bool, "u1": torch.uint8, "u2": torch.uint16, "u4": torch.uint32, "u8": torch.uint64,
     "i1": torch.int8, "i2": torch.int16, "i4": torch.int32, "i8": torch.int64,
@@ -45,8 +46,16 @@ def dtype(state: Any, code: Any, align: Any = False, copy: Any = True) -> Any:
     if names is not None:
         formats = [_dtype(members[expect(name, str)][0]) for name in names]
         offsets = [expect(members[name][1], int) for name in names]
+        if _count_fields(formats) > _MOST_FIELDS or any(len(members[name]) > 2 for name in names):
+            raise ValueError("too many fields, or fields with titles")
         return numpy.dtype(
-            {"names": list(names), "formats": formats, "offsets": offsets, "itemsize": itemsize}
+            {
+                "aligned": bool(state[7] & 0x80),
+                "names": list(names),
+                "formats": formats,
+                "offsets": offsets,
+                "itemsize": itemsize,
+            }
         )
     if code[0] in "mM":
         unit, count = _text(state[8][1][0]), expect(state[8][1][1], int)
@@ -54,6 +63,15 @@ def dtype(state: Any, code: Any, align: Any = False, copy: Any = True) -> Any:
             raise ValueError("not a unit of time")
         code += "" if unit == "generic" else f"[{count}{unit}]"
     return numpy.dtype("O" if code[0] == "O" else order + code)
+
+
+def _count_fields(kinds: list[Any]) -> int:
+    """Fields may share a nested dtype, so that copying a tiny array takes exponential time."""
+    stack, count = list(kinds), 0
+    while stack and count <= _MOST_FIELDS:
+        count += 1
+        stack += [field[0] for field in (stack.pop().base.fields or {}).values()]
+    return count
 
 
 def _dtype(value: Any) -> Any:

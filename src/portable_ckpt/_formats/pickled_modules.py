@@ -8,7 +8,6 @@ from typing import Any
 from .. import _compat
 from .._errors import FormatError, damaged, printable
 from .._limits import exceeded
-from .._opaque import WAYS_TO_TRUST
 from .._tree import Instance
 from . import quantized_layers
 from .contents import Context
@@ -70,7 +69,7 @@ def state_dict_of(root: Instance, context: Context) -> OrderedDict[str, Any]:
             name = node.class_name if isinstance(node, Instance) else type(node).__name__
             raise Unrecoverable(
                 f"the weights of its module {printable(prefix[:-1]) or 'at the root'}, a {printable(name)}, cannot be "
-                f"recovered without running its code. To load it, {WAYS_TO_TRUST}."
+                f"recovered without running its code. If you trust the file, use load(f, weights_only=False)."
             )
         parameters, buffers, modules = (attributes[name] for name in _compat.MEMBER_TABLES)
         size = 1 + len(parameters) + len(buffers) + len(modules)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
-from .._errors import damaged
+from .._errors import FormatError, damaged
 from .._storage.sources import BytesSource, as_stream
 from .._tree import Source, StorageRef
 from . import tensors, torch_stream
@@ -13,13 +14,13 @@ from .contents import Contents, Context
 from .plain_data import raw_bytes
 from .unpickler import Unpickler
 
+# Protocols 0 and 1 have no signature, but start with a container or a class.
+_TEXT_START = re.compile(rb"\(*([dl]p\d|[}\]]q|c[\w.]+\n[\w.]+\n)")
+
 
 def matches(head: bytes, tail: bytes) -> bool:
     binary = len(head) > 1 and head[0] == 0x80 and 2 <= head[1] <= 5
-    return binary or (
-        head.startswith((b"(d", b"(l", b"}q", b"]q", b"ccollections\n", b"cnumpy", b"ctorch"))
-        and tail == b"."
-    )
+    return binary or (tail == b"." and _TEXT_START.match(head) is not None)
 
 
 def open_pickle(source: Source, context: Context) -> Contents:
@@ -31,7 +32,12 @@ def open_pickle(source: Source, context: Context) -> Contents:
     stream = as_stream(source)
     unpickler = Unpickler(stream, source.size, context)
     unpickler.constructors = {**CONSTRUCTORS, EMBEDDED_STORAGE: Eager(storage, raw=True)}
-    root = unpickler.load()
+    try:
+        root = unpickler.load()
+    except FormatError:
+        if any(name.module.startswith("joblib") for name in context.names):
+            raise FormatError("it was written by joblib. If you trust it, use joblib.load.") from None
+        raise
     if type(root) is int and stream.tell() < source.size:  # torch's stream format starts with a number
         raise damaged("its header is wrong")
     return Contents("pickle", root, stream.tell())

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import _compat
 from .._storage.sources import BytesSource
 from .._tree import Blob, CompositeRef, Instance, Ref, TensorRef
 
@@ -49,9 +50,14 @@ def own_entries(node: Instance, attributes: dict[Any, Any]) -> dict[str, Any] | 
             return {"dtype": dtype, "_packed_params": state}
     if packed:
         return None
-    if ".quantized." in node.class_name:
-        return _scalars(attributes.get("scale"), attributes.get("zero_point"))
+    if "_packed_params" in attributes[_compat.MEMBER_TABLES[2]] and "dtype" in _inner(attributes):  # a Linear
+        return _scalars(attributes.get("scale"), attributes.get("zero_point")) or None  # tracing drops them
     return {}
+
+
+def _inner(attributes: dict[Any, Any]) -> Any:
+    state = getattr(attributes[_compat.MEMBER_TABLES[2]]["_packed_params"], "state", None)
+    return state if isinstance(state, dict) else {}
 
 
 def _scalars(scale: Any, zero: Any) -> dict[str, Any]:

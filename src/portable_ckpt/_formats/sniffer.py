@@ -6,7 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from .._errors import FormatError
+from .._errors import FormatError, listing
+from .._limits import OverLimit
+from .._storage.folders import contained
 from .._storage.opening import path_of
 from .._tree import Blob, Ref, Source, walk
 from . import (
@@ -30,23 +32,25 @@ from .contents import Contents, Context
 def open_file(f: Any, context: Context) -> Contents:
     path = path_of(f)
     if path is not None and os.path.isdir(path):
-        if (members := folder.unzipped_members(path, context)) is not None:
-            return _required(_torch_archive(members, 0, context), "unzipped")
-        if (inner := folder.weights_file(path)) is None:
-            raise folder.refusal(path, _looks_loadable)
+        inner = folder.weights_file(path)
+        if inner is None:
+            members = folder.unzipped_members(path, context)
+            if (contents := _torch_archive(members, 0, context)) is None:
+                raise folder.refusal(path, _looks_loadable)
+            contents.format += ", unzipped"
+            return contents
         f = path = inner
     source = context.open_beside(f)
-    if hub.matches(source):
-        home = None if path is None else os.path.dirname(path) or os.curdir
-        return hub.open_index(source, home, context, lambda shard: _open(shard, context, outermost=False))
-    return _open(source, context, outermost=True)
-
-
-def _required(contents: Contents | None, how: str) -> Contents:
-    if contents is None:
-        raise FormatError("it holds several unzipped checkpoints. Pass the folder of one.")
-    contents.format += f", {how}"
-    return contents
+    if not hub.matches(source):
+        return _open(source, context, outermost=True)
+    if path is None:
+        raise FormatError("it is an index of shards, which lie beside it. Pass its path, or its folder's.")
+    home = os.path.dirname(path) or os.curdir
+    return hub.open_index(
+        source,
+        context,
+        lambda name: _open(context.open_beside(contained(home, name)), context, outermost=False),
+    )
 
 
 def _open(source: Source, context: Context, *, outermost: bool) -> Contents:
@@ -96,9 +100,13 @@ def _torch_archive(members: Mapping[str, Blob], end: int, context: Context) -> C
     for marker in (torch_zip.PICKLE, torchscript.FIRST_GENERATION):
         if (top := torch_zip.top_folder(members, marker)) is not None:
             records = torch_zip.Records(members, top, context)
-            return (torchscript.open_script if torchscript.matches(records) else torch_zip.open_records)(
-                records, end
-            )
+            opener = torchscript.open_script if torchscript.matches(records) else torch_zip.open_records
+            contents = opener(records, end)
+            if others := [name for name in members if not name.startswith(top) and not archive.is_junk(name)]:
+                contents.caveats.append(
+                    f"the files beside the checkpoint in it are left out: {listing(others)}"
+                )
+            return contents
     return None
 
 
@@ -106,7 +114,14 @@ def _others(
     kind: str, members: Mapping[str, Blob], end: int, context: Context, outermost: bool
 ) -> Contents | None:
     def open_member(source: Source) -> Contents | None:
-        contents = _recognise(source, context, outermost=False)
+        try:
+            contents = _recognise(source, context, outermost=False)
+        except FormatError as error:
+            head = source.read(0, 1024)
+            general = plain_pickle.matches(head, b".") or compressed.kind_of(head)
+            if general and not torch_stream.matches(head) and not isinstance(error, OverLimit):
+                raise archive.Unreadable(str(error)) from error
+            raise
         if contents is not None and contents.format.startswith(
             "pickle"
         ):  # as likely a scaler or a vocabulary
@@ -123,7 +138,7 @@ def _others(
         "/data/" in name for name in members
     ):
         raise torch_zip.incomplete()
-    return archive.open_archive(kind, members, end, open_member)
+    return archive.open_archive(kind, members, end, context, open_member)
 
 
 def _looks_loadable(path: str) -> bool:

@@ -40,6 +40,8 @@ class Records:
 
     def unpickle(self, name: str, devices: Mapping[str, str]) -> Any:
         folder = name.removesuffix(".pkl")
+        if name == PICKLE and any(member.startswith(self.top + "tensors/") for member in self.members):
+            folder = "tensors"  # torch 1.4
         storages: dict[str, StorageRef] = {}
 
         def storage(identifier: Any) -> StorageRef:

@@ -36,7 +36,7 @@ def matches(records: Records) -> bool:
 def open_script(records: Records, end: int) -> Contents:
     first = FIRST_GENERATION in records
     checksummed = records.blob(FIRST_GENERATION if first else PICKLE).crc is not None
-    contents = Contents(FORMAT, {}, end, checksummed)
+    contents = Contents(FORMAT, {}, end, checksummed, members=records.members.values())
     try:
         contents.root, constants, frozen = (_from_json if first else _from_pickle)(records)
         if constants and (frozen or not contents.root):

@@ -128,11 +128,12 @@ class ModuleJob(Job):
             unit = rehearsal.Unit(
                 module, prefix, share, metadata, expected[prefix], ignored, inventory.overridden
             )
+            if self.weights.from_module and not absent:
+                unit.metadata = inventory.current_versions(prefix)
             unit.rehearse(self.supply, live, in_place=in_place)
-            if unit.outcome.errors and not absent and prefix[:-1] not in metadata:
+            if unit.outcome.errors and not absent and prefix[:-1] not in unit.metadata:
                 # No versions in the file, as in safetensors, but exactly today's keys.
-                versions = getattr(inventory.current_state(module), _compat.METADATA, {})
-                unit.metadata = {(prefix + path).rstrip("."): entry for path, entry in versions.items()}
+                unit.metadata = inventory.current_versions(prefix)
                 unit.rehearse(self.supply, live, in_place=in_place)
             if self._record(unit, [name for name in absent if name in c.model], list(shares[prefix])):
                 units.append(unit)

@@ -9,7 +9,9 @@ from typing import Any
 
 from .. import _compat
 from .._errors import MismatchError, counted
+from .._formats import torchscript
 from .._formats.checkpoint import Checkpoint, as_key, as_tensor
+from .._formats.pickled_modules import is_module
 from .._matching.comparison import Comparison
 from .._matching.report import Report
 from .._matching.rules import Rules, strip
@@ -27,6 +29,7 @@ class Weights:
     path: Path
     table: dict[str, Any]
     metadata: Any = None
+    from_module: bool = False  # so its versions are those of today's classes, as unpickling would find
     rivalled: bool = False  # another candidate has some of the same keys
 
 
@@ -43,7 +46,8 @@ def candidates(checkpoint: Checkpoint, start: Path) -> list[Weights]:
         attributes = node.state if isinstance(node, Instance) else getattr(node, "__dict__", None)
         metadata = attributes.get(_compat.METADATA) if isinstance(attributes, Mapping) else None
         if tensors:
-            found.append(Weights(path, table, metadata))
+            whole = is_module(node) or checkpoint.contents.format.startswith(torchscript.FORMAT)
+            found.append(Weights(path, table, metadata, whole))
         elif path == start:
             fallback = Weights(path, table, metadata)
     return found or [fallback]

@@ -115,6 +115,11 @@ class Inventory:
         except Exception:  # `get_extra_state` may need values, which a model on meta does not have
             return {}
 
+    def current_versions(self, prefix: str) -> dict[str, Any]:
+        """The `_metadata` that a unit would save."""
+        versions = getattr(self.current_state(self.units[prefix]), _compat.METADATA, {})
+        return {(prefix + path).rstrip("."): entry for path, entry in versions.items()}
+
     def on_meta(self) -> dict[str, Tensor]:
         """The tensors that have no values yet."""
         found = {key: t for key, t in (self.tensors | self.transient).items() if t.is_meta}
