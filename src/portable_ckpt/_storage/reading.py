@@ -21,7 +21,7 @@ from .progress import Progress
 from .staging import SLOT, Staging, staging
 
 _CHUNK = 8 << 20  # one thread's share at a time
-_STEP = 512 << 10  # checksummed right after it is read, while it is still in the core's cache
+_STEP = 1 << 20  # checksummed while still in the cache; smaller steps contend for the interpreter lock
 _SMALL = 64 << 10  # below this, threads would mostly wait for the interpreter lock
 
 _Destination = memoryview | Tensor | None  # host memory, an accelerator's, or nowhere

@@ -22,7 +22,7 @@ from .progress import Progress
 from .staging import SLOT, Staging, staging
 
 _CHUNK = 8 << 20
-_STEP = 1 << 20  # written right after it is checksummed, while it is still in the core's cache
+_STEP = 2 << 20  # written right after it is checksummed, while it is still in the cache
 _SMALL = 256 << 10  # smaller records are gathered, and written together
 
 Part = bytes | memoryview | Tensor
