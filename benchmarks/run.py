@@ -17,6 +17,7 @@ from unittest import mock
 
 import safetensors.torch
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
@@ -224,6 +225,44 @@ def large():
         figures[name] = saving(model, ["ours"], 3)["ours"], loading(model, target, ["ours"], 3)["ours"]
     for index, work in enumerate(("`save`", "`load_into`")):
         yield Row(f"{work}, 5 GB", {name: pair[index] for name, pair in figures.items()}, {"500 MB": 1 / 13})
+
+
+@case
+def sharded():
+    torch.multiprocessing.spawn(sharded_rank, nprocs=2)
+    for work, figures in pc.load("figures").items():
+        yield Row(f"FSDP2 on 2 ranks, {work}", figures, {"DCP": 1 / 1.1})
+
+
+def sharded_rank(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+    dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+    mesh, group = dist.init_device_mesh("cpu", (2,)), dist.group.WORLD
+    model, target = (fully_shard(gpt2(), mesh=mesh) for _ in range(2))
+
+    def local(module):
+        return {key: tensor.to_local() for key, tensor in module.state_dict().items()}
+
+    savers = {
+        "ours": partial(pc.save, model, "ours", group=group, sharded=True),
+        "DCP": lambda: dcp.save(model.state_dict(), checkpoint_id="DCP"),
+    }
+    loaders = {
+        "ours": partial(pc.load_into, target, "ours", group=group, verify=False),
+        "DCP": lambda: dcp.load(target.state_dict(), checkpoint_id="DCP"),
+    }
+    saves = race(savers, rounds=5, before=lambda name: (rank or remove(name), dist.barrier()))
+    loads = race(
+        loaders,
+        rounds=5,
+        before=lambda _: (clear(target), dist.barrier()),
+        after=lambda *_: check(local(target), local(model)),
+    )
+    pc.save({"`save(sharded=True)`": saves, "`load_into(verify=False)`": loads}, "figures", group=group)
+    dist.destroy_process_group()
 
 
 @case

@@ -266,13 +266,17 @@ def test_torchs_other_arguments_are_refused_by_name(option):
         pc.save(1, "x.pt", **option)
 
 
-def test_golden_file_of_format_version_1():
-    model = Net()
-    report = pc.load_into({"model": model}, DATA / "golden" / "format-1.pt")
+def test_golden_files_of_format_version_1():
+    model, twin = Net(), Net()
+    optimizer = torch.optim.SGD([model.head.bias, model.head.weight], lr=1)
+    report = pc.load_into({"model": model, "optimizer": optimizer}, DATA / "golden" / "format-1.pt")
     for index, tensor in enumerate(model.state_dict().values()):
         assert tensor.flatten().tolist() == [index + n for n in range(tensor.numel())]
-    assert report.extra["epoch"] == 3
-    assert report.extra["half"].tolist() == [0.5, 1.5]
+    assert optimizer.state[model.head.bias]["momentum_buffer"].tolist() == [7, 8]
+    assert (report.extra["epoch"], report.extra["half"].tolist()) == (3, [0.5, 1.5])
+    pc.load_into(twin, DATA / "golden" / "format-1.safetensors")
+    assert_same(twin, model)
+    assert_same(pc.load(DATA / "golden" / "format-1.sharded"), pc.load(DATA / "golden" / "format-1.pt"))
 
 
 def test_a_newer_format_version_says_to_upgrade():

@@ -14,6 +14,7 @@ __all__ = [
     "Limits",
     "MismatchError",
     "Opaque",
+    "RandomState",
     "Report",
     "Summary",
     "__version__",
@@ -36,12 +37,14 @@ if _typing.TYPE_CHECKING:
     from ._opaque import Opaque
     from ._restoring import load_into
     from ._saving import save, save_async
+    from ._state.randomness import RandomState
     from ._wrapping import unwrap, wrap
 else:
     # Each name is imported on first use, so that importing us is cheap, and does not import torch.
     _HOMES = {
         "Limits": "_limits",
         "Opaque": "_opaque",
+        "RandomState": "_state.randomness",
         "Report": "_matching.report",
         "Summary": "_inspecting",
         "diff": "_diffing",

@@ -84,6 +84,11 @@ def data_of(tensor: Tensor) -> Tensor:
 
 def rebind(tensor: Tensor, data: Tensor) -> None:
     """Give `tensor` other memory, on any device, and keep the Python object and its attributes."""
+    if is_dtensor(tensor):  # it keeps its parts in slots
+        attributes = dict(vars(tensor))
+        torch.utils.swap_tensors(tensor, data.detach().requires_grad_(tensor.requires_grad))
+        vars(tensor).update(attributes)
+        return
     if torch._has_compatible_shallow_copy_type(tensor, data) and not has_dispatch(data):
         tensor.data = data
         return
@@ -100,6 +105,36 @@ def rebind(tensor: Tensor, data: Tensor) -> None:
 
 def is_dtensor(value: object) -> bool:
     return _is_instance(value, "DTensor", "torch.distributed.tensor", "torch.distributed._tensor")
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """A DTensor's own memory on this rank."""
+    part: Tensor = tensor._local_tensor  # type: ignore[attr-defined]
+    return part
+
+
+def local_offsets(tensor: Any) -> tuple[int, ...]:
+    """Where that part lies in the whole, as `torch.distributed.checkpoint` works it out."""
+    from torch.distributed.checkpoint.planner_helpers import _create_chunk_from_dtensor
+
+    return tuple(_create_chunk_from_dtensor(tensor).offsets)
+
+
+def is_zero(value: object) -> bool:
+    return _is_instance(value, "ZeroRedundancyOptimizer", "torch.distributed.optim")
+
+
+def dcp_save(state: dict[str, Any], writer: Any, planner: Any, group: Any) -> None:
+    """The public `save` cannot, in every release, be told to leave the default group alone."""
+    from torch.distributed.checkpoint.state_dict_saver import _save_state_dict
+
+    _save_state_dict(state, writer, process_group=group, no_dist=group is None, planner=planner)
+
+
+def dcp_storage_info(name: str, offset: int, length: int) -> Any:
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(name, offset, length)
 
 
 def _is_instance(value: object, class_name: str, *modules: str) -> bool:
@@ -186,6 +221,7 @@ EXTRA_STATE = "_extra_state"
 METADATA = "_metadata"
 ASSIGN_FLAG = "assign_to_params_buffers"
 
+_FSDP_MODULES = ("torch.distributed.fsdp._fully_shard", "torch.distributed._composable.fsdp")
 # BatchNorm's override only excuses a missing counter, which is excused here anyway.
 _STOCK_LOADERS = (nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict)
 
@@ -217,15 +253,26 @@ def has_loading_code(module: nn.Module) -> bool:
     return bool(
         type(module)._load_from_state_dict not in _STOCK_LOADERS
         or has_extra_state(module)
-        or module._load_state_dict_pre_hooks
-        or module._load_state_dict_post_hooks
+        or ((module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks) and load_hooks(module))
         or "_load_from_state_dict" in vars(module)
     )
 
 
-def load_hooks(module: nn.Module) -> list[Any]:
+def load_hooks(module: nn.Module, *, fsdp: bool = False) -> list[Any]:
+    """The module's own hooks, or those that `fully_shard` adds, which take no notice of their arguments."""
     before = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
-    return [*before, *module._load_state_dict_post_hooks.values()]
+    hooks = (*before, *module._load_state_dict_post_hooks.values())
+    return [
+        hook for hook in hooks if (getattr(hook, "__module__", None) or "").startswith(_FSDP_MODULES) == fsdp
+    ]
+
+
+def reshard(root: nn.Module) -> None:
+    """After a forward, `fully_shard` may leave whole parameters in place of the shards that are trained."""
+    if any(name in sys.modules for name in _FSDP_MODULES):
+        for module in root.modules():
+            for hook in load_hooks(module, fsdp=True) if module._load_state_dict_pre_hooks else ():
+                hook()
 
 
 def load_own_state(

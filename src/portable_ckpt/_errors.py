@@ -15,6 +15,8 @@ from typing import Any
 
 log = logging.getLogger("portable_ckpt")
 
+USE_A_GROUP = "Call save on every rank, with group=torch.distributed.group.WORLD."
+
 
 class CheckpointError(RuntimeError):
     """The base of this library's errors.
@@ -28,6 +30,8 @@ class CheckpointError(RuntimeError):
 
 class FormatError(CheckpointError):
     """The file is damaged, is over a limit, or is no checkpoint."""
+
+    _names_file = False  # inner code gives only the cause, and the file's name is added once
 
 
 class DeviceError(CheckpointError):

@@ -19,7 +19,7 @@ from ._formats.plain_torch import why_torch_refuses
 from ._limits import Limits
 from ._matching.folding import fold
 from ._storage.opening import Readable
-from ._tree import SCALARS, Instance, Ref, Shape, TensorRef, blobs_in, walk
+from ._tree import SCALARS, Instance, Ref, Shape, TensorRef, TiledRef, blobs_in, stored_bytes, walk
 
 _ROWS = 20
 
@@ -143,7 +143,7 @@ def inspect(f: Readable, *, limits: Limits | None = None) -> Summary:
             MappingProxyType(dict(Counter(info.device for info in infos.values()))),
             _wrappers(checkpoint, infos),
             tuple(name.dotted for name in checkpoint.context.names if not _is_plumbing(name.dotted)),
-            sum(blob.nbytes for blob in blobs_in(list(tensors.values()))),
+            stored_bytes(list(tensors.values())),
             contents.checksummed,
             why_torch_refuses(checkpoint, f),
             tuple(notes),
@@ -151,6 +151,8 @@ def inspect(f: Readable, *, limits: Limits | None = None) -> Summary:
 
 
 def _info(ref: Any) -> TensorInfo:
+    if isinstance(ref, TiledRef):
+        return TensorInfo(ref.shape, ref.dtype, ref.device, ref.nbytes)
     blob = ref.blob if isinstance(ref, TensorRef) else next(iter(blobs_in(ref)), None)
     return TensorInfo(ref.shape, ref.dtype, blob.device if blob else "meta", ref.nbytes)
 
@@ -162,7 +164,8 @@ def _describe(checkpoint: Checkpoint, key: Any, node: Any, tensors: int) -> str:
     if isinstance(ref := as_tensor(node), Ref):
         return f"{'tensor' if ref is node else 'array'} {ref.shape}"
     name = node.class_name if isinstance(node, Instance) else getattr(node, "dotted", type(node).__name__)
-    name = checkpoint.contents.manifest.modules.get((key,), name)
+    manifest = checkpoint.contents.manifest
+    name = manifest.modules.get((key,)) or manifest.objects.get((key,), name)
     return f"{name}, {counted(tensors, 'tensor')}" if tensors else name
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from . import _devices
@@ -19,12 +21,14 @@ from ._planning.plan import Plan
 from ._planning.sources import open_any
 from ._planning.supply import CheckpointSupply
 from ._planning.targets import leaves
+from ._state.capture import Stateful
+from ._state.groups import Ranks
 from ._storage.opening import Readable
-from ._storage.progress import ProgressOption, reporting
+from ._storage.progress import Progress, ProgressOption, reporting
 
 
 def load_into(
-    target: nn.Module | Mapping[Any, Any],
+    target: nn.Module | Stateful | Mapping[Any, Any],
     f: Readable | Mapping[Any, Any],
     *,
     device: _devices.DeviceLike | None = None,
@@ -34,6 +38,7 @@ def load_into(
     ignore: Ignore = (),
     classes: Classes = (),
     verify: bool = True,
+    group: torch.distributed.ProcessGroup | None = None,
     progress: ProgressOption = None,
     limits: Limits | None = None,
 ) -> Report:
@@ -43,7 +48,8 @@ def load_into(
     Parameters keep their identity, ties and `requires_grad`.
 
     Args:
-        target: A module, or a dict of modules whose names choose the file's entries.
+        target: A module or any other object with `state_dict` and `load_state_dict`, or a dict of
+            them, whose names choose the file's entries.
         f: A path, `bytes`, a binary file or a loaded mapping.
         device: Where the whole target ends up. `None` leaves each tensor where it is, except that
             those on `meta` are made on the CPU.
@@ -54,6 +60,7 @@ def load_into(
         ignore: Glob patterns of keys to leave out on both sides, after `rename`.
         classes: Classes to trust in the state that is loaded, as in `load`.
         verify: Check checksums before anything changes.
+        group: Makes the call collective: if any rank fails, all raise and none has changed.
         progress: `True` for a bar, or a function of the bytes `(done, total)`.
         limits: What the file may make this call spend.
 
@@ -70,33 +77,54 @@ def load_into(
         >>> load_into(nn.Linear(2, 1), "last.pt", device="cpu").extra["epoch"]
         3
     """
-    dict(leaves(target))  # refuse a wrong target before opening anything
-    rules = Rules(rename, ignore)
-    classes = list(classes) if isinstance(classes, Iterator) else classes
+    ranks = Ranks(group)
+    with contextlib.ExitStack() as held:
+        with ranks.together(), contextlib.ExitStack() as opened:
+            dict(leaves(target))  # refuse a wrong target before opening anything
+            rules, place = Rules(rename, ignore), _resolve(device)
+            classes = list(classes) if isinstance(classes, Iterator) else classes
+            call = call_to_load(
+                target,
+                f,
+                device=device,
+                strict=strict,
+                classes=classes,
+                verify=verify,
+                group=group,
+                limits=limits,
+            )
+            counter = opened.enter_context(reporting(progress, "loading"))
+            checkpoint = opened.enter_context(open_any(f, limits))
+            plan = Plan(target, CheckpointSupply(checkpoint, classes=classes, verify=verify), rules, key)
+            subject = "The model" if isinstance(target, nn.Module) else "The target"
+            wording = Wording(checkpoint.label, call, key, f"{subject} was not changed.")
+            if place is not None:
+                plan.check_device(place)
+            report = _check(plan, wording, counter, ranks, strict=strict)
+            held.push(opened.pop_all())
+        plan.commit(place, counter, ranks)
+    log.info("%s", report)
+    return report
+
+
+def _resolve(device: _devices.DeviceLike | None) -> torch.device | None:
     place = None if device is None else _devices.resolve(device, _devices.this_machine())
     if place is not None and place.type == "meta":
         raise DeviceError('device="meta" would load nothing. To check a file against a model, use diff.')
-    call = call_to_load(
-        target, f, device=device, strict=strict, classes=classes, verify=verify, limits=limits
-    )
-    subject = "The model" if isinstance(target, nn.Module) else "The target"
+    return place
 
-    with reporting(progress, "loading") as counter, open_any(f, limits) as checkpoint:
-        plan = Plan(target, CheckpointSupply(checkpoint, classes=classes, verify=verify), rules, key)
-        wording = Wording(checkpoint.label, call, key, f"{subject} was not changed.")
-        if place is not None:
-            plan.check_device(place)
-        if plan.allows(strict=strict):
-            plan.verify(counter)
-        plan.check_values()
-        if not plan.allows(strict=strict):
-            refusal = plan.report(wording)
-            raise MismatchError(str(refusal), refusal)
-        report = plan.report(
-            replace(wording, verdict="What matches was loaded."), plan.extra(call.positional[1])
-        )
-        if not report.ok:
-            warn(str(report))  # before the commit, in case warnings are errors
-        plan.commit(place, counter)
-    log.info("%s", report)
+
+def _check(plan: Plan, wording: Wording, progress: Progress, ranks: Ranks, *, strict: bool) -> Report:
+    """Raise all that can be raised, warnings included, while the target is still as it was."""
+    if plan.allows(strict=strict):
+        plan.verify(progress, ranks)
+    plan.check_values()
+    if not plan.allows(strict=strict):
+        refusal = plan.report(wording)
+        raise MismatchError(str(refusal), refusal)
+    report = plan.report(
+        replace(wording, verdict="What matches was loaded."), plan.extra(wording.call.positional[1])
+    )
+    for text in plan.warnings + [str(report)] * (not report.ok):
+        warn(text)
     return report

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Collection
 from concurrent.futures import Future
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
-from ._errors import CheckpointError, listing, log, warn
-from ._formats import pickler, safetensors, zip_writer
-from ._formats.manifest import Manifest
-from ._state import wrappers
+from ._errors import log
+from ._planning.collective import save_gathered, save_sharded
+from ._planning.encoding import encode, refusals
 from ._state.capture import Capture
+from ._state.gathering import GroupCapture
+from ._state.groups import Ranks
 from ._storage import background
-from ._storage.opening import label_of, path_of
+from ._storage.opening import label_of
 from ._storage.progress import ProgressOption, reporting
 from ._storage.publishing import Writable, check_writable, identify, pinned, publish
 from ._storage.writing import Layout
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 class _Omitted:
@@ -42,6 +45,8 @@ def save(
     _disable_byteorder_record: bool = ...,
     *,
     pickle_modules: bool = ...,
+    group: ProcessGroup | None = ...,
+    sharded: bool = ...,
     progress: ProgressOption = ...,
 ) -> None: ...
 def save(  # type: ignore[misc]
@@ -53,6 +58,8 @@ def save(  # type: ignore[misc]
     _disable_byteorder_record: bool = False,
     *,
     pickle_modules: bool = False,
+    group: ProcessGroup | None = None,
+    sharded: bool = False,
     progress: ProgressOption = None,
 ) -> bytes | None:
     """Write a checkpoint that opens on any machine. A failed save leaves the old file whole.
@@ -66,6 +73,9 @@ def save(  # type: ignore[misc]
         pickle_module: For `torch.save`'s sake. Only `pickle` is accepted.
         pickle_protocol: 2 to 5. Plain `torch.load` reads only 2 without running code.
         pickle_modules: Pickle modules whole, as `torch.save` does, but without their wrappers.
+        group: Makes the call collective, and gathers sharded state. Without it no other rank is
+            involved, so `if rank == 0: save(...)` cannot hang.
+        sharded: Write a `torch.distributed.checkpoint` folder, each rank its own part.
         progress: `True` for a bar, or a function of the bytes `(done, total)`.
 
     Raises:
@@ -79,11 +89,21 @@ def save(  # type: ignore[misc]
     _check_torch_options(
         pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record
     )
-    destination = io.BytesIO() if f is _AS_BYTES else f
-    check_writable(destination)
-    layout = _encode(obj, f, pickle_protocol, pickle_modules)
-    background.wait_for(lambda: identify(destination))
-    _write(layout, destination, progress)
+    ranks = Ranks(group)
+    destination = io.BytesIO() if f is _AS_BYTES and group is None and not sharded else f
+
+    def write(layout: Layout) -> None:
+        background.wait_for(lambda: identify(destination))
+        _write(layout, destination, progress)
+
+    with ranks.together():
+        check_writable(destination)
+    if group is None and not sharded:
+        write(_encode(obj, f, pickle_protocol, pickle_modules))
+    elif sharded:
+        save_sharded(GroupCapture(obj, ranks, keep_modules=pickle_modules), f, ranks, progress)
+    else:
+        save_gathered(GroupCapture(obj, ranks, keep_modules=pickle_modules), f, ranks, pickle_protocol, write)
     return destination.getvalue() if f is _AS_BYTES else None  # type: ignore[union-attr]
 
 
@@ -107,42 +127,15 @@ def save_async(
     return background.submit(layout, identify(f), label_of(f), lambda: _write(layout, destination, progress))
 
 
+def _encode(obj: Any, f: Any, protocol: int, pickle_modules: bool) -> Layout:
+    with refusals(f):
+        return encode(Capture(obj, keep_modules=pickle_modules), f, protocol)
+
+
 def _write(layout: Layout, f: Any, progress: ProgressOption) -> None:
     with reporting(progress, "saving") as counter:
         publish(layout, f, counter)
     log.debug("saved %s", label_of(f))
-
-
-def _encode(obj: Any, f: Any, protocol: int, pickle_modules: bool) -> Layout:
-    label, state = label_of(f), Capture(obj, keep_modules=pickle_modules)
-    manifest = Manifest()
-    for path, module in state.modules.items():
-        manifest.modules[path] = type(wrappers.peel(module)).__name__
-        manifest.wrappers[path] = wrappers.describe(module)
-    foreign: Collection[str] = ()
-    try:
-        if (path_of(f) or "").endswith(".safetensors"):
-            layout, separated = safetensors.lay_out(state.root, manifest)
-        else:
-            pickled = pickler.dump(state.root, protocol, wrappers.peel)
-            layout, separated, foreign = (
-                zip_writer.lay_out(pickled, manifest),
-                pickled.separated,
-                pickled.foreign,
-            )
-    except CheckpointError as error:
-        raise CheckpointError(f"Cannot save {label}: {error} Nothing was written.") from error.__cause__
-    if foreign and not pickle_modules:
-        warn(
-            f"{label} holds objects that a default load will not bring back: {listing(foreign)}. "
-            "Save plain data instead, or load with classes=[...]."
-        )
-    if separated:
-        warn(
-            f"{listing(separated)} in {label} will no longer share memory with another tensor: the format "
-            "cannot express how they do, so they are stored apart."
-        )
-    return layout
 
 
 def _check_torch_options(module: Any, protocol: int, zipfile: bool, no_byteorder: bool) -> None:

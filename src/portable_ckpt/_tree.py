@@ -91,6 +91,34 @@ class TensorRef(Ref):
         return replace(self, shape=shape, offset=self.offset + start * self.strides[dim])
 
 
+@dataclass(frozen=True, slots=True)
+class Tile:
+    offsets: Shape
+    sizes: Shape
+    open: Callable[[], TensorRef]  # finding its bytes takes a read
+
+    def narrow(self, dim: int, start: int, length: int) -> Tile | None:
+        """Its share of a slice of the whole, placed within that slice."""
+        low, high = max(start, self.offsets[dim]), min(start + length, self.offsets[dim] + self.sizes[dim])
+        if low >= high:
+            return None
+        offsets = (*self.offsets[:dim], low - start, *self.offsets[dim + 1 :])
+        sizes = (*self.sizes[:dim], high - low, *self.sizes[dim + 1 :])
+        return Tile(offsets, sizes, lambda: self.open().narrow(dim, low - self.offsets[dim], high - low))
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class TiledRef(Ref):
+    """A tensor that was saved in shards, which are known to cover it exactly."""
+
+    tiles: tuple[Tile, ...]
+    device: str = "cpu"
+
+    def narrow(self, dim: int, start: int, length: int) -> TiledRef:
+        tiles = tuple(part for tile in self.tiles if (part := tile.narrow(dim, start, length)))
+        return replace(self, shape=(*self.shape[:dim], length, *self.shape[dim + 1 :]), tiles=tiles)
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
 class CompositeRef(Ref):
     """A tensor that is assembled from parts: a sparse, quantized or nested one."""
@@ -100,7 +128,7 @@ class CompositeRef(Ref):
 
     @property
     def nbytes(self) -> int:
-        return sum(blob.nbytes for blob in blobs_in(self.parts))
+        return stored_bytes(self.parts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -201,4 +229,19 @@ def walk(root: Any) -> Iterator[Any]:
 
 
 def blobs_in(root: Any) -> set[Blob]:
-    return {node.blob for node in walk(root) if isinstance(node, (TensorRef, StorageRef))}
+    blobs = set()
+    for node in walk(root):
+        if isinstance(node, (TensorRef, StorageRef)):
+            blobs.add(node.blob)
+        elif isinstance(node, TiledRef):
+            blobs.update(tile.open().blob for tile in node.tiles)
+    return blobs
+
+
+def stored_bytes(root: Any) -> int:
+    """The size of the tensor data, counting what is shared once, and reading nothing."""
+    nodes = list(walk(root))
+    blobs = {node.blob for node in nodes if isinstance(node, (TensorRef, StorageRef))}
+    return sum(blob.nbytes for blob in blobs) + sum(
+        node.nbytes for node in nodes if isinstance(node, TiledRef)
+    )

@@ -15,7 +15,7 @@ from .._errors import CheckpointError, damaged, printable, summarised
 from .._limits import exceeded
 from .._opaque import Opaque
 from .._storage.pieces import view_as
-from .._tree import SCALARS, Blob, CompositeRef, Global, Instance, Ref, StorageRef, TensorRef, walk
+from .._tree import SCALARS, Blob, CompositeRef, Global, Instance, Ref, StorageRef, TensorRef, TiledRef, walk
 from . import pickled_modules
 from .allowed import CLASS_VALUES, CONSTRUCTORS, Deferred, is_allowed
 from .checkpoint import Checkpoint
@@ -169,6 +169,8 @@ class Builder:
     def _plain_tensor(self, ref: Ref, parts: Any) -> torch.Tensor:
         if isinstance(ref, TensorRef):
             tensor = view_as(ref, self._storages[ref.blob], ref.offset)
+        elif isinstance(ref, TiledRef):
+            tensor = self._placement.assemble(ref)
         elif isinstance(ref, CompositeRef):
             tensor = ref.assemble(*parts)
         else:

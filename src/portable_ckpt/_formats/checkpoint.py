@@ -172,7 +172,7 @@ def open_checkpoint(
             if position is not None and not rewind:
                 position += contents.end
         except FormatError as error:
-            if getattr(error, "located", False):
+            if error._names_file:
                 raise
             cause: FormatError = error
             if isinstance(error, ChecksumError) and checkpoint is not None:
@@ -181,5 +181,5 @@ def open_checkpoint(
                     f"the checksum of {f'tensor {quoted(name)}' if name else 'a tensor'} is wrong"
                 )
             located = FormatError(f"Cannot read {label}: {cause}")
-            vars(located).update(located=True, target_changed=error.target_changed)
+            vars(located).update(_names_file=True, target_changed=error.target_changed)
             raise located.with_traceback(error.__traceback__) from error.__cause__

@@ -34,7 +34,9 @@ def unzipped_members(folder: str, context: Context) -> dict[str, Blob]:
         return any(has[name] for name in markers) and (has["version"] or has[".data/version"])
 
     tops = (
-        [folder] if holds_archive(folder) else [e.path for e in list(os.scandir(folder)) if holds_archive(e.path)]
+        [folder]
+        if holds_archive(folder)
+        else [e.path for e in list(os.scandir(folder)) if holds_archive(e.path)]
     )
     # A folder that holds anything else is a collection, of which this may be the least interesting part.
     if len(tops) != 1 or (

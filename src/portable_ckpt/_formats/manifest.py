@@ -27,6 +27,7 @@ class Manifest:
     devices: dict[str, str] = field(default_factory=dict)  # by storage key; the CPU is left out
     modules: dict[Path, str] = field(default_factory=dict)  # the class of each entry that was a module
     wrappers: dict[Path, list[tuple[str, str]]] = field(default_factory=dict)  # (where, class) of each
+    objects: dict[Path, str] = field(default_factory=dict)  # the class of each other entry that had state
     optimizers: dict[Path, list[list[Path | None]]] = field(default_factory=dict)  # names, by group
     # For safetensors, which cannot express these itself:
     ties: list[tuple[int, str, str]] = field(default_factory=list)  # position, alias, stored name
@@ -47,6 +48,7 @@ class Manifest:
                 {"path": path, "class": name, "wrappers": self.wrappers.get(path, [])}
                 for path, name in self.modules.items()
             ],
+            "objects": [{"path": path, "class": name} for path, name in self.objects.items()],
             "optimizers": [{"path": path, "parameters": names} for path, names in self.optimizers.items()],
         }
         if self.ties or self.versions is not None:
@@ -71,6 +73,7 @@ class Manifest:
                 {key: str(device) for key, device in record["devices"].items()},
                 {path: str(module["class"]) for path, module in modules},
                 {path: [(str(at), str(name)) for at, name in module["wrappers"]] for path, module in modules},
+                {_path(each["path"]): str(each["class"]) for each in record["objects"]},
                 {
                     _path(optimizer["path"]): [
                         [None if name is None else _path(name) for name in group]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _compat
 from .._storage.memory import as_bytes, raw_view
+from .._storage.writing import Pending
 from .._tree import Shape, contiguous_strides, extent
 
 
@@ -18,11 +19,11 @@ class Stored:
     """One record of the file: a storage, as seen through one dtype."""
 
     key: str
-    storage: torch.UntypedStorage
+    storage: torch.UntypedStorage  # empty, if its payload is pending
     dtype: torch.dtype
     device: torch.device
     uses: list[Use] = field(default_factory=list)
-    payload: Tensor = field(init=False)
+    payload: Tensor | Pending = field(init=False)
     nbytes: int = 0
 
     @property
@@ -38,6 +39,7 @@ class Use:
     stored: Stored
     tensor: Tensor | None
     separated: bool  # the same storage is also stored as another dtype
+    is_tensor: bool = False
     offset: int = 0
     shape: Shape = ()
     strides: Shape = ()
@@ -58,6 +60,12 @@ class Packer:
         use.shape, use.strides = tuple(tensor.shape), tensor.stride()
         return use
 
+    def add_pending(self, pending: Pending) -> Use:
+        use = self._add(torch.UntypedStorage(0), pending.dtype, pending.device, None)
+        use.shape, use.strides, use.is_tensor = pending.shape, contiguous_strides(pending.shape), True
+        use.stored.payload = pending
+        return use
+
     def _add(
         self, storage: torch.UntypedStorage, dtype: torch.dtype, device: torch.device, tensor: Tensor | None
     ) -> Use:
@@ -65,13 +73,14 @@ class Packer:
         stored = self._stored.get((identity, dtype))
         if stored is None:
             stored = self._stored[identity, dtype] = Stored(str(len(self._stored)), storage, dtype, device)
-        use = Use(stored, tensor, self._dtypes.setdefault(identity, dtype) is not dtype)
+        use = Use(stored, tensor, self._dtypes.setdefault(identity, dtype) is not dtype, tensor is not None)
         stored.uses.append(use)
         return use
 
     def pack(self) -> list[Stored]:
         for stored in self._stored.values():
-            stored.payload = _trim(stored)
+            if stored.uses[0].tensor is not None or not stored.uses[0].is_tensor:
+                stored.payload = _trim(stored)
             stored.nbytes = stored.payload.nbytes
         return list(self._stored.values())
 

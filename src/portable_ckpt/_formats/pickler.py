@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
-from .._errors import CheckpointError, dotted, listing, printable, quoted, summarised
+from .._errors import USE_A_GROUP, CheckpointError, dotted, listing, printable, quoted, summarised
 from .._opaque import WAYS_TO_TRUST, Opaque
+from .._storage.writing import Pending
 from .._tree import Shape
 from .allowed import is_allowed
 from .packing import Packer, Stored, Use
@@ -93,6 +94,8 @@ class _Pickler(pickle._Pickler):
         self._trail.append(obj)
         if isinstance(obj, Tensor):
             self._save_tensor(obj)
+        elif cls is Pending:
+            self._save_dense(obj, obj)
         elif isinstance(obj, (torch.TypedStorage, torch.UntypedStorage)):
             storage, dtype = _compat.untyped(obj)
             self._save_storage(self.packer.add_storage(storage, dtype), dtype)
@@ -140,7 +143,8 @@ class _Pickler(pickle._Pickler):
     def _save_tensor(self, tensor: Tensor) -> None:
         if _compat.is_dtensor(tensor):
             raise CheckpointError(
-                f"{quoted(self.key())} is sharded across processes, and this one holds only a part of it."
+                f"{quoted(self.key())} is sharded across processes, and this one holds only a part of it. "
+                f"{USE_A_GROUP}"
             )
         if nn.parameter.is_lazy(tensor) or tensor.is_meta or _compat.is_freed(tensor):
             self.dataless.append(self.key() if len(self.dataless) < _NAMED_IN_ERRORS else "")
@@ -151,17 +155,22 @@ class _Pickler(pickle._Pickler):
         else:  # torch reduces it to plain tensors and storages, which come back here
             self.save_reduce(*tensor.__reduce_ex__(self.proto), obj=tensor)  # type: ignore[attr-defined]
 
-    def _save_dense(self, tensor: Tensor, original: Tensor) -> None:
+    def _save_dense(self, tensor: Tensor | Pending, original: Tensor | Pending) -> None:
         classic = tensor.dtype in _compat.STORAGE_CLASSES
         self._fragment(b"ctorch._utils\n_rebuild_tensor_v%d\n" % (2 if classic else 3))
         self.chunks.append(pickle.MARK)
-        self._save_storage(self.packer.add_tensor(tensor, original.device), tensor.dtype if classic else None)
-        self.chunks.append(pickle.NEWTRUE if original.requires_grad else pickle.NEWFALSE)
+        use = (
+            self.packer.add_tensor(tensor, original.device)
+            if isinstance(tensor, Tensor)
+            else self.packer.add_pending(tensor)
+        )
+        self._save_storage(use, tensor.dtype if classic else None)
+        self.chunks.append(pickle.NEWTRUE if getattr(original, "requires_grad", False) else pickle.NEWFALSE)
         self._fragment(b"ccollections\nOrderedDict\n")
         self.chunks.append(pickle.EMPTY_TUPLE + pickle.REDUCE)
         if not classic:
             self.save(tensor.dtype)
-        if tensor.is_conj() or tensor.is_neg():
+        if isinstance(tensor, Tensor) and (tensor.is_conj() or tensor.is_neg()):
             self.save(
                 {name: True for name, on in (("conj", tensor.is_conj()), ("neg", tensor.is_neg())) if on}
             )
@@ -201,7 +210,7 @@ def _locate(use: Use) -> bytes:
     storage = _text(use.stored.key) + _CPU + _number(use.stored.numel) + pickle.TUPLE + pickle.BINPERSID
     return (
         storage
-        if use.tensor is None
+        if not use.is_tensor
         else storage + _number(use.offset) + _numbers(use.shape) + _numbers(use.strides)
     )
 

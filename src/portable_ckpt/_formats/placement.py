@@ -14,7 +14,7 @@ from .. import _compat, _devices
 from .._storage.pieces import needs_swap
 from .._storage.reading import Reader
 from .._storage.sources import FileSource, outermost
-from .._tree import Blob
+from .._tree import Blob, TiledRef, blobs_in
 
 MapLocation = _devices.DeviceLike | Mapping[Any, Any] | Callable[[Any, str], Any] | None
 
@@ -74,6 +74,18 @@ class Placement:
             elif device is not _devices.CPU and storages[blob].device != device:
                 storages[blob] = torch.UntypedStorage(blob.nbytes, device=device).copy_(storages[blob])
         return storages
+
+    def assemble(self, ref: TiledRef) -> torch.Tensor:
+        self.reader.verify(blobs_in(ref))
+        tensor = torch.empty(
+            ref.shape, dtype=ref.dtype, device="cpu" if self._callback else self.device_for(ref.device)
+        )
+        if not tensor.is_meta:
+            self.reader.fill([(tensor, ref)])
+        if self._callback:
+            moved = self._callback(tensor.untyped_storage(), ref.device)
+            tensor = tensor.to(self.device_for(ref.device) if moved is None else moved.device)
+        return tensor
 
     def _map(self, blob: Blob, dtype: torch.dtype) -> torch.UntypedStorage | None:
         """A private mapping of the blob, or None where its bytes in the file are not usable as they lie."""

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from .. import _compat
-from .._errors import CheckpointError, FormatError, damaged, quoted, truncated
+from .._errors import USE_A_GROUP, CheckpointError, FormatError, damaged, quoted, truncated
 from .._limits import exceeded
-from .._storage.writing import Layout, Record
+from .._storage.writing import Layout, Pending, Record
 from .._tree import Blob, Source, StorageRef, TensorRef, contiguous_strides
 from . import tensors
 from .contents import Contents, Context
@@ -118,12 +118,16 @@ def lay_out(state: Any, manifest: Manifest) -> tuple[Layout, list[str]]:
         raise CheckpointError(
             f"safetensors holds a module or a dict of tensors, not a {type(state).__name__}."
         )
-    stored: dict[str, Tensor] = {}
+    stored: dict[str, Tensor | Pending] = {}
     firsts: dict[tuple[Any, ...], str] = {}
     ties, separated, storages = [], [], set()
     for position, (name, tensor) in enumerate(state.items()):
         _check(name, tensor)
-        if _compat.has_memory(tensor) and tensor.numel():
+        if isinstance(tensor, Pending):
+            if (first := firsts.setdefault((id(tensor),), name)) != name:
+                ties.append((position, name, first))
+                continue
+        elif _compat.has_memory(tensor) and tensor.numel():
             storage = _compat.storage_id(tensor.untyped_storage())
             view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj())
             if (first := firsts.setdefault((storage, *view, tensor.is_neg()), name)) != name:
@@ -136,7 +140,7 @@ def lay_out(state: Any, manifest: Manifest) -> tuple[Layout, list[str]]:
     offsets, end = {}, 0
     for name in sorted(stored, key=lambda name: -stored[name].dtype.itemsize):  # so that each is aligned
         offsets[name] = [end, end := end + stored[name].nbytes]
-    devices = {name: str(tensor.device) for name, tensor in stored.items() if not tensor.is_cpu}
+    devices = {name: str(tensor.device) for name, tensor in stored.items() if tensor.device.type != "cpu"}
     record = replace(manifest, devices=devices, ties=ties, versions=getattr(state, _compat.METADATA, None))
     header: dict[str, Any] = {_HEADER_METADATA: {"format": "pt", _OURS: record.encode().decode()}}
     for name, tensor in stored.items():
@@ -145,7 +149,10 @@ def lay_out(state: Any, manifest: Manifest) -> tuple[Layout, list[str]]:
         header[name] = {"dtype": code, "shape": shape, "data_offsets": offsets[name]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % 64)
-    payloads = [stored[name].detach().resolve_conj().resolve_neg() for name in offsets]
+    payloads = [
+        t.detach().resolve_conj().resolve_neg() if isinstance(t, Tensor) else t
+        for t in map(stored.__getitem__, offsets)
+    ]
     records = [Record(len(text).to_bytes(8, "little") + text, 8 + len(text))]
     return Layout(records + [Record(payload, payload.nbytes) for payload in payloads]), separated
 
@@ -153,13 +160,15 @@ def lay_out(state: Any, manifest: Manifest) -> tuple[Layout, list[str]]:
 def _check(name: Any, tensor: Any) -> None:
     if not isinstance(name, str) or name == _HEADER_METADATA:
         what = "not a name that it allows"
+    elif isinstance(tensor, Pending) and tensor.dtype in _CODES:
+        return
+    elif _compat.is_dtensor(tensor):
+        raise CheckpointError(f"{quoted(name)} is sharded across processes. {USE_A_GROUP}")
     elif not isinstance(tensor, Tensor):
         what = f"a {type(tensor).__name__}"
     elif torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or _compat.is_freed(tensor):
         raise CheckpointError(f"{quoted(name)} holds no data, being on meta or not yet initialised.")
-    elif not _compat.has_memory(tensor) and (
-        tensor.is_cpu or _compat.is_dtensor(tensor) or tensor.layout != torch.strided
-    ):
+    elif not _compat.has_memory(tensor) and (tensor.is_cpu or tensor.layout != torch.strided):
         what = "not a plain dense tensor"
     elif tensor.dtype not in _CODES or (_CODES[tensor.dtype] == _PACKED and not tensor.dim()):
         what = f"of the dtype {tensor.dtype}"

@@ -19,6 +19,7 @@ from . import (
     hub,
     plain_pickle,
     safetensors,
+    sharded,
     tar_index,
     torch_stream,
     torch_tar,
@@ -32,6 +33,8 @@ from .contents import Contents, Context
 def open_file(f: Any, context: Context) -> Contents:
     path = path_of(f)
     if path is not None and os.path.isdir(path):
+        if sharded.matches(path):
+            return sharded.open_folder(path, context)
         inner = folder.weights_file(path)
         if inner is None:
             members = folder.unzipped_members(path, context)

@@ -9,7 +9,7 @@ from functools import partial
 
 from torch import Tensor
 
-from .._storage.writing import Layout, Record
+from .._storage.writing import Layout, Pending, Record
 from . import manifest
 from . import zip_index as zips
 from .pickler import Pickled
@@ -20,14 +20,14 @@ _ZIP64 = 45  # the version of the zip specification that has 64-bit sizes
 _EPOCH = 0x21  # 1 January 1980, the earliest date that a zip can hold
 
 
-def lay_out(pickled: Pickled, record: manifest.Manifest) -> Layout:
+def lay_out(pickled: Pickled, record: manifest.Manifest | None) -> Layout:
     devices = {stored.key: str(stored.device) for stored in pickled.storages if stored.device.type != "cpu"}
     # `.format_version` is left out: with it, torch may compute offsets from its own writer's padding.
-    payloads: dict[str, bytes | Tensor] = {
+    payloads: dict[str, bytes | Tensor | Pending] = {
         "data.pkl": pickled.data,
         "byteorder": sys.byteorder.encode(),
         "version": b"3\n",
-        manifest.NAME: replace(record, devices=devices).encode(),
+        **({} if record is None else {manifest.NAME: replace(record, devices=devices).encode()}),
         **{f"data/{stored.key}": stored.payload for stored in pickled.storages},
     }
     members: list[tuple[bytes, int, Record]] = []

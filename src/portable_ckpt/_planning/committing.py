@@ -8,6 +8,7 @@ import torch
 
 from .._errors import CheckpointError, log, summarised
 from .._state.copying import collapsed
+from .._state.groups import Ranks
 from .._state.moving import Undo
 from .._storage.progress import Progress
 from .job import Job
@@ -18,23 +19,29 @@ _CHANGED = "The target now holds a mixture of old and new values: load again bef
 
 
 def commit(
-    jobs: Sequence[Job], supply: CheckpointSupply, device: torch.device | None, progress: Progress
+    jobs: Sequence[Job],
+    supply: CheckpointSupply,
+    device: torch.device | None,
+    progress: Progress,
+    ranks: Ranks,
 ) -> None:
     files = supply.checkpoint.context.files
     undo: Undo = []
     overwritten = False
     try:
-        files.check_unchanged()
-        for job in jobs:
-            job.prepare(device, undo)
-        for job in jobs:
-            overwritten = overwritten or job.has_finish()
-            job.finish()
-        pairs = [collapsed(copy.target, copy.values) for job in jobs for copy in job.copies()]
-        overwritten = overwritten or bool(pairs)
         with supply.reader.reporting(progress):
-            supply.reader.fill(pairs)
-        files.check_unchanged()
+            with ranks.together():
+                files.check_unchanged()
+                for job in jobs:
+                    job.prepare(device, undo)
+                pairs = [collapsed(copy.target, copy.values) for job in jobs for copy in job.copies()]
+            with ranks.together():
+                for job in jobs:
+                    overwritten = overwritten or job.has_finish()
+                    job.finish()
+                overwritten = overwritten or bool(pairs)
+                supply.reader.fill(pairs)
+                files.check_unchanged()
     except BaseException as error:
         changed = not _roll_back(undo) or overwritten
         told = _truthful(error, supply.checkpoint.label, changed)

@@ -93,11 +93,15 @@ def _lines(parts: Sequence[Part], notes: list[str], wording: Wording) -> list[st
         ]
     else:
         where = f" (entry {source(as_key(parts[0].path))})" if parts[0].path else ""
-        lines = [f"{wording.label}{where} {fits} {parts[0].comparison.kind}: {_tally(parts[0].comparison)}."]
+        tally = f": {_tally(parts[0].comparison)}" if parts[0].is_module else ""
+        lines = [f"{wording.label}{where} {fits} {parts[0].comparison.kind}{tally}."]
     if not failing:
         return lines + text.notes(notes, 10)
     closing, shown_notes = _closing(parts, failing, wording), text.notes(notes, 3)
-    shown = failing[:_MOST_SECTIONS]
+    shown = [
+        part for part in failing if part.is_module or not part.advice.after.ok
+    ] or failing  # or a module's fix mends it
+    hidden, shown = len(shown) - _MOST_SECTIONS, shown[:_MOST_SECTIONS]
     room = (text.MOST_LINES - 2 - len(closing) - len(shown_notes)) // len(shown)
     for part in shown:
         if part.name:
@@ -107,8 +111,8 @@ def _lines(parts: Sequence[Part], notes: list[str], wording: Wording) -> list[st
         lines += text.differences(
             Advice(part.comparison) if absent else part.advice, wording.sides, max(2, room - bool(part.name))
         )
-    if len(failing) > len(shown):
-        lines.append(f"and {len(failing) - len(shown)} more entries")
+    if hidden > 0:
+        lines.append(f"and {hidden} more entries")
     return lines + shown_notes + closing
 
 
@@ -118,6 +122,8 @@ def _closing(parts: Sequence[Part], failing: Sequence[Part], wording: Wording) -
     dropped = [part for part in failing if not part.advice.possible]
     kept = [part for part in parts if all(part is not other for other in dropped)]
     if not kept:
+        if not any(part.is_module for part in failing) and any(part.comparison.file for part in failing):
+            return [f"{verdict}Build it as it was built when it was saved, or start it afresh."]
         if not any(part.comparison.file for part in failing):
             return [f"{verdict}It holds nothing for this target: check that it is the right file."]
         return [f"{verdict}No rename makes it fit: check the file, and the class and sizes of the model."]
@@ -138,12 +144,12 @@ def _joint(kept: Sequence[Part], mendable: Sequence[Part]) -> Advice | None:
     """One piece of advice that serves every module, if there is one."""
     modules = [part for part in kept if part.is_module]
     if len(modules) <= 1 or not mendable:
-        return (mendable or modules or kept)[0].advice
-    renames = [part.advice.rename for part in mendable if part.advice.rename]
+        return replace((modules or kept)[0].advice, lenient=any(part.advice.lenient for part in mendable))
+    renames = [part.advice.rename for part in modules if part.advice.rename]
     if any(not isinstance(rename, Mapping) and rename != renames[0] for rename in renames):
         return None
     rename = renames[0] if renames and callable(renames[0]) else {k: v for r in renames for k, v in r.items()}  # type: ignore[union-attr]
-    ignore = list(dict.fromkeys(pattern for part in mendable for pattern in part.advice.ignore))
+    ignore = list(dict.fromkeys(pattern for part in modules for pattern in part.advice.ignore))
     joint = Rules(rename, ignore)
     for part in modules:
         own, c = Rules(part.advice.rename, part.advice.ignore), part.comparison

@@ -9,7 +9,7 @@ from .._errors import quoted
 from .._formats.checkpoint import Checkpoint
 from .._matching.report import Extra, Unread
 from .._matching.text import source
-from .._tree import SCALARS, Path, blobs_in
+from .._tree import SCALARS, Path, stored_bytes
 from .supply import CheckpointSupply
 
 _LARGEST = 8_000_000  # bytes of tensors in an entry that is read without being asked for
@@ -20,7 +20,7 @@ def read_extra(supply: CheckpointSupply, taken: Mapping[Path, Mapping[str, Any]]
     checkpoint, builder = supply.checkpoint, supply.builder()
     entries = {}
     for key, node in _rest(checkpoint, checkpoint.root, taken).items():
-        nbytes = 0 if type(node) in SCALARS else sum(blob.nbytes for blob in blobs_in(node))
+        nbytes = 0 if type(node) in SCALARS else stored_bytes(node)
         if nbytes > _LARGEST:
             entries[builder.build(key)] = Unread(
                 f"The entry {quoted(key)} holds {nbytes / 1e6:,.0f} MB of tensors, so it was not read. "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -19,10 +19,15 @@ class Job(ABC):
 
     path: Path  # the entry of the checkpoint that it uses
     comparison: Comparison
+    warnings: Sequence[str] = ()
 
     @abstractmethod
     def blobs(self) -> Iterable[Blob]:
-        """All that it will read."""
+        """What it will read whole."""
+
+    def reads(self) -> Iterable[Copy]:
+        """What it will read into tensors. Of a sharded one, each rank reads only its part."""
+        return self.copies()
 
     def check_values(self) -> None:  # noqa: B027 (most jobs have nothing to check)
         """Add to the comparison what only the data can tell."""

@@ -22,7 +22,8 @@ from .._state.copying import Copy, Unusable
 from .._state.inventory import Inventory, loose_tensors, shape_of
 from .._state.watch import ReachesOutside
 from .._state.wrappers import AVERAGED_COUNTER
-from .._tree import Blob, Ref, TensorRef, blobs_in
+from .._storage.pieces import STORED
+from .._tree import Blob, Ref, blobs_in
 from .job import Job
 from .supply import CheckpointSupply, Live
 from .weights import Weights
@@ -35,6 +36,7 @@ class ModuleJob(Job):
         self, inventory: Inventory, weights: Weights, rules: Rules, supply: CheckpointSupply
     ) -> None:
         self.path, self.weights, self.rules, self.supply = weights.path, weights, rules, supply
+        self._advice: Advice | None = None
         try:
             self._match(
                 Inventory(inventory.model, as_one_unit=True) if inventory.units_are_entangled() else inventory
@@ -91,11 +93,11 @@ class ModuleJob(Job):
     def _admit(self, copies: list[Copy], name: str, target: Tensor, node: Any) -> None:
         """Plan one copy, or record why it cannot be made."""
         try:
-            streamed = isinstance(node, TensorRef) or (isinstance(node, Tensor) and not node.is_meta)
+            streamed = isinstance(node, STORED) or (isinstance(node, Tensor) and not node.is_meta)
             values = node if streamed else self.supply.realise(node)
         except Unusable as error:
             return self._refuse(name, str(error))
-        if not isinstance(values, (Tensor, TensorRef)) or shape_of(values) is None:
+        if not isinstance(values, (Tensor, *STORED)) or shape_of(values) is None:
             return self._refuse(name, f"is a {type(values).__name__} in the file, not a tensor")
         if (fitted := copying.fit_scalar(target, values)) is not values:
             self.comparison.notes.append(f"{name} has shape (1,) in the file, and is a scalar in the model")
@@ -142,7 +144,7 @@ class ModuleJob(Job):
     def _usable(self, name: str, node: Any) -> bool:
         c = self.comparison
         try:
-            if not isinstance(node, (TensorRef, Tensor)) or (isinstance(node, Tensor) and node.is_meta):
+            if not isinstance(node, (Tensor, *STORED)) or (isinstance(node, Tensor) and node.is_meta):
                 self.supply.realise(node)
         except Unusable as error:
             self._refuse(name, str(error)) if name in c.model else c.unexpected.append(name)
@@ -263,8 +265,7 @@ class ModuleJob(Job):
     # --- The job
 
     def blobs(self) -> Iterable[Blob]:
-        yield from (copy.values.blob for copy in self._stock if isinstance(copy.values, TensorRef))
-        yield from blobs_in([unit.entries for unit in self.units])
+        return blobs_in([unit.entries for unit in self.units])
 
     def check_values(self) -> None:
         copies = [*self._stock, *self._rehearsed]
@@ -293,7 +294,6 @@ class ModuleJob(Job):
     def prepare(self, device: torch.device | None, undo: moving.Undo) -> None:
         model = self.inventory.model
         tensors = [*self.inventory.tensors.values(), *self.inventory.transient.values()]
-        self._rehearsed.clear()  # what hooks computed is computed again by the real run
         if device is not None or any(tensor.is_meta for tensor in tensors):
             tensors += [t for module in model.modules() for _, t in loose_tensors(module) if t.is_leaf]
             movable = (tensor for tensor in tensors if id(tensor) not in self._stay_on_meta)
@@ -316,13 +316,20 @@ class ModuleJob(Job):
     def copies(self) -> list[Copy]:
         return self._stock
 
-    def advise(self) -> Advice:
-        def compare(rules: Rules) -> Comparison:
-            job = ModuleJob(self.inventory, self.weights, rules, self.supply)
-            job.check_values()
-            return job.comparison
+    def _under(self, rules: Rules) -> ModuleJob:
+        job = ModuleJob(self.inventory, self.weights, rules, self.supply)
+        job.check_values()
+        return job
 
-        return advise(self.comparison, self.rules, compare)
+    def advise(self) -> Advice:
+        self._advice = self._advice or advise(
+            self.comparison, self.rules, lambda rules: self._under(rules).comparison
+        )
+        return self._advice
+
+    def mended(self) -> ModuleJob:
+        """The job as it would be with its advice followed."""
+        return self if self.comparison.ok else self._under(Rules(self.advise().rename, self.advise().ignore))
 
     def leftovers(self) -> dict[str, object]:
         return self._leftovers

@@ -8,20 +8,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from .. import _compat
 from .._errors import dotted, listing
 from .._matching.advice import Advice
 from .._matching.comparison import Comparison, Mismatch
 from .._matching.report import Report
 from .._matching.rules import Rules
 from .._state import copying, moving
+from .._state.groups import Ranks
 from .._state.inventory import Inventory, all_tensors
+from .._state.randomness import RandomState
+from .._storage.pieces import STORED
 from .._storage.progress import Progress
-from .._tree import Blob, Path, TensorRef
+from .._tree import Blob, Path, TensorRef, blobs_in
 from . import committing, explaining, targets, weights
 from .extras import read_extra
 from .job import Job
 from .module_job import ModuleJob
+from .optimizer_job import OptimizerJob
+from .stateful_job import StatefulJob
 from .supply import CheckpointSupply
 
 
@@ -48,12 +55,28 @@ class _Absent(Job):
         )
 
 
+def _turn(obj: Any) -> int:
+    """Optimizers need their modules placed, and the others may draw random numbers as they load."""
+    return (
+        0
+        if isinstance(obj, nn.Module)
+        else 1
+        if isinstance(obj, Optimizer)
+        else 3
+        if isinstance(obj, RandomState)
+        else 2
+    )
+
+
 class Plan:
     def __init__(self, target: Any, supply: CheckpointSupply, rules: Rules, key: Any) -> None:
         self.supply, self.rules, self.checkpoint = supply, rules, supply.checkpoint
         self._objects = dict(targets.leaves(target))
         starts = targets.starts(self._objects, key, self.checkpoint)
-        self.jobs = {name: self._job(name, obj, starts[name]) for name, obj in self._objects.items()}
+        self.jobs: dict[Path, Job] = {}
+        for name in sorted(self._objects, key=lambda name: _turn(self._objects[name])):
+            self.jobs[name] = self._job(name, self._objects[name], starts[name])
+        self.warnings = [text for job in self.jobs.values() for text in job.warnings]
         self._present = [job for job in self.jobs.values() if not isinstance(job, _Absent)]
         contents = self.checkpoint.contents
         self.notes = rules.unused() + contents.caveats
@@ -70,6 +93,8 @@ class Plan:
                 start,
                 [str(key) for key in self.checkpoint.entries(self.checkpoint.select(parent)) or ()],
             )
+        if not isinstance(obj, nn.Module):
+            return self._other_job(obj, start)
         inventory = Inventory(obj)
         chosen = weights.choose(
             self.checkpoint,
@@ -83,6 +108,19 @@ class Plan:
         if self.checkpoint.contents.format == "memory":
             self._unalias(chosen.table)
         return ModuleJob(inventory, chosen, self.rules, self.supply)
+
+    def _other_job(self, obj: Any, start: Path | None) -> Job:
+        if isinstance(obj, Optimizer):
+            found = [
+                path for path, _, entries in self.checkpoint.descend(start or ()) if "param_groups" in entries
+            ]
+            own_format = type(obj).load_state_dict is not Optimizer.load_state_dict and start not in found
+            if not (own_format and start is not None):
+                modules = {name: job for name, job in self.jobs.items() if isinstance(job, ModuleJob)}
+                return OptimizerJob(obj, found[0] if len(found) == 1 else start or (), modules, self.supply)
+        return StatefulJob(
+            obj, start or (), self.checkpoint.select(start or ()), self.supply, self._objects.values()
+        )
 
     def _compare(self, inventory: Inventory, candidate: weights.Weights) -> Comparison:
         return ModuleJob(
@@ -112,16 +150,27 @@ class Plan:
             if isinstance(job, ModuleJob):
                 moving.check_wrappers_allow(job.inventory.places, device)
 
-    def verify(self, progress: Progress) -> None:
+    def verify(self, progress: Progress, ranks: Ranks) -> None:
         """The first pass over the data: checksums."""
-        reader = self.supply.reader
-        blobs = reader.unverified({blob for job in self._present for blob in job.blobs()})
-        copies = [copy.values for job in self._present for copy in job.copies()]
-        progress.expect(
-            sum(blob.nbytes for blob in blobs) + sum(v.nbytes for v in copies if isinstance(v, TensorRef))
-        )
+        reader, nbytes = self.supply.reader, 0
+        blobs = {blob for job in self._present for blob in job.blobs()}
+        # A checksum covers a whole tensor. Where each rank needs only a part, they take turns to check.
+        shared: dict[Blob, None] = {}
+        for copy in (
+            copy for job in self._present for copy in job.reads() if isinstance(copy.values, STORED)
+        ):
+            _, values = copying.localised(copy.target, copy.values)
+            nbytes += values.nbytes
+            if not isinstance(copy.values, TensorRef):
+                blobs |= blobs_in(values)
+            elif _compat.is_dtensor(copy.target):
+                shared[copy.values.blob] = None
+            else:
+                blobs.add(copy.values.blob)
+        due = reader.unverified(blobs | set(list(shared)[ranks.rank :: ranks.size]))
+        progress.expect(nbytes + sum(blob.nbytes for blob in due))
         with reader.reporting(progress):
-            reader.verify(blobs)
+            reader.verify(due)
 
     def check_values(self) -> None:
         for job in self._present:
@@ -163,5 +212,5 @@ class Plan:
         fitting = [found.path for found in spare[:8] if self._compare(inventory, found).ok]
         return fitting[0] if len(fitting) == 1 else None
 
-    def commit(self, device: torch.device | None, progress: Progress) -> None:
-        committing.commit(self._present, self.supply, device, progress)
+    def commit(self, device: torch.device | None, progress: Progress, ranks: Ranks) -> None:
+        committing.commit(self._present, self.supply, device, progress, ranks)

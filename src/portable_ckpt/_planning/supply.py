@@ -18,7 +18,7 @@ from .._opaque import WAYS_TO_TRUST, Opaque
 from .._state.copying import Unusable
 from .._storage import pieces
 from .._storage.reading import Reader
-from .._tree import SCALARS, Ref, TensorRef, walk
+from .._tree import SCALARS, Ref, blobs_in, walk
 
 
 @dataclass
@@ -42,9 +42,9 @@ class CheckpointSupply:
             return node
         if isinstance(node, Live):
             return copy.deepcopy(node.value)
-        if isinstance(node, TensorRef):
+        if isinstance(node, pieces.STORED):
             self.checkpoint.context.budget.check(node.nbytes, "a tensor")
-            self.reader.verify([node.blob])
+            self.reader.verify(blobs_in(node))
             return pieces.read(node)
         parts = list(walk(node))
         if any(type(part) is Ref or (isinstance(part, Tensor) and part.is_meta) for part in parts):

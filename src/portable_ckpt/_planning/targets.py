@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from torch import nn
-
 from .._errors import dotted, quoted
 from .._formats.checkpoint import Checkpoint, as_path
+from .._state.capture import is_stateful
 from .._tree import Path
 
 
 def leaves(target: Any, name: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Each object with its name, which is empty if the target is that object alone."""
-    if isinstance(target, nn.Module):
+    if is_stateful(target):
         yield name, target
     elif isinstance(target, (Mapping, list, tuple)) and len(target) and (name or isinstance(target, Mapping)):
         for key, value in target.items() if isinstance(target, Mapping) else enumerate(target):
@@ -26,7 +25,7 @@ def leaves(target: Any, name: Path = ()) -> Iterator[tuple[Path, Any]]:
         )
     else:
         raise TypeError(
-            f"The target must be a module, or a dict of modules and other objects with state, not {target!r:.60}. "
+            f"The target must be a module or another object with state, or a dict of them, not {target!r:.60}. "
             "The order is load_into(model, file)."
         )
 

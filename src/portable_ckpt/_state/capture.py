@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from .. import _compat
+from .._errors import USE_A_GROUP, CheckpointError
 from .._tree import SCALARS, Path
 from . import wrappers
 
 _REBUILT = (dict, list, OrderedDict, defaultdict)  # any other subclass may be read-only, and becomes plain
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
 
 
 def is_stateful(obj: object) -> bool:
@@ -33,9 +40,13 @@ def members(obj: object) -> Iterable[tuple[Any, Any]]:
 class Capture:
     """`root` is the object with state in place of what is stateful. The original is not changed."""
 
-    def __init__(self, obj: Any, *, keep_modules: bool = False) -> None:
+    def __init__(
+        self, obj: Any, *, keep_modules: bool = False, special: Callable[[Any], Any] | None = None
+    ) -> None:
         self.stateful: dict[Path, Any] = {}
-        self._keep_modules = keep_modules
+        self.wrappers: dict[int, list[tuple[str, str]]] = {}  # by the id of each module
+        self.keeps_modules = keep_modules
+        self._special = special  # gives the state of objects that it knows better, and else None
         self._done: dict[int, tuple[Any, Any]] = {}
         self.root = self._replace(obj, (), _holders(obj))
 
@@ -44,7 +55,7 @@ class Capture:
         return {path: obj for path, obj in self.stateful.items() if isinstance(obj, nn.Module)}
 
     def _replace(self, obj: Any, path: Path, holders: set[int]) -> Any:
-        if id(obj) not in holders or (self._keep_modules and isinstance(obj, nn.Module)):
+        if id(obj) not in holders or (self.keeps_modules and isinstance(obj, nn.Module)):
             return obj
         if stateful := is_stateful(obj):
             self.stateful[path] = obj
@@ -52,10 +63,15 @@ class Capture:
             return self._done[id(obj)][1]
         result: Any
         if isinstance(obj, nn.Module):
-            result = wrappers.bare_state_dict(obj)
+            wrappers.refuse_fsdp1(obj)
+            result, self.wrappers[id(obj)] = wrappers.bare_state_dict(obj), wrappers.describe(obj)
         elif stateful:
             self._done[id(obj)] = obj, None  # its state may refer back to it
-            state = obj.state_dict()
+            if _compat.is_zero(obj) and self._special is None:
+                raise CheckpointError(
+                    f"A ZeroRedundancyOptimizer holds only this rank's share. {USE_A_GROUP}"
+                )
+            state = (self._special and self._special(obj)) or obj.state_dict()
             result = self._replace(state, path, _holders(state))
         elif isinstance(obj, tuple):
             values = [self._replace(value, (*path, key), holders) for key, value in members(obj)]

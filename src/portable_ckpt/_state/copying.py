@@ -44,8 +44,27 @@ def fit_scalar(target: Tensor, values: Any) -> Any:
     return values
 
 
+def localised(target: Tensor, values: pieces.Values) -> tuple[Tensor, pieces.Values]:
+    """For a sharded target, this rank's part of it and of the values."""
+    if type(target) in (Tensor, torch.nn.Parameter) or not _compat.is_dtensor(target):
+        return target, values
+    part = _compat.local_part(target)
+    if _compat.is_dtensor(values):
+        if (values.device_mesh, values.placements) != (target.device_mesh, target.placements):  # type: ignore[union-attr,attr-defined]
+            raise CheckpointError(
+                "A mapping of DTensors loads only into the same sharding. Save it with group=."
+            )
+        return part, _compat.local_part(values)  # type: ignore[arg-type]
+    if not part.numel():
+        return part, torch.empty(part.shape, dtype=values.dtype, device="cpu")
+    for dim, (start, size) in enumerate(zip(_compat.local_offsets(target), part.shape)):
+        values = values if size == values.shape[dim] else values.narrow(dim, start, size)
+    return part, values
+
+
 def collapsed(target: Tensor, values: pieces.Values) -> tuple[Tensor, pieces.Values]:
-    """The pair without the repeats of an expanded target, which `copy_` refuses."""
+    """The pair that is really copied: a shard's own part, and an expanded target without its repeats."""
+    target, values = localised(target, values)
     if _compat.has_memory(target) and 0 in target.stride() and target.numel():
         for dim, stride in enumerate(target.stride()):
             if stride == 0:
@@ -66,6 +85,8 @@ def kind_problem(target: Tensor, values: pieces.Values) -> str | None:
     layout, quantized = torch.strided, False
     if isinstance(values, Tensor):
         layout, quantized = values.layout, values.is_quantized
+    if _compat.is_dtensor(values) and not _compat.is_dtensor(target):
+        return "is only one rank's shard in the checkpoint"
     if layout != target.layout:
         return f"is {layout} in the file and {target.layout} in the model".replace("torch.", "")
     if (quantized or target.is_quantized) and values.dtype != target.dtype:
@@ -77,7 +98,7 @@ def cast_problem(copy: Copy) -> str | None:
     """What casting to the target's dtype would destroy. Rounding between floating types is expected."""
     old, new = copy.values.dtype, copy.target.dtype
     names = f"{old} in the file, {new} in the model".replace("torch.", "")
-    values = copy.values
+    _, values = localised(copy.target, copy.values)
     if isinstance(values, Tensor) and values.layout is not torch.strided:
         values = values.coalesce().values() if values.is_sparse else values.values()
     try:
@@ -135,7 +156,13 @@ def sharing_problems(copies: Iterable[Copy]) -> dict[str, str]:
         firsts: dict[Any, Copy] = {}
         for copy in group:
             first = firsts.setdefault(identity(copy.target), copy)
-            if first is not copy and not _equal(first.values, copy.values, copy.target.dtype):
+            if first is copy:
+                continue
+            (_, ours), (_, theirs) = (
+                localised(first.target, first.values),
+                localised(copy.target, copy.values),
+            )
+            if not _equal(ours, theirs, copy.target.dtype):
                 problems[copy.key] = (
                     f"is tied to {quoted(first.key)} in the model, but differs from it in the file"
                 )
@@ -146,6 +173,8 @@ def sharing_problems(copies: Iterable[Copy]) -> dict[str, str]:
 
 
 def _equal(a: pieces.Values, b: pieces.Values, dtype: torch.dtype) -> bool:
+    if a is b:
+        return True
     if isinstance(a, TensorRef) and isinstance(b, TensorRef):
         if (a.blob, a.offset, a.strides, a.dtype, a.conj, a.neg) == (
             b.blob,

@@ -57,6 +57,8 @@ class Inventory:
 
     def __init__(self, model: nn.Module, *, as_one_unit: bool = False) -> None:
         self.model, self.root = model, wrappers.peel(model, loading=True)
+        wrappers.refuse_fsdp1(model)
+        _compat.reshard(model)
         self.places = list(wrappers.places(model, loading=True))
         self.tensors: dict[str, Tensor] = {}
         self.transient: dict[str, Tensor] = {}

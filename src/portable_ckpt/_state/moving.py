@@ -25,6 +25,10 @@ def check_wrappers_allow(places: Iterable[wrappers.Place], device: torch.device)
             home = module.src_device_obj if module.device_ids else device
         elif isinstance(module, wrappers.PARALLEL):
             home = next((parameter.device for parameter in module.parameters()), device)
+        elif sharded := [
+            p for p in module.parameters(recurse=False) if _compat.is_dtensor(p) and not p.is_meta
+        ]:
+            home = sharded[0].device
         else:
             continue
         if home != device:
@@ -48,6 +52,12 @@ def move(
     wanted = device or _devices.CPU
     for tensor in pending.values():
         if tensor.device == wanted or (device is None and not tensor.is_meta):
+            continue
+        if _compat.is_dtensor(tensor) and device is None:
+            with torch.inference_mode(False):
+                old = tensor.detach()
+                _compat.rebind(tensor, torch.zeros_like(old, device=tensor.device_mesh.device_type))  # type: ignore[attr-defined]
+            undo.append(partial(_compat.rebind, tensor, old))
             continue
         with torch.inference_mode(False):
             old = _compat.data_of(tensor)
@@ -79,7 +89,8 @@ def _materialise(tensor: Tensor, device: torch.device, storages: dict[int, Any],
 
 
 def settle(model: nn.Module) -> None:
-    """Let recurrent layers pack their moved weights again, as `Module.to` would."""
+    """Let recurrent layers and `fully_shard` pack their moved weights again, as `Module.to` would."""
+    _compat.reshard(model)
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._errors import FormatError, log, summarised
-from .._tree import TensorRef
+from .._storage.pieces import STORED
 from . import closures, loading_code, twins, wrappers
 from .copying import Supply, collapsed, fit_scalar, identity
 from .inventory import all_tensors
@@ -191,7 +191,7 @@ def cheap_snapshots(units: Sequence[Unit]) -> list[Snapshot | None]:
 
 def _copy(tensor: Tensor, value: Any, supply: Supply) -> bool:
     value = fit_scalar(tensor, value)
-    if not isinstance(value, (Tensor, TensorRef)) or tuple(value.shape) != tuple(tensor.shape):
+    if not isinstance(value, (Tensor, *STORED)) or tuple(value.shape) != tuple(tensor.shape):
         return False
     if value is not tensor and not tensor.is_meta:
         supply.reader.fill([collapsed(tensor, value)])
@@ -199,7 +199,7 @@ def _copy(tensor: Tensor, value: Any, supply: Supply) -> bool:
 
 
 def _is_dense(node: Any) -> bool:
-    return isinstance(node, TensorRef) or (isinstance(node, Tensor) and _compat.has_memory(node))
+    return isinstance(node, STORED) or (isinstance(node, Tensor) and _compat.has_memory(node))
 
 
 def live_objects(model: nn.Module) -> set[int]:

@@ -28,7 +28,9 @@ class Snapshot:
             if id(obj) in seen:
                 continue
             seen.add(id(obj))
-            if isinstance(obj, Tensor):
+            if _compat.is_dtensor(obj):
+                stack.append(_compat.local_part(obj))
+            elif isinstance(obj, Tensor):
                 self._classes.append((obj, type(obj)))  # a lazy parameter changes class
                 self._tensors.append((obj, _compat.data_of(obj), _compat.data_of(obj).clone()))
             elif isinstance(obj, (dict, list, set)):

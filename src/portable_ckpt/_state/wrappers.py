@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from .. import _compat
+from .._errors import CheckpointError
 
 PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 AVERAGED_COUNTER = "n_averaged"
@@ -108,6 +110,17 @@ def bare_state_dict(model: nn.Module, *, loading: bool = False) -> dict[str, Any
         renamed = OrderedDict((paths.get(path, path), entry) for path, entry in metadata.items())
         setattr(bare, _compat.METADATA, renamed)
     return bare
+
+
+def refuse_fsdp1(model: nn.Module) -> None:
+    """Its parameters are flat shards, and its `state_dict` is collective."""
+    if "torch.distributed.fsdp" in sys.modules and any(
+        _compat.FSDP_SEGMENT in _compat.children(m) for m in model.modules()
+    ):
+        raise CheckpointError(
+            "FullyShardedDataParallel (FSDP1) is not supported. Use fully_shard; or save what "
+            "torch.distributed.checkpoint.state_dict.get_model_state_dict gives, and load before you wrap."
+        )
 
 
 def describe(model: nn.Module) -> list[tuple[str, str]]:

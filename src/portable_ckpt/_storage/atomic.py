@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import platform
+import shutil
 import stat
 import sys
 import time
@@ -18,6 +19,7 @@ if sys.platform != "win32":
     import fcntl
 
 _SUFFIX = ".portable-ckpt-tmp"
+_FOLDER_LOCK = "lock"
 _ABANDONED = 24 * 3600  # seconds
 
 
@@ -67,6 +69,45 @@ def replacing(path: str) -> Iterator[int]:
         if descriptor >= 0:
             os.close(descriptor)
     sync_folder(folder)
+
+
+@contextlib.contextmanager
+def scratch_folder(target: str) -> Iterator[str]:
+    """A sibling folder, removed afterwards unless it has been renamed, and by a later save if we are killed."""
+    make_folders(os.path.dirname(target))
+    remove_leftovers(os.path.dirname(target))
+    folder = temporary_name(target)
+    os.mkdir(folder)
+    descriptor = _create_locked(os.path.join(folder, _FOLDER_LOCK), 0o666)
+    try:
+        yield folder
+    finally:
+        os.close(descriptor)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def merge_folder(folder: str, target: str, *, last: str, stale: tuple[str, ...]) -> None:
+    """Publish a folder whose file `last` names the others, under names that the target does not use.
+
+    No portable call replaces a folder, so the files move in beside the old ones, and `last` is the switch.
+    """
+    names = [name for name in os.listdir(folder) if name not in (last, _FOLDER_LOCK)]
+    sync_folder(folder)
+    if not os.path.exists(target):
+        whole = os.path.join(folder, "whole")
+        os.mkdir(whole)
+        merge_folder(folder, whole, last=last, stale=())
+        os.rename(whole, target)
+        sync_folder(os.path.dirname(target))
+        return
+    old = [name for name in os.listdir(target) if name.endswith(stale)]
+    for batch in ([name for name in names if name != "whole"], [last]):
+        for name in batch:
+            os.replace(os.path.join(folder, name), os.path.join(target, name))
+        sync_folder(target)
+    for name in old:
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(target, name))
 
 
 def temporary_name(target: str) -> str:
@@ -121,12 +162,15 @@ def remove_leftovers(folder: str) -> None:
             # On some cluster file systems a lock is visible only on its own host.
             if not name.startswith(_host()) and time.time() - os.path.getmtime(leftover) < _ABANDONED:
                 continue
+            lock = os.path.join(leftover, _FOLDER_LOCK) if os.path.isdir(leftover) else leftover
             if sys.platform == "win32":  # there, removing a file that is open fails
-                os.unlink(leftover)
-                continue
-            with open(leftover, "r+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                os.unlink(leftover)
+                os.unlink(lock)
+            else:
+                with open(lock, "r+b") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    os.unlink(lock)
+            if lock != leftover:
+                shutil.rmtree(leftover)
 
 
 def _inherit_permissions(temporary: str, old: os.stat_result) -> None:

@@ -134,7 +134,9 @@ _queues: dict[int, _Queue] = {}  # by process: a forked child has its parent's q
 
 def submit(layout: Layout, destination: object, label: str, write: Callable[[], None]) -> Future[None]:
     """Copy the layout's tensors now, and call `write` later."""
-    crc32(b"")  # imports its implementation here: a fork during an import in the worker would inherit its lock
+    crc32(
+        b""
+    )  # imports its implementation here: a fork during an import in the worker would inherit its lock
     return _queues.setdefault(os.getpid(), _Queue()).submit(layout, destination, label, write)
 
 

@@ -8,6 +8,7 @@ import gzip
 import io
 import lzma
 import os
+import re
 import stat
 import zipfile
 from typing import IO, Any
@@ -25,6 +26,10 @@ _SLOW_SEEKERS = (gzip.GzipFile, bz2.BZ2File, lzma.LZMAFile, zipfile.ZipExtFile)
 
 def path_of(f: object) -> str | None:
     return os.fsdecode(f) if isinstance(f, (str, os.PathLike)) else None
+
+
+def is_url(path: str) -> bool:
+    return re.match(r"[a-zA-Z][\w+.-]+(://|::[\w+.-]+(://|::))", path) is not None
 
 
 def label_of(f: object) -> str:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from .. import _compat
-from .._tree import Blob, TensorRef, extent
+from .._tree import Blob, TensorRef, TiledRef, extent
 from .memory import allocate, as_buffer, view_storage
 
 PIECE = 2 << 20  # bytes: small enough that a few temporaries of a wider dtype stay small too
 
-Values = Tensor | TensorRef
+Values = Tensor | TensorRef | TiledRef
+STORED = (TensorRef, TiledRef)
 
 
 def needs_swap(blob: Blob) -> bool:
@@ -28,10 +29,24 @@ def view_as(ref: TensorRef, storage: torch.UntypedStorage, offset: int) -> Tenso
     return _compat.negative_view(tensor) if ref.neg else tensor
 
 
+def by_tile(target: Tensor, ref: TiledRef) -> Iterator[tuple[Tensor, TensorRef]]:
+    """Each tile, with the part of `target` that it fills."""
+    for tile in ref.tiles:
+        part = target.detach()
+        for dim, (start, size) in enumerate(zip(tile.offsets, tile.sizes)):
+            part = part if size == part.shape[dim] else part.narrow(dim, start, size)
+        yield part, tile.open()
+
+
 def read(values: Values) -> Tensor:
     """Read just the bytes that a tensor spans. Checking the blob's checksum is the caller's job."""
     if isinstance(values, Tensor):
         return values
+    if isinstance(values, TiledRef):
+        whole = torch.empty(values.shape, dtype=values.dtype, device="cpu")
+        for part, ref in by_tile(whole, values):
+            part.copy_(read(ref))
+        return whole
     nbytes = extent(values.shape, values.strides) * values.dtype.itemsize
     storage = allocate(nbytes)
     if nbytes:

@@ -37,6 +37,7 @@ def identify(f: Any) -> object:
 
 def publish(layout: Layout, f: Any, progress: Progress) -> None:
     path = path_of(f)
+    progress.expect(layout.nbytes)
     if path is None:
         write_to_stream(layout, f, progress)
         if hasattr(f, "flush"):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import _compat
 from .._errors import FormatError
-from .._tree import Blob, Source, TensorRef, is_dense
+from .._tree import Blob, Source, TensorRef, TiledRef, is_dense
 from . import pieces
 from .checksums import combine, crc32
 from .memory import allocate, as_buffer, as_bytes
@@ -106,7 +106,7 @@ class Reader:
         """Copy values into live tensors of the same shape, with a bounded amount of extra memory."""
         direct: list[tuple[Tensor, TensorRef]] = []
         converted = []
-        for target, values in pairs:
+        for target, values in _untiled(pairs):
             if isinstance(values, TensorRef) and _same_bytes(target, values):
                 direct.append((target, values))
             else:
@@ -176,6 +176,14 @@ class Reader:
             read.source.read_into(step, read.start + at)
             crc = crc32(step, crc)
         read.crc = crc
+
+
+def _untiled(pairs: Iterable[tuple[Tensor, pieces.Values]]) -> Iterator[tuple[Tensor, pieces.Values]]:
+    for target, values in pairs:
+        if isinstance(values, TiledRef) and _compat.has_memory(target):
+            yield from pieces.by_tile(target, values)
+        else:
+            yield target, values
 
 
 def _assign(target: Tensor, values: Tensor) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -28,11 +29,31 @@ _SMALL = 256 << 10  # smaller records are gathered, and written together
 Part = bytes | memoryview | Tensor
 
 
+@dataclass(eq=False)
+class Pending:
+    """A tensor that other processes must help to make. Writers take these one at a time, in the file's order."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    fetch: Callable[[], Tensor]
+    local: Tensor | None = None  # this process's part of it
+    taken: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def take(self) -> Tensor:
+        self.taken = True
+        return self.fetch().cpu().contiguous()
+
+
 @dataclass(slots=True)
 class Record:
     """A header and its payload. A tensor is written in row-major order, from any device."""
 
-    payload: Part
+    payload: Part | Pending
     nbytes: int
     header_size: int = 0
     header: Callable[[int], bytes] | None = None  # from the payload's CRC-32, which `crc` then holds
@@ -55,6 +76,10 @@ class Layout:
         return [record for record in self.records if isinstance(record.payload, Tensor)]
 
     @property
+    def pending(self) -> list[Pending]:
+        return [record.payload for record in self.records if isinstance(record.payload, Pending)]
+
+    @property
     def devices(self) -> set[torch.device]:
         return {record.payload.device for record in self.records if isinstance(record.payload, Tensor)}
 
@@ -67,25 +92,23 @@ def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> No
         while data and (count := stream.write(data)) is not None:
             data = data[count:]
 
-    progress.expect(layout.nbytes)
     with staging(layout.devices) as stage:
         for record in layout.records:
+            parts = list(_parts(record, stage))
             if record.header is not None:
-                record.crc = combine(
-                    (crc32(_fetch(part, stage)), size) for part, size in _parts(record, stage)
-                )
+                record.crc = combine((crc32(_fetch(part, stage)), size) for part, size in parts)
                 send(record.header(record.crc))
                 progress.advance(record.header_size)
-            for part, size in _parts(record, stage):
+            for part, size in parts:
                 send(bytes(_fetch(part, stage)))  # a copy, as the stream may keep what it is given
                 progress.advance(size)
     send(layout.trailer())
 
 
-def write_to_file(layout: Layout, descriptor: int, progress: Progress) -> None:
-    """Write each part at its final offset, from several threads."""
+def write_to_file(layout: Layout, descriptor: int, progress: Progress, start: int = 0) -> int:
+    """Write each part at its final offset, from several threads. Returns how many bytes that was."""
     with staging(layout.devices) as stage:
-        _FileWriter(descriptor, stage, progress).write_all(layout)
+        return _FileWriter(descriptor, stage, progress).write_all(layout, start) - start
 
 
 class _FileWriter:
@@ -93,44 +116,51 @@ class _FileWriter:
         self._descriptor, self._stage, self._progress = descriptor, stage, progress
         self._lock = threading.Lock()
 
-    def write_all(self, layout: Layout) -> None:
-        tasks: list[Callable[[], None]] = []
-        large: list[tuple[Record, int, list[tuple[int, int]]]] = []
-        batch: list[Record] = []
-        position = batch_start = 0
+    def write_all(self, layout: Layout, start: int) -> int:
+        batches: list[tuple[list[Record], int]] = []
+        large: list[tuple[Record, int]] = []
+        pending: list[tuple[Record, int]] = []
+        position, batch_end = start, -1
         for record in layout.records:
-            if record.nbytes >= _SMALL or position - batch_start >= _STEP:
-                batch = []
-            if record.nbytes < _SMALL:
-                if not batch:
-                    batch_start = position
-                    tasks.append(partial(self._write_batch, batch, position))
-                batch.append(record)
-                position += record.header_size + record.nbytes
-                continue
-            sums: list[tuple[int, int]] = []
-            large.append((record, position, sums))
-            position += record.header_size
+            if isinstance(record.payload, Pending):
+                pending.append((record, position))
+            elif record.nbytes >= _SMALL:
+                large.append((record, position))
+            else:
+                if position != batch_end or position - batches[-1][1] >= _STEP:
+                    batches.append(([], position))
+                batches[-1][0].append(record)
+                batch_end = position + record.header_size + record.nbytes
+            position += record.header_size + record.nbytes
+        if large or pending:
+            system.reserve(self._descriptor, position)
+        self._write_records(large, [partial(self._write_batch, *batch) for batch in batches])
+        for placed in pending:
+            self._write_records([placed], [])
+        trailer = layout.trailer()
+        self._write(memoryview(trailer), position)
+        return position + len(trailer)
+
+    def _write_records(self, records: list[tuple[Record, int]], tasks: list[Callable[[], None]]) -> None:
+        sums: list[list[tuple[int, int]]] = [[] for _ in records]
+        for (record, start), own in zip(records, sums):
+            position = start + record.header_size
             for part, size in _parts(record, self._stage):
                 tasks.append(
-                    partial(self._write_part, part, position, sums if record.header else None, len(sums))
+                    partial(self._write_part, part, position, own if record.header else None, len(own))
                 )
-                sums.append((0, 0))
+                own.append((0, 0))
                 position += size
-
-        self._progress.expect(position)
-        if large:
-            system.reserve(self._descriptor, position)
-        run_all(lambda task: task(), tasks, thread_count(sum(record.nbytes for record, _, _ in large)))
-        for record, start, sums in large:
+        run_all(lambda task: task(), tasks, thread_count(sum(record.nbytes for record, _ in records)))
+        for (record, start), own in zip(records, sums):
             if record.header is not None:
-                record.crc = combine(sums)
+                record.crc = combine(own)
                 self._write(memoryview(record.header(record.crc)), start)
-        self._write(memoryview(layout.trailer()), position)
 
     def _write_batch(self, records: list[Record], start: int) -> None:
         data = bytearray()
         for record in records:
+            assert not isinstance(record.payload, Pending)
             payload = _fetch(record.payload, self._stage)
             if record.header is not None:
                 record.crc = crc32(payload)
@@ -193,7 +223,7 @@ def _is_flat(tensor: Tensor, stage: Staging) -> bool:
 
 
 def _parts(record: Record, stage: Staging) -> Iterator[tuple[Part, int]]:
-    payload = record.payload
+    payload = record.payload.take() if isinstance(record.payload, Pending) else record.payload
     if isinstance(payload, Tensor) and not _is_flat(payload, stage):
         for (part,) in pieces.split(payload, limit=SLOT):
             yield pieces.read(part), part.nbytes

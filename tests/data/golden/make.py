@@ -15,4 +15,9 @@ model = Net()
 for index, tensor in enumerate(model.state_dict().values()):
     tensor.copy_(torch.arange(tensor.numel()).view(tensor.shape) + index)
 state = {"model": torch.nn.DataParallel(model), "epoch": 3, "half": torch.tensor([0.5, 1.5]).bfloat16()}
+optimizer = torch.optim.SGD(model.head.parameters(), lr=0.5, momentum=0.9)
+optimizer.state[model.head.bias]["momentum_buffer"] = torch.tensor([7.0, 8.0])
+state["optimizer"] = optimizer
+pc.save(state["model"], Path(__file__).with_name(f"format-{VERSION}.safetensors"))
 pc.save(state, Path(__file__).with_name(f"format-{VERSION}.pt"))
+pc.save(state, Path(__file__).with_name(f"format-{VERSION}.sharded"), sharded=True)

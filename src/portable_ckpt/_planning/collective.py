@@ -1,0 +1,83 @@
+"""Saving from a process group: gathered into one file, or as a sharded folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._errors import CheckpointError
+from .._formats import pickler
+from .._state.copying import identity
+from .._state.gathering import GroupCapture
+from .._state.groups import Ranks
+from .._storage import atomic
+from .._storage.opening import is_url, path_of
+from .._storage.progress import ProgressOption, reporting
+from .._storage.writing import Layout
+from .._tree import Path
+from . import encoding
+
+
+def save_gathered(
+    state: GroupCapture, f: Any, ranks: Ranks, protocol: int, write: Callable[[Layout], None]
+) -> None:
+    """The first rank writes. As it reaches each sharded tensor, all ranks bring that one together."""
+    with ranks.together(), encoding.refusals(f):
+        layout = encoding.encode(state.capture, f, protocol, quiet=ranks.rank != 0)
+    pending, failure = layout.pending, None
+    if ranks.rank == 0:
+        try:
+            write(layout)
+        except BaseException as error:
+            failure = error
+    for tensor in pending:  # after a failure too, or the others would wait for ever
+        if not tensor.taken:
+            tensor.take()
+    with ranks.together():
+        if failure is not None:
+            raise failure
+
+
+def save_sharded(state: GroupCapture, f: Any, ranks: Ranks, progress: ProgressOption) -> None:
+    from .._formats import sharded_writer  # imports torch.distributed.checkpoint, which is slow
+
+    capture, first = state.capture, ranks.rank == 0
+    optimizers = [
+        tuple(map(str, path)) for path, obj in capture.stateful.items() if isinstance(obj, Optimizer)
+    ]
+    parameters = {identity(p) for module in capture.modules.values() for p in module.parameters()}
+
+    def offers(path: Path, value: Any) -> bool:
+        """Any rank may write what training keeps equal. Buffers and side data are the first rank's."""
+        if first or not isinstance(value, Tensor):
+            return first
+        return identity(value) in parameters or any(path[: len(at)] == at for at in optimizers)
+
+    with contextlib.ExitStack() as stack:
+        place = None
+        with ranks.together(), encoding.refusals(f):
+            if (path := path_of(f)) is None or is_url(path):
+                raise CheckpointError(
+                    "sharded=True writes a folder, so it needs a path that every rank can reach."
+                )
+            flat, target = sharded_writer.Flattened(capture.root, offers), os.path.realpath(path)
+            if first:
+                encoding.warn_of_foreign(pickler.dump(flat.outline), f)
+                sharded_writer.check_target(target)
+                place = stack.enter_context(atomic.scratch_folder(target)), os.urandom(6).hex()
+        folder, save_id = ranks.gather(place)[0]
+        with ranks.together():
+            if not os.path.isdir(folder):
+                raise CheckpointError(
+                    f"This rank cannot see {folder}. sharded=True needs a shared file system."
+                )
+            counter = stack.enter_context(reporting(progress, "saving"))
+        sharded_writer.write_chunks(flat, folder, save_id, ranks.group, ranks.rank, counter)
+        with ranks.together():
+            if first:
+                sharded_writer.publish(flat, encoding.manifest_of(capture), folder, save_id, target)

@@ -1,0 +1,299 @@
+"""Matching saved optimizer state to live parameters: by name where the file has names, else by position."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS, Adam, AdamW, Optimizer
+
+from .. import _compat
+from .._errors import counted, dotted, listing
+from .._matching.advice import Advice
+from .._matching.comparison import Comparison, Mismatch
+from .._matching.rules import strip
+from .._state import optimizers
+from .._state.copying import Copy, Unusable, collapsed
+from .._state.inventory import shape_of
+from .._state.moving import Undo
+from .._storage.pieces import STORED
+from .._tree import SCALARS, Blob, Path
+from .job import Job
+from .module_job import ModuleJob
+from .stateful_job import class_problem
+from .supply import CheckpointSupply
+
+# Options that tell one algorithm from another, and state that always has its parameter's shape.
+_TELLTALE = {
+    "betas", "momentum", "dampening", "alpha", "centered", "rho", "lr_decay", "lambd", "t0", "etas", "step_sizes",
+    "momentum_decay", "max_iter", "beta2_decay", "ns_steps", "eps",
+}  # fmt: skip
+_FULL_SHAPED = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "exp_inf", "sum"}
+
+
+@dataclass
+class _Saved:
+    """One parameter of the saved optimizer."""
+
+    label: str
+    group: int
+    state: Any
+    named: bool = False
+    parameter: Tensor | None = None
+
+
+class OptimizerJob(Job):
+    def __init__(
+        self, optimizer: Optimizer, path: Path, modules: Mapping[Path, ModuleJob], supply: CheckpointSupply
+    ) -> None:
+        self.optimizer, self.path, self.modules, self.supply = optimizer, path, modules, supply
+        self.comparison = c = Comparison(optimizers.class_name(optimizer).rpartition(".")[2], file={"": None})
+        self._states: dict[int, tuple[Tensor, Any]] = {}
+        entry = supply.checkpoint.entries(supply.checkpoint.select(path)) or {}
+        groups, states = entry.get("param_groups"), supply.checkpoint.entries(entry.get("state", {}))
+        if states is None or not isinstance(groups, list) or not all(_is_group(group) for group in groups):
+            self._refuse("", "is no optimizer's state in the file")
+            return
+        try:
+            self._options = [
+                supply.realise(
+                    {k: v for k, v in group.items() if k not in (*optimizers.STRUCTURE, *optimizers.HARDWARE)}
+                )
+                for group in groups
+            ]
+            self._others = supply.realise(
+                {k: v for k, v in entry.items() if k not in ("state", "param_groups", "defaults")}
+            )
+            numbers = {str(number) for group in groups for number in group["params"]}
+            self._others["state"] = supply.realise(
+                {k: v for k, v in states.items() if type(k) is str and k not in numbers}
+            )
+            if len(groups) != len(optimizer.param_groups):
+                count = len(optimizer.param_groups)
+                self._refuse(
+                    "param_groups", f"has {counted(len(groups), 'group')} in the file, and {count} here"
+                )
+            elif problem := class_problem(optimizer, path, supply) or self._options_problem():
+                self._refuse("", problem)
+            else:
+                self._match(list(self._saved(groups, states)))
+        except Unusable as error:
+            self._refuse("", f"its state {error}")
+        c.matched += not c.mismatched and not c.missing
+
+    def _refuse(self, key: str, cause: str) -> None:
+        self.comparison.mismatched[key] = Mismatch(None, None, cause)
+
+    def _options_problem(self) -> str | None:
+        """torch would load another algorithm's state, and fail, or not, at the next step."""
+        inner = optimizers.holder(self.optimizer)
+        saved, live = self._options[0].keys(), inner.param_groups[0].keys()
+        differing = (saved ^ live) & _TELLTALE | ({"amsgrad"} & (saved - live))
+        name = "decoupled_weight_decay"
+        if type(inner) in (Adam, AdamW) and self._options[0].get(name) is False and type(inner) is AdamW:
+            differing = {name}
+        return (
+            f"was saved by another kind of optimizer: they differ in {listing(sorted(differing))}"
+            if differing
+            else None
+        )
+
+    # --- Which parameter is which
+
+    def _saved(self, groups: Sequence[Mapping[str, Any]], states: Mapping[Any, Any]) -> Iterator[_Saved]:
+        recorded = self.supply.checkpoint.contents.manifest.optimizers.get(self.path, [])
+        live_names = {
+            strip(name): parameter
+            for group in self.optimizer.param_groups
+            for name, parameter in zip(group.get("param_names", ()), group["params"])
+        }
+        paths = {name[:-1] for names in recorded for name in names if name}
+        spare = [job for job in self.modules.values() if job.path not in paths]
+        by_key = {
+            id(job): {strip(key): key for key in job.weights.table} | {key: key for key in job.weights.table}
+            for job in self.modules.values()
+        }
+        for index, group in enumerate(groups):
+            for position, number in enumerate(group["params"]):
+                state = states.get(number, states.get(str(number)))  # a sharded folder makes keys text
+                saved = _Saved(f"param_groups.{index}.{position}", index, state)
+                name = (
+                    recorded[index][position]
+                    if index < len(recorded) and position < len(recorded[index])
+                    else None
+                )
+                torchs = [*group.get("param_names", ())[position : position + 1], number]
+                key = name[-1] if name else torchs[0]
+                jobs = [job for job in self.modules.values() if name and job.path == name[:-1]]
+                jobs = jobs or [
+                    job for job in spare if type(key) is str and len(paths) <= 1 and key in by_key[id(job)]
+                ]
+                if len(jobs) == 1 and key in by_key[id(jobs[0])]:
+                    target = jobs[0].names.get(by_key[id(jobs[0])][key])
+                    if target is None:
+                        continue  # ignored
+                    saved.label, saved.named = self._label(jobs[0], target), True
+                    saved.parameter = jobs[0].inventory.tensors.get(target)
+                elif type(torchs[0]) is str and live_names:
+                    saved.label, saved.named, saved.parameter = (
+                        torchs[0],
+                        True,
+                        live_names.get(strip(torchs[0])),
+                    )
+                yield saved
+
+    def _label(self, job: ModuleJob, key: str) -> str:
+        name = next(name for name, other in self.modules.items() if other is job)
+        return dotted((*name, key)) if len(self.modules) > 1 else key
+
+    def _match(self, saved: list[_Saved]) -> None:
+        c = self.comparison
+        labels, ignored = {}, set()
+        for job in reversed(list(self.modules.values())):
+            for key, tensor in reversed(job.inventory.tensors.items()):
+                labels[id(tensor)] = self._label(job, key)
+                ignored.add(id(tensor)) if key not in job.comparison.model else ignored.discard(id(tensor))
+        any_named, claimed = any(each.named for each in saved), {id(each.parameter) for each in saved}
+        homes = {
+            id(p): index for index, group in enumerate(self.optimizer.param_groups) for p in group["params"]
+        }
+        for index, group in enumerate(self.optimizer.param_groups):
+            unnamed = [each for each in saved if each.group == index and not each.named]
+            free = [
+                p for p in group["params"] if id(p) not in claimed and not (any_named and id(p) in labels)
+            ]
+            if unnamed and len(unnamed) != len(free):
+                cause = f"has {counted(len(unnamed), 'parameter')} in the file, and {len(free)} here"
+                self._refuse(f"param_groups.{index}", f"{cause}, and no names: was a layer frozen or added?")
+                return
+            for each, parameter in zip(unnamed, free):
+                each.parameter, each.label = parameter, labels.get(id(parameter), each.label)
+        if by_position := sum(not each.named for each in saved):
+            c.notes.append(
+                f"{counted(by_position, 'parameter')} matched by position, having no names to match by"
+            )
+
+        for each in saved:
+            parameter = each.parameter
+            if parameter is None or id(parameter) not in homes:
+                c.unexpected += [each.label] * (id(parameter) not in ignored)
+            elif id(parameter) in ignored:
+                continue
+            elif homes[id(parameter)] != each.group:
+                self._refuse(
+                    each.label,
+                    f"is in group {each.group} in the file, and in group {homes[id(parameter)]} here",
+                )
+            elif (wrong := self._wrong_shape(parameter, each.state)) is not None:
+                c.mismatched[each.label] = Mismatch(wrong, shape_of(parameter))
+            else:
+                self._states[id(parameter)] = parameter, self._template(each.state or {})
+                c.matched += 1
+        seen = {id(each.parameter) for each in saved} | ignored
+        for index, group in enumerate(self.optimizer.param_groups):
+            lacking = ((position, p) for position, p in enumerate(group["params"]) if id(p) not in seen)
+            c.missing += [labels.get(id(p), f"param_groups.{index}.{position}") for position, p in lacking]
+        if c.missing or c.unexpected:
+            c.notes.append(
+                "it trains other parameters than the saved one did, as when a layer is frozen or thawed"
+            )
+
+    def _wrong_shape(self, parameter: Tensor, state: Any) -> tuple[int, ...] | None:
+        expected = shape_of(parameter)
+        if (
+            expected is None
+            or not isinstance(state, Mapping)
+            or isinstance(optimizers.holder(self.optimizer), LBFGS)
+        ):
+            return None
+        shapes = {key: shape for key, value in state.items() if (shape := shape_of(value)) is not None}
+        wrong = [shape for key, shape in shapes.items() if key in _FULL_SHAPED and shape != expected]
+        alike = [shape for shape in shapes.values() if len(shape) == len(expected)]
+        factored = any(all(size in (1, whole) for size, whole in zip(shape, expected)) for shape in alike)
+        return wrong[0] if wrong else alike[0] if alike and not factored else None
+
+    # --- The values
+
+    def _template(self, node: Any, depth: int = 8) -> Any:
+        """The state with real values, but for its dense tensors, which are read when there is a place for them."""
+        if isinstance(node, STORED) or (
+            type(node) is Tensor and _compat.has_memory(node) and not node.is_meta
+        ):
+            return node
+        if depth and isinstance(node, dict) and all(type(key) in SCALARS for key in node):
+            return {key: self._template(value, depth - 1) for key, value in node.items()}
+        if depth and type(node) in (list, tuple):
+            return type(node)(self._template(value, depth - 1) for value in node)
+        return self.supply.realise(node)
+
+    def _own(self) -> Iterator[tuple[Tensor, Any]]:
+        """The parameters whose state lives on this rank, with it."""
+        groups = optimizers.holder(self.optimizer).param_groups
+        return (self._states[id(p)] for group in groups for p in group["params"] if id(p) in self._states)
+
+    def reads(self) -> Iterable[Copy]:
+        for parameter, template in self._own():
+            for values in _stored_in(template):
+                whole = torch.empty(0, device="meta")
+                yield Copy("", parameter if values.shape == tuple(parameter.shape) else whole, values)
+
+    def blobs(self) -> list[Blob]:
+        return []
+
+    def prepare(self, device: torch.device | None, undo: Undo) -> None:
+        casts = {
+            id(copy.target): copy.values.dtype for job in self.modules.values() for copy in job.sound_copies()
+        }
+        pairs = []
+
+        def make(node: Any, parameter: Tensor, key: Any = None) -> Any:
+            if isinstance(node, dict):
+                return {name: make(value, parameter, name) for name, value in node.items()}
+            if type(node) in (list, tuple):
+                return type(node)(make(value, parameter) for value in node)
+            if not isinstance(node, STORED) and not (type(node) is Tensor and _compat.has_memory(node)):
+                return node
+            # State that had its parameter's dtype follows it if the parameter is cast. Any other keeps its own.
+            follows = key != "step" and node.dtype == casts.get(id(parameter))
+            dtype, shape = parameter.dtype if follows else node.dtype, tuple(node.shape)
+            if key != "step" and shape == tuple(parameter.shape) and parameter.layout is torch.strided:
+                tensor = torch.empty_like(parameter.detach(), dtype=dtype)
+            else:
+                self.supply.checkpoint.context.budget.check(
+                    0 if isinstance(node, Tensor) else node.nbytes, "a tensor"
+                )
+                tensor = torch.empty(shape, dtype=dtype, device="cpu")
+            pairs.append(collapsed(tensor, node))
+            return tensor
+
+        with torch.inference_mode(False):
+            states = {id(parameter): make(template, parameter) for parameter, template in self._own()}
+            self.supply.reader.fill(pairs)
+            undo.append(optimizers.remember(self.optimizer))
+            optimizers.install(self.optimizer, states, self._options, self._others)
+
+    def advise(self) -> Advice:
+        """What still differs once the modules' own fixes, which reach the optimizer too, are applied."""
+        mended = {name: job.mended() for name, job in self.modules.items()}
+        after = OptimizerJob(self.optimizer, self.path, mended, self.supply).comparison
+        return Advice(after, lenient=not after.ok, possible=after.tolerable)
+
+
+def _is_group(group: Any) -> bool:
+    if not isinstance(group, Mapping) or not isinstance(group.get("params"), list):
+        return False
+    names = group.get("param_names", [])
+    return isinstance(names, list) and not any(
+        isinstance(number, (list, dict, set)) for number in group["params"]
+    )
+
+
+def _stored_in(template: Any) -> Iterator[Any]:
+    if isinstance(template, STORED):
+        yield template
+    elif isinstance(template, (dict, list, tuple)):
+        for value in template.values() if isinstance(template, dict) else template:
+            yield from _stored_in(value)

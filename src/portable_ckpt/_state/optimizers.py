@@ -1,0 +1,98 @@
+"""What an optimizer holds, and how to put state into one without changing a value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .. import _compat
+from .._tree import Path
+from . import wrappers
+
+HARDWARE = ("fused", "foreach", "capturable")  # options that describe the machine, not the run
+STRUCTURE = ("params", "param_names")
+
+
+def holder(optimizer: Optimizer) -> Optimizer:
+    """The optimizer that has this rank's state. ZeRO's own `state` is empty."""
+    inner: Optimizer = optimizer.optim if _compat.is_zero(optimizer) else optimizer  # type: ignore[attr-defined]
+    return inner
+
+
+def class_name(obj: Any) -> str:
+    """torch's own classes are marked, as only their names can be relied on."""
+    if isinstance(obj, Optimizer):
+        obj = holder(obj)
+    return (
+        f"torch.optim.{type(obj).__name__}"
+        if type(obj).__module__.startswith("torch.optim")
+        else type(obj).__name__
+    )
+
+
+def parameter_names(optimizer: Optimizer, modules: Mapping[Path, nn.Module]) -> list[list[Path | None]]:
+    """For each parameter, the path of its module and its key there."""
+    names: dict[int, Path] = {}
+    for path, module in modules.items():
+        for place in wrappers.places(module):
+            for name, tensor, _ in _compat.own_tensors(place.module):
+                names.setdefault(id(tensor), (*path, place.prefix + name))
+    return [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
+
+
+def remember(optimizer: Optimizer) -> Callable[[], None]:
+    """A way back. Loading replaces an optimizer's tables and leaves the old ones whole, so it costs no copy."""
+    kept = [(each, each.state, each.param_groups) for each in (optimizer, holder(optimizer))]
+    options = [(group, dict(group)) for group in optimizer.param_groups]
+
+    def restore() -> None:
+        for each, state, groups in kept:
+            each.state, each.param_groups = state, groups
+        for group, old in options:
+            group.clear()
+            group.update(old)
+
+    return restore
+
+
+def install(
+    optimizer: Optimizer, states: Mapping[int, Any], options: list[dict[str, Any]], others: Mapping[str, Any]
+) -> None:
+    """Load `states`, by the id of their parameters. A parameter that is not among them keeps what it has."""
+    inner = holder(optimizer)
+    groups, numbered = [], {}
+    parameters: list[Tensor] = []
+    for live, saved in zip(inner.param_groups, options, strict=True):
+        group = {name: value for name, value in live.items() if name in inner.defaults} | saved
+        group |= {name: live[name] for name in (*HARDWARE, *STRUCTURE) if name in live}
+        if isinstance(live.get("lr"), Tensor) and isinstance(group["lr"], Tensor):
+            group["lr"] = group["lr"].to(live["lr"].device)
+        group["params"] = list(range(len(parameters), len(parameters) + len(live["params"])))
+        parameters += live["params"]
+        groups.append(group)
+    for number, parameter in enumerate(parameters):
+        if state := states.get(id(parameter), inner.state.get(parameter)):
+            numbered[number] = state
+    inner.load_state_dict(
+        {**others, "state": numbered | dict(others.get("state", {})), "param_groups": groups}
+    )
+    for number, state in numbered.items():
+        if parameters[number] in inner.state:
+            inner.state[parameters[number]] = _uncast(inner.state[parameters[number]], state)
+    if inner is not optimizer:
+        for outer, group in zip(optimizer.param_groups, inner.param_groups):
+            outer.update((name, value) for name, value in group.items() if name not in STRUCTURE)
+
+
+def _uncast(loaded: Any, given: Any, key: Any = None) -> Any:
+    """torch casts all state but `step` to its parameter's dtype, and garbles text."""
+    if isinstance(loaded, Tensor) and isinstance(given, Tensor):
+        return loaded if key == "step" or loaded.dtype == given.dtype else given.to(loaded.device)
+    if isinstance(loaded, dict) and isinstance(given, dict):
+        return {name: _uncast(value, given.get(name), name) for name, value in loaded.items()}
+    if type(loaded) in (list, tuple) and type(given) is type(loaded) and len(given) == len(loaded):
+        return type(loaded)(map(_uncast, loaded, given))
+    return given if isinstance(given, str) else loaded

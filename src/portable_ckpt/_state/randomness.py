@@ -1,0 +1,122 @@
+"""The random number generators of a process, as one object with state."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import importlib.util
+import random
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import _devices
+from .._errors import counted
+
+
+class RandomState:
+    """Stands for the generators of Python, numpy (if it is imported), torch and each accelerator.
+
+    It holds nothing itself: saving reads the generators, and loading sets them. Each rank has its own
+    state, and `save(..., group=...)` stores them all. A rank or device with no saved state is seeded
+    from a saved one and its own number, so that no two share a stream.
+
+    Example:
+        >>> save({"rng": RandomState()}, "last.pt")
+        >>> first = torch.rand(1)
+        >>> _ = load_into({"rng": RandomState()}, "last.pt")
+        >>> bool(torch.rand(1) == first)
+        True
+    """
+
+    def state_dict(self) -> dict[str, Any]:
+        # Builtins only, with torch's bytes as text, so that no map_location can move anything.
+        own: dict[str, Any] = {"python": random.getstate(), "torch": _as_text(torch.get_rng_state())}
+        if (numpy := sys.modules.get("numpy")) is not None:
+            own["numpy"] = _as_builtins(numpy.random.get_state(legacy=False))
+        machine = _devices.this_machine()
+        for kind, count in machine.counts.items():
+            backend = getattr(torch, kind)
+            if hasattr(backend, "get_rng_state") and getattr(backend, "is_initialized", lambda: True)():
+                states = [
+                    _as_text(backend.get_rng_state(index)) for index in _own_first(kind, count, machine)
+                ]
+                own.setdefault("devices", {})[kind] = states
+        return {"ranks": {_rank(): own}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        ranks, rank = state["ranks"], _rank()
+        saved = ranks.get(rank, {})
+        origin = saved or ranks[min(ranks)]
+
+        def seed(*purpose: Any) -> int:
+            digest = hashlib.sha256(repr((origin["torch"], rank, purpose)).encode()).digest()
+            return int.from_bytes(digest[:4], "little")
+
+        if saved:
+            version, words, gauss = saved["python"]
+            random.setstate((version, tuple(words), gauss))
+            torch.set_rng_state(_as_tensor(saved["torch"]))
+        else:
+            random.seed(seed("python"))
+            torch.default_generator.manual_seed(seed("torch"))
+        if sys.modules.get("numpy") or (
+            "numpy" in saved and "numpy" not in sys.modules and importlib.util.find_spec("numpy")
+        ):
+            generator = importlib.import_module("numpy.random")
+            generator.set_state(saved["numpy"]) if "numpy" in saved else generator.seed(seed("numpy"))
+        machine = _devices.this_machine()
+        for kind, count in machine.counts.items():
+            backend, states = getattr(torch, kind), saved.get("devices", {}).get(kind, [])
+            for position, index in enumerate(
+                _own_first(kind, count, machine) if hasattr(backend, "set_rng_state") else ()
+            ):
+                if position < len(states):
+                    backend.set_rng_state(_as_tensor(states[position]), index)
+                else:
+                    fresh = torch.Generator(torch.device(kind, index)).manual_seed(seed(kind, position))
+                    backend.set_rng_state(fresh.get_state(), index)
+
+
+def differences(state: Any) -> list[str]:
+    """Notes on how this run's ranks and devices differ from the saved one's."""
+    ranks = state.get("ranks") if isinstance(state, Mapping) else None
+    if not isinstance(ranks, Mapping):
+        return []
+    size = dist.get_world_size() if _devices.in_process_group() else 1
+    notes = [f"saved for {counted(len(ranks), 'rank')}, and loaded on {size}"] * (len(ranks) != size)
+    if _rank() not in ranks:
+        return [*notes, f"rank {_rank()} has no saved state, so it is seeded from a saved one and its rank"]
+    saved = {kind: len(states) for kind, states in ranks[_rank()].get("devices", {}).items()}
+    if saved != (present := dict(_devices.this_machine().counts)):
+        notes.append(
+            f"saved with the accelerators {saved}, and loaded with {present}; new ones get derived seeds"
+        )
+    return notes
+
+
+def _rank() -> int:
+    return dist.get_rank() if _devices.in_process_group() else 0
+
+
+def _own_first(kind: str, count: int, machine: _devices.Machine) -> list[int]:
+    """A rank's stream follows the rank, even if it now has another device."""
+    own = (_devices.resolve("auto", machine).index or 0) if kind == machine.kind else 0
+    return sorted(range(count), key=lambda index: index != own)
+
+
+def _as_text(state: torch.Tensor) -> str:
+    return bytes(state.tolist()).hex()
+
+
+def _as_tensor(text: str) -> torch.Tensor:
+    return torch.tensor(list(bytes.fromhex(text)), dtype=torch.uint8, device="cpu")
+
+
+def _as_builtins(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_builtins(item) for key, item in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value
