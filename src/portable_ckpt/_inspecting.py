@@ -171,7 +171,8 @@ def _describe(checkpoint: Checkpoint, key: Any, node: Any, tensors: int) -> str:
 
 def _wrappers(checkpoint: Checkpoint, keys: Mapping[str, Any]) -> tuple[str, ...]:
     found = [name for removed in checkpoint.contents.manifest.wrappers.values() for _, name in removed]
-    modules = (node for node in walk(checkpoint.root) if pickled_modules.is_module(node))
+    pickled = any(not _is_plumbing(name.dotted) for name in checkpoint.context.names)
+    modules = (node for node in walk(checkpoint.root if pickled else ()) if pickled_modules.is_module(node))
     found += [node.class_name.rpartition(".")[2] for node in modules if pickled_modules.wrapper_segment(node)]
     found += sorted(
         {s for key in keys if "mod" in key for s in key.split(".")[:-1]} & _compat.WRAPPER_SEGMENTS

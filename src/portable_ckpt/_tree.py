@@ -225,7 +225,8 @@ def walk(root: Any) -> Iterator[Any]:
         if type(node) not in SCALARS and id(node) not in seen:
             seen.add(id(node))
             yield node
-            stack.extend(children(node))
+            if type(node) is not TensorRef or node.attributes is not None:
+                stack.extend(children(node))
 
 
 def blobs_in(root: Any) -> set[Blob]:

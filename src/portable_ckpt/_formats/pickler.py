@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
-import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +21,8 @@ from .allowed import is_allowed
 from .packing import Packer, Stored, Use
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
+_SMALL_NUMBERS = [b"K%c" % number for number in range(256)]
+_LONG_TEXT = 1 << 16
 _NAMED_IN_ERRORS = 6
 
 
@@ -50,7 +52,7 @@ def dump(obj: Any, protocol: int = 2, substitute: Callable[[nn.Module], nn.Modul
             "them first, or leave them out."
         )
     storages = pickler.packer.pack()
-    chunks = (chunk if isinstance(chunk, bytes) else _locate(chunk) for chunk in pickler.chunks)
+    chunks = (_locate(chunk) if isinstance(chunk, Use) else chunk for chunk in pickler.chunks)
     data = b"".join([pickle.PROTO, bytes([pickler.proto]), *chunks, pickle.STOP])
     return Pickled(data, storages, pickler.foreign, pickler.separated)
 
@@ -65,7 +67,7 @@ class _Pickler(pickle._Pickler):
         super().__init__(io.BytesIO(), protocol)
         # Where a tensor lies in its storage is known only once all of that storage's users are.
         self.chunks: list[bytes | Use] = []
-        self.write = lambda data: self.chunks.append(bytes(data))
+        self.write = self.chunks.append
         self._write_large_bytes = lambda header, data: self.chunks.extend((header, bytes(data)))
         self.substitute = substitute
         self.packer = Packer()
@@ -87,12 +89,18 @@ class _Pickler(pickle._Pickler):
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
         cls = type(obj)
-        if cls is str or (cls is bytes and obj):  # equal strings are one entry, one object or not
+        if cls is str and len(obj) < _LONG_TEXT:  # equal strings are one entry, one object or not
+            return self._fragment(_text(obj))
+        if cls is int and 0 <= obj < 256:
+            return self.chunks.append(_SMALL_NUMBERS[obj])
+        if cls is str or (cls is bytes and obj):
             return super().save(self._texts.setdefault((cls, obj), obj))  # type: ignore[misc,no-any-return]
         if cls in _NUMBERS or id(obj) in self.memo:
             return super().save(obj)  # type: ignore[misc,no-any-return]
         self._trail.append(obj)
-        if isinstance(obj, Tensor):
+        if cls is dict:
+            self.save_dict(obj)  # type: ignore[attr-defined]
+        elif isinstance(obj, Tensor):
             self._save_tensor(obj)
         elif cls is Pending:
             self._save_dense(obj, obj)
@@ -124,23 +132,31 @@ class _Pickler(pickle._Pickler):
 
     def _fragment(self, opcodes: bytes) -> None:
         """Write opcodes that push one value, or fetch that value from the memo."""
-        if opcodes in self._fragments:
-            self.chunks.append(self._fragments[opcodes])
-            return
-        self.chunks.append(opcodes)
-        self._fragments[opcodes] = self.get(len(self.memo))  # type: ignore[attr-defined]
-        self.memoize(object())  # type: ignore[attr-defined]
+        known = self._fragments.get(opcodes)
+        self.chunks.append(known or opcodes)
+        if known is None:
+            self._fragments[opcodes] = self._remember(object())
+
+    def _remember(self, obj: Any) -> bytes:
+        """Put the value on top of the stack in the memo. Returns the opcode that fetches it."""
+        index = len(self.memo)
+        self.memo[id(obj)] = index, obj
+        operand = b"%c" % index if index < 256 else index.to_bytes(4, "little")
+        self.chunks.append((pickle.BINPUT if index < 256 else pickle.LONG_BINPUT) + operand)
+        return (pickle.BINGET if index < 256 else pickle.LONG_BINGET) + operand
 
     def _save_storage(self, use: Use, dtype: torch.dtype | None) -> None:
-        cls = f"torch\n{_compat.STORAGE_CLASSES[dtype]}" if dtype else "torch.storage\nUntypedStorage"
         self.chunks.append(pickle.MARK)
         self._fragment(_STORAGE)
-        self._fragment(f"c{cls}\n".encode())
+        self._fragment(_STORAGE_CLASSES.get(dtype, b"ctorch.storage\nUntypedStorage\n"))
         self.chunks.append(use)
         if use.separated:
             self.separated.append(self.key() if len(self.separated) < _NAMED_IN_ERRORS else "")
 
     def _save_tensor(self, tensor: Tensor) -> None:
+        plain = type(tensor) is Tensor and not vars(tensor) and _compat.has_memory(tensor)
+        if plain and not tensor.is_meta and tensor.data_ptr():
+            return self._save_dense(tensor, tensor)
         if _compat.is_dtensor(tensor):
             raise CheckpointError(
                 f"{quoted(self.key())} is sharded across processes, and this one holds only a part of it. "
@@ -150,10 +166,11 @@ class _Pickler(pickle._Pickler):
             self.dataless.append(self.key() if len(self.dataless) < _NAMED_IN_ERRORS else "")
         elif _compat.has_dispatch(tensor) and not tensor.is_cpu and type(moved := tensor.cpu()) is Tensor:
             self._save_dense(moved, tensor)  # a backend whose tensors have no storage
-        elif type(tensor) is Tensor and not vars(tensor) and _compat.has_memory(tensor):
+        elif plain:
             self._save_dense(tensor, tensor)
         else:  # torch reduces it to plain tensors and storages, which come back here
             self.save_reduce(*tensor.__reduce_ex__(self.proto), obj=tensor)  # type: ignore[attr-defined]
+        return None
 
     def _save_dense(self, tensor: Tensor | Pending, original: Tensor | Pending) -> None:
         classic = tensor.dtype in _compat.STORAGE_CLASSES
@@ -175,7 +192,7 @@ class _Pickler(pickle._Pickler):
                 {name: True for name, on in (("conj", tensor.is_conj()), ("neg", tensor.is_neg())) if on}
             )
         self.chunks.append(pickle.TUPLE + pickle.REDUCE)
-        self.memoize(original)  # type: ignore[attr-defined]
+        self._remember(original)
 
 
 def _order(value: Any) -> tuple[str, Any]:
@@ -189,7 +206,8 @@ def _order(value: Any) -> tuple[str, Any]:
 
 
 def _text(text: str) -> bytes:
-    return pickle.BINUNICODE + struct.pack("<I", len(text)) + text.encode("ascii")
+    data = text.encode("utf-8", "surrogatepass")
+    return b"X%b%b" % (len(data).to_bytes(4, "little"), data)
 
 
 def _number(number: int) -> bytes:
@@ -200,6 +218,7 @@ def _number(number: int) -> bytes:
     return b"\x8a\x08" + number.to_bytes(8, "little")
 
 
+@functools.lru_cache(maxsize=1024)
 def _numbers(numbers: Shape) -> bytes:
     values = b"".join(map(_number, numbers))
     return values + (b")", b"\x85", b"\x86", b"\x87")[len(numbers)] if len(numbers) < 4 else b"(%bt" % values
@@ -215,4 +234,7 @@ def _locate(use: Use) -> bytes:
     )
 
 
+_STORAGE_CLASSES: dict[Any, bytes] = {
+    dtype: f"ctorch\n{name}\n".encode() for dtype, name in _compat.STORAGE_CLASSES.items()
+}
 _STORAGE, _CPU = _text("storage"), _text("cpu")

@@ -7,7 +7,7 @@ from typing import Any
 from .. import _compat
 from .._errors import listing
 from .._storage.opening import path_of
-from .._tree import Instance, blobs_in, walk
+from .._tree import Instance, StorageRef, TensorRef, walk
 from .checkpoint import Checkpoint
 
 
@@ -24,9 +24,12 @@ def why_torch_refuses(checkpoint: Checkpoint, f: Any) -> str | None:
     allowed = _compat.weights_only_names()
     if refused := [name.dotted for name in context.names if name.dotted not in allowed]:
         return f"it does not trust {listing(refused, 3)}"
-    if any(isinstance(node, Instance) and (node.elements or node.items) for node in walk(checkpoint.root)):
+    if contents.manifest.version is not None:
+        return None
+    nodes = list(walk(checkpoint.root))
+    if any(isinstance(node, Instance) and (node.elements or node.items) for node in nodes):
         return "its restricted unpickler fills only plain lists and dicts"
-    devices = {blob.device for blob in blobs_in(checkpoint.root)} - {"cpu"}
-    if devices and contents.manifest.version is None:
+    devices = {node.blob.device for node in nodes if isinstance(node, (TensorRef, StorageRef))} - {"cpu"}
+    if devices:
         return f"it needs map_location for {listing(sorted(devices), 3)}"
     return None

@@ -71,7 +71,7 @@ def view(storage: Any, offset: Any, shape: Any, strides: Any, dtype: Any = None)
     needed = -(-span // _PER_BYTE.get(dtype, 1)) + offset
     if span and needed * dtype.itemsize > storage.numel * storage.dtype.itemsize:
         raise damaged("a tensor reaches outside its storage")
-    require(math.prod(size or 1 for size in shape) <= _MAX_INDEX >> 4, "a tensor's shape is impossibly large")
+    require(math.prod(filter(None, shape)) <= _MAX_INDEX >> 4, "a tensor's shape is impossibly large")
     require(not storage.start or dtype is storage.dtype, "a part of a storage is seen as another dtype")
     return TensorRef(dtype, shape, strides, blob=storage.blob, offset=storage.start + offset)
 

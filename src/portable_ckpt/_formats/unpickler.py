@@ -59,10 +59,10 @@ class Unpickler:
             raise damaged(f"its pickle is malformed ({summarised(error)})") from error
 
     def _run(self) -> Any:
-        read, memo, context = self.read, self.memo, self.context
+        read, memo, context, depth = self.read, self.memo, self.context, self.context.limits.depth
         for step in range(context.steps_left):
             code = read(1)[0]
-            # Half of all opcodes are these four, so they skip the cost of a call.
+            # Most opcodes are these few, so they skip the cost of a call.
             if code == 114:  # LONG_BINPUT
                 memo[_UINT32(read(4))[0]] = self.stack[-1]
             elif code == 104:  # BINGET
@@ -71,6 +71,11 @@ class Unpickler:
                 self.stack.append(read(1)[0])
             elif code == 113:  # BINPUT
                 memo[read(1)[0]] = self.stack[-1]
+            elif code == 40 and len(self.marks) < depth:  # MARK
+                self.marks.append(self.stack)
+                self.stack = []
+            elif code == 88:  # BINUNICODE
+                self.stack.append(self.sized(4).decode("utf-8", "surrogatepass"))
             elif code == 46:  # STOP
                 context.steps_left -= step
                 self._check_size(0)
@@ -120,7 +125,9 @@ class Unpickler:
         self.stack.append(value)
 
     def push_object(self, value: Any) -> None:
-        self.context.count(1)
+        self.context.objects_left -= 1
+        if self.context.objects_left < 0:
+            self.context.count(0)
         self.stack.append(value)
 
     def mark(self) -> None:
@@ -284,7 +291,6 @@ _ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
     op.BINSTRING: lambda u: u.push(u.python2_string(u.sized(4))),
     op.UNICODE: lambda u: u.push(u.line().decode("raw-unicode-escape")),
     op.SHORT_BINUNICODE: lambda u: u.stack.append(_unicode(u.sized(1))),
-    op.BINUNICODE: lambda u: u.stack.append(_unicode(u.sized(4))),
     op.BINUNICODE8: lambda u: u.push(_unicode(u.sized(8))),
     op.SHORT_BINBYTES: lambda u: u.push(u.sized(1)),
     op.BINBYTES: lambda u: u.push(u.sized(4)),

@@ -64,7 +64,8 @@ class Capture:
         result: Any
         if isinstance(obj, nn.Module):
             wrappers.refuse_fsdp1(obj)
-            result, self.wrappers[id(obj)] = wrappers.bare_state_dict(obj), wrappers.describe(obj)
+            found = self.wrappers[id(obj)] = wrappers.describe(obj)
+            result = wrappers.bare_state_dict(obj) if found else obj.state_dict()
         elif stateful:
             self._done[id(obj)] = obj, None  # its state may refer back to it
             if _compat.is_zero(obj) and self._special is None:
