@@ -17,6 +17,7 @@ from ._planning.sources import as_argument, open_any
 from ._planning.supply import CheckpointSupply
 from ._planning.targets import is_target
 from ._storage.opening import Readable
+from ._storage.remote import StorageOptions
 
 Comparable = nn.Module | Mapping[Any, Any] | Readable
 
@@ -29,6 +30,7 @@ def diff(
     rename: Rename = None,
     ignore: Ignore = (),
     limits: Limits | None = None,
+    storage_options: StorageOptions = None,
 ) -> Report:
     """Compare the keys and shapes of any two of module, mapping and file, changing nothing.
 
@@ -42,6 +44,7 @@ def diff(
         rename: As in `load_into`.
         ignore: As in `load_into`.
         limits: What a file may make this call spend.
+        storage_options: For fsspec, if a file is a URL.
 
     Example:
         >>> report = diff(nn.Linear(2, 1), nn.Linear(2, 1, bias=False))
@@ -49,14 +52,14 @@ def diff(
         (False, ['bias'])
     """
     rules = Rules(rename, ignore)
-    with open_any(b, limits, rewind=True) as second:
+    with open_any(b, limits, storage_options=storage_options, rewind=True) as second:
         shapes_only = isinstance(b, nn.Module) and any(parameter.is_meta for parameter in b.parameters())
         if is_target(a) and not shapes_only:
-            call = explaining.call_to_load(a, b, limits=limits)
+            call = explaining.call_to_load(a, b, limits=limits, storage_options=storage_options)
             plan = Plan(a, CheckpointSupply(second), rules, key)
             plan.check_values()
             return plan.report(explaining.Wording(second.label, call, key), plan.extra(call.positional[1]))
-        with open_any(a, limits, rewind=True) as first:
+        with open_any(a, limits, storage_options=storage_options, rewind=True) as first:
             ours, theirs = tables.pair_up(first, second, key, rules)
             comparison = tables.compare(ours, theirs, rules)
             comparison.kind = first.label

@@ -31,6 +31,7 @@ class CheckpointError(RuntimeError):
 class FormatError(CheckpointError):
     """The file is damaged, is over a limit, or is no checkpoint."""
 
+    _damaged = False  # as opposed to something that never was a checkpoint
     _names_file = False  # inner code gives only the cause, and the file's name is added once
 
 
@@ -58,13 +59,19 @@ for _public in (CheckpointError, FormatError, DeviceError, MismatchError, Checkp
     _public.__module__ = "portable_ckpt"  # as tracebacks should spell it
 
 
+def _damage(message: str) -> FormatError:
+    error = FormatError(message)
+    error._damaged = True
+    return error
+
+
 def damaged(cause: str) -> FormatError:
-    return FormatError(f"it is damaged: {cause}. Copy or download it again, or use an earlier checkpoint.")
+    return _damage(f"it is damaged: {cause}. Copy or download it again, or use an earlier checkpoint.")
 
 
 def truncated(missing: int | None = None, *, at_least: bool = False) -> FormatError:
     amount = "its end is" if missing is None else f"{'at least ' * at_least}{missing:,} bytes are"
-    return FormatError(f"it is truncated: {amount} missing. Copy or download it again.")
+    return _damage(f"it is truncated: {amount} missing. Copy or download it again.")
 
 
 def warn(message: str) -> None:
@@ -78,12 +85,13 @@ def warn(message: str) -> None:
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    package = module.partition(".")[0]
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f'{purpose} needs {module}, which comes with the "{extra}" extra of portable_ckpt. '
-            f"Install it with: pip install {module}"
+            f'{purpose} needs {package}, which comes with the "{extra}" extra of portable_ckpt. '
+            f"Install it with: pip install {package}"
         ) from error
 
 

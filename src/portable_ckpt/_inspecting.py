@@ -19,6 +19,7 @@ from ._formats.plain_torch import why_torch_refuses
 from ._limits import Limits
 from ._matching.folding import fold
 from ._storage.opening import Readable
+from ._storage.remote import StorageOptions
 from ._tree import SCALARS, Instance, Ref, Shape, TensorRef, TiledRef, blobs_in, stored_bytes, walk
 
 _ROWS = 20
@@ -108,19 +109,20 @@ class Summary:
         return lines + [f"  and {len(rest):,} more: {', '.join(fold(rest, 4))}"] * bool(rest)
 
 
-def inspect(f: Readable, *, limits: Limits | None = None) -> Summary:
+def inspect(f: Readable, *, limits: Limits | None = None, storage_options: StorageOptions = None) -> Summary:
     """Describe a checkpoint from its index, without reading its tensors or running its code.
 
     Args:
         f: Whatever `load` takes.
         limits: What the file may make this call spend.
+        storage_options: For fsspec, if a file is a URL.
 
     Example:
         >>> summary = inspect(save({"model": nn.Linear(2, 1), "epoch": 3}))
         >>> dict(summary.entries), summary.tensors["model.weight"].shape
         ({'model': 'Linear, 2 tensors', 'epoch': '3'}, (1, 2))
     """
-    with open_checkpoint(f, limits, partial=True, rewind=True) as checkpoint:
+    with open_checkpoint(f, limits, storage_options=storage_options, partial=True, rewind=True) as checkpoint:
         contents, tensors = checkpoint.contents, checkpoint.tensors()
         infos = {dotted(path): _info(ref) for path, ref in tensors.items()}
         entries = (

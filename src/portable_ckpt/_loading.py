@@ -19,6 +19,7 @@ from ._state.moving import retarget
 from ._storage.opening import Readable
 from ._storage.progress import ProgressOption, reporting
 from ._storage.reading import Reader
+from ._storage.remote import StorageOptions
 from ._storage.sources import as_stream
 from ._tree import Path, Source, blobs_in
 
@@ -35,6 +36,7 @@ def load(
     verify: bool = True,
     progress: ProgressOption = None,
     limits: Limits | None = None,
+    storage_options: StorageOptions = None,
     **pickle_load_args: Any,
 ) -> Any:
     """Read a checkpoint, whatever wrote it, without running its code.
@@ -43,7 +45,7 @@ def load(
     other object as an `Opaque`, each with a warning.
 
     Args:
-        f: A path, `bytes` or a binary file. The format is told from the content.
+        f: A path, a URL, `bytes` or a binary file. The format is told from the content.
         map_location: As in `torch.load`, or `"auto"`. By default a tensor goes to the device that it
             was saved from, or if that is absent here, to the nearest one that is present.
         pickle_module: For `torch.load`'s sake. Only `pickle` is accepted.
@@ -55,6 +57,7 @@ def load(
         verify: Check the checksums of tensor data, where the format has them.
         progress: `True` for a bar, or a function of the bytes `(done, total)`.
         limits: What the file may make this call spend.
+        storage_options: For fsspec, if a file is a URL.
         **pickle_load_args: `encoding` and `errors`, for text written by Python 2. Rarely needed.
 
     Raises:
@@ -72,7 +75,9 @@ def load(
     trusted = weights_only is not None and not weights_only
     with reporting(progress, "loading") as counter:
         placement = Placement(Reader(verify=verify, progress=counter), map_location, mapped=bool(mmap))
-        with open_checkpoint(f, limits, text=text, partial=trusted) as checkpoint:
+        with open_checkpoint(
+            f, limits, storage_options=storage_options, text=text, partial=trusted
+        ) as checkpoint:
             contents = checkpoint.contents
             if trusted and key is None and contents.format.startswith(torchscript.FORMAT) and contents.source:
                 return _script_module(checkpoint, contents.source, placement)

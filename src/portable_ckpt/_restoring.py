@@ -25,6 +25,7 @@ from ._state.capture import Stateful
 from ._state.groups import Ranks
 from ._storage.opening import Readable
 from ._storage.progress import Progress, ProgressOption, reporting
+from ._storage.remote import StorageOptions
 
 
 def load_into(
@@ -41,6 +42,7 @@ def load_into(
     group: torch.distributed.ProcessGroup | None = None,
     progress: ProgressOption = None,
     limits: Limits | None = None,
+    storage_options: StorageOptions = None,
 ) -> Report:
     """Copy a checkpoint into `target`: exactly, or not at all, with a diff that names the fix.
 
@@ -50,7 +52,7 @@ def load_into(
     Args:
         target: A module or any other object with `state_dict` and `load_state_dict`, or a dict of
             them, whose names choose the file's entries.
-        f: A path, `bytes`, a binary file or a loaded mapping.
+        f: A path, a URL, `bytes`, a binary file or a loaded mapping.
         device: Where the whole target ends up. `None` leaves each tensor where it is, except that
             those on `meta` are made on the CPU.
         strict: `False` only warns of missing and unexpected keys.
@@ -63,6 +65,7 @@ def load_into(
         group: Makes the call collective: if any rank fails, all raise and none has changed.
         progress: `True` for a bar, or a function of the bytes `(done, total)`.
         limits: What the file may make this call spend.
+        storage_options: For fsspec, if a file is a URL.
 
     Returns:
         What was renamed, excused or left out, and in `extra`, the file's other entries.
@@ -92,9 +95,10 @@ def load_into(
                 verify=verify,
                 group=group,
                 limits=limits,
+                storage_options=storage_options,
             )
             counter = opened.enter_context(reporting(progress, "loading"))
-            checkpoint = opened.enter_context(open_any(f, limits))
+            checkpoint = opened.enter_context(open_any(f, limits, storage_options=storage_options))
             plan = Plan(target, CheckpointSupply(checkpoint, classes=classes, verify=verify), rules, key)
             subject = "The model" if isinstance(target, nn.Module) else "The target"
             wording = Wording(checkpoint.label, call, key, f"{subject} was not changed.")

@@ -17,6 +17,7 @@ from ._storage import background
 from ._storage.opening import label_of
 from ._storage.progress import ProgressOption, reporting
 from ._storage.publishing import Writable, check_writable, identify, pinned, publish
+from ._storage.remote import StorageOptions
 from ._storage.writing import Layout
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ def save(
     group: ProcessGroup | None = ...,
     sharded: bool = ...,
     progress: ProgressOption = ...,
+    storage_options: StorageOptions = ...,
 ) -> None: ...
 def save(  # type: ignore[misc]
     obj: Any,
@@ -61,6 +63,7 @@ def save(  # type: ignore[misc]
     group: ProcessGroup | None = None,
     sharded: bool = False,
     progress: ProgressOption = None,
+    storage_options: StorageOptions = None,
 ) -> bytes | None:
     """Write a checkpoint that opens on any machine. A failed save leaves the old file whole.
 
@@ -68,7 +71,7 @@ def save(  # type: ignore[misc]
         obj: What `torch.save` takes. In any nest of dicts, lists and tuples, a module is stored as
             its state dict without wrappers, and anything else with `state_dict` and
             `load_state_dict` as its state. Nothing in `obj` is moved or changed.
-        f: A path or a binary file. Leave it out to get the checkpoint as `bytes`. A path that ends
+        f: A path, a URL or a binary file. Leave it out to get the checkpoint as `bytes`. A path that ends
             in `.safetensors` gets that format.
         pickle_module: For `torch.save`'s sake. Only `pickle` is accepted.
         pickle_protocol: 2 to 5. Plain `torch.load` reads only 2 without running code.
@@ -77,6 +80,7 @@ def save(  # type: ignore[misc]
             involved, so `if rank == 0: save(...)` cannot hang.
         sharded: Write a `torch.distributed.checkpoint` folder, each rank its own part.
         progress: `True` for a bar, or a function of the bytes `(done, total)`.
+        storage_options: For fsspec, if `f` is a URL.
 
     Raises:
         CheckpointError: Something cannot be pickled, or a tensor has no data.
@@ -94,7 +98,7 @@ def save(  # type: ignore[misc]
 
     def write(layout: Layout) -> None:
         background.wait_for(lambda: identify(destination))
-        _write(layout, destination, progress)
+        _write(layout, destination, progress, storage_options)
 
     with ranks.together():
         check_writable(destination)
@@ -108,7 +112,12 @@ def save(  # type: ignore[misc]
 
 
 def save_async(
-    obj: Any, f: Writable, *, pickle_modules: bool = False, progress: ProgressOption = None
+    obj: Any,
+    f: Writable,
+    *,
+    pickle_modules: bool = False,
+    progress: ProgressOption = None,
+    storage_options: StorageOptions = None,
 ) -> Future[None]:
     """Like `save`, but return as soon as the state has been copied, so that training may go on.
 
@@ -124,7 +133,9 @@ def save_async(
     """
     check_writable(f)
     layout, destination = _encode(obj, f, 2, pickle_modules), pinned(f)
-    return background.submit(layout, identify(f), label_of(f), lambda: _write(layout, destination, progress))
+    return background.submit(
+        layout, identify(f), label_of(f), lambda: _write(layout, destination, progress, storage_options)
+    )
 
 
 def _encode(obj: Any, f: Any, protocol: int, pickle_modules: bool) -> Layout:
@@ -132,9 +143,9 @@ def _encode(obj: Any, f: Any, protocol: int, pickle_modules: bool) -> Layout:
         return encode(Capture(obj, keep_modules=pickle_modules), f, protocol)
 
 
-def _write(layout: Layout, f: Any, progress: ProgressOption) -> None:
+def _write(layout: Layout, f: Any, progress: ProgressOption, storage_options: StorageOptions) -> None:
     with reporting(progress, "saving") as counter:
-        publish(layout, f, counter)
+        publish(layout, f, counter, storage_options)
     log.debug("saved %s", label_of(f))
 
 

@@ -15,6 +15,8 @@ from .._limits import Limits
 from .._opaque import Opaque
 from .._storage.opening import Files, can_seek, label_of
 from .._storage.reading import ChecksumError
+from .._storage.remote import StorageOptions
+from .._storage.sources import CHANGED
 from .._tree import SCALARS, Blob, Global, Instance, Path, Ref, blobs_in
 from . import numpy_data, pickled_modules, sniffer
 from .contents import Contents, Context
@@ -69,6 +71,13 @@ class Checkpoint:
 
     def has(self, path: Path) -> bool:
         return not path or (self.has(path[:-1]) and path[-1] in (self.entries(self.select(path[:-1])) or ()))
+
+    def spelled(self, words: Path) -> Path:
+        """A path that was typed, with a number in place of each word that names one."""
+        path: Path = ()
+        for word in words:
+            path = (*path, int(word) if word.isdecimal() and not self.has((*path, word)) else word)
+        return path
 
     def select(self, path: Path) -> Any:
         node = self.root
@@ -150,6 +159,7 @@ def open_checkpoint(
     text: tuple[str, str] | None = None,
     partial: bool = False,
     rewind: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Iterator[Checkpoint]:
     """Open a file as a tree. A `FormatError` from within the block gets the file's name.
 
@@ -158,7 +168,7 @@ def open_checkpoint(
     """
     label, checkpoint = label_of(f), None
     position = f.tell() if hasattr(f, "read") and can_seek(f) else None
-    with Files() as files:
+    with Files(storage_options) as files:
         if position is not None:
             files.callback(lambda: f.seek(position))
         try:
@@ -167,6 +177,7 @@ def open_checkpoint(
             if contents.refusal is not None and not partial:
                 raise contents.refusal
             check_structure(contents.root, context.limits)
+            files.check_unchanged()
             checkpoint = Checkpoint(label, contents, context)
             yield checkpoint
             if position is not None and not rewind:
@@ -180,6 +191,10 @@ def open_checkpoint(
                 cause = damaged(
                     f"the checksum of {f'tensor {quoted(name)}' if name else 'a tensor'} is wrong"
                 )
+            if not error.target_changed and files.changed():  # which explains whatever seemed wrong
+                cause = FormatError(CHANGED)
             located = FormatError(f"Cannot read {label}: {cause}")
-            vars(located).update(_names_file=True, target_changed=error.target_changed)
+            vars(located).update(
+                _names_file=True, _damaged=cause._damaged, target_changed=error.target_changed
+            )
             raise located.with_traceback(error.__traceback__) from error.__cause__

@@ -8,8 +8,9 @@ from typing import Any
 
 from .._errors import FormatError, listing
 from .._limits import OverLimit
+from .._storage import remote
 from .._storage.folders import contained
-from .._storage.opening import path_of
+from .._storage.opening import is_url, path_of
 from .._tree import Blob, Ref, Source, walk
 from . import (
     archive,
@@ -32,7 +33,14 @@ from .contents import Contents, Context
 
 def open_file(f: Any, context: Context) -> Contents:
     path = path_of(f)
-    if path is not None and os.path.isdir(path):
+    if path and is_url(path) and (names := remote.names_in(path, context.files.storage_options)) is not None:
+        if sharded.METADATA in names:
+            return sharded.open_folder(path, context)
+        known = [name for name in hub.WEIGHT_FILES if name in names]
+        if not known:
+            raise FormatError(f"it is a folder. Pass one of the files in it: {listing(names, 12)}.")
+        f = path = contained(path, known[0])
+    elif path is not None and os.path.isdir(path):
         if sharded.matches(path):
             return sharded.open_folder(path, context)
         inner = folder.weights_file(path)

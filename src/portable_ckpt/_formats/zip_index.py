@@ -36,6 +36,8 @@ _SCAN = 1 << 20
 class NoDirectory(FormatError):
     """The zip has no end. What came before may tell how much is missing."""
 
+    _damaged = True
+
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Member(Blob):
@@ -156,6 +158,12 @@ def _widen(extra: bytes, *values: int) -> list[int]:
 
 def _find_end(source: Source) -> tuple[int, int, int, int]:
     """The directory's start, size and count, and the end, of the zip that begins the source."""
+    if (
+        source.size >= END.size and source.read(source.size - END.size, 4) == END_MAGIC
+    ):  # no comment, as usual
+        found = _end_at(source, source.size - END.size)
+        if found:
+            return found
     tail_start = max(0, source.size - END.size - 0xFFFF)
     last = source.read(tail_start, source.size).rfind(END_MAGIC)
     if last >= 0 and (found := _end_at(source, tail_start + last)):

@@ -40,12 +40,27 @@ def manifest_of(state: Capture) -> Manifest:
 
 
 def encode(state: Capture, f: Any, protocol: int = 2, *, quiet: bool = False) -> Layout:
+    return lay_out(
+        state.root, manifest_of(state), f, protocol, quiet=quiet, whole_objects=state.keeps_modules
+    )
+
+
+def lay_out(
+    root: Any,
+    manifest: Manifest,
+    f: Any,
+    protocol: int = 2,
+    *,
+    quiet: bool = False,
+    whole_objects: bool = False,
+) -> Layout:
+    """With `whole_objects`, the caller knows that loading will need their classes."""
     if (path_of(f) or "").endswith(".safetensors"):
-        layout, separated = safetensors.lay_out(state.root, manifest_of(state))
+        layout, separated = safetensors.lay_out(root, manifest)
     else:
-        pickled = pickler.dump(state.root, protocol, wrappers.peel)
-        layout, separated = zip_writer.lay_out(pickled, manifest_of(state)), pickled.separated
-        if not quiet and not state.keeps_modules:
+        pickled = pickler.dump(root, protocol, wrappers.peel)
+        layout, separated = zip_writer.lay_out(pickled, manifest), pickled.separated
+        if not quiet and not whole_objects:
             warn_of_foreign(pickled, f)
     if separated and not quiet:
         warn(

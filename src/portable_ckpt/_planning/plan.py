@@ -20,8 +20,9 @@ from .._state import copying, moving
 from .._state.groups import Ranks
 from .._state.inventory import Inventory, all_tensors
 from .._state.randomness import RandomState
-from .._storage.pieces import STORED
+from .._storage.pieces import STORED, part_of_blob
 from .._storage.progress import Progress
+from .._storage.reading import prefetch
 from .._tree import Blob, Path, TensorRef, blobs_in
 from . import committing, explaining, targets, weights
 from .extras import read_extra
@@ -156,6 +157,7 @@ class Plan:
         blobs = {blob for job in self._present for blob in job.blobs()}
         # A checksum covers a whole tensor. Where each rank needs only a part, they take turns to check.
         shared: dict[Blob, None] = {}
+        parts: list[Blob] = []
         for copy in (
             copy for job in self._present for copy in job.reads() if isinstance(copy.values, STORED)
         ):
@@ -165,12 +167,15 @@ class Plan:
                 blobs |= blobs_in(values)
             elif _compat.is_dtensor(copy.target):
                 shared[copy.values.blob] = None
+                parts += [part_of_blob(values)] if isinstance(values, TensorRef) else []
             else:
                 blobs.add(copy.values.blob)
-        due = reader.unverified(blobs | set(list(shared)[ranks.rank :: ranks.size]))
+        blobs |= set(list(shared)[ranks.rank :: ranks.size])
+        due = reader.unverified(blobs)
         progress.expect(nbytes + sum(blob.nbytes for blob in due))
         with reader.reporting(progress):
-            reader.verify(due)
+            reader.verify(blobs)
+        prefetch(parts)
 
     def check_values(self) -> None:
         for job in self._present:

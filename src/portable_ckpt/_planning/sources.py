@@ -14,15 +14,18 @@ from .._matching.text import source
 from .._opaque import Opaque
 from .._state.capture import Capture
 from .._storage.opening import path_of
+from .._storage.remote import StorageOptions
 
 
 @contextlib.contextmanager
-def open_any(f: Any, limits: Limits | None, *, rewind: bool = False) -> Iterator[Checkpoint]:
+def open_any(
+    f: Any, limits: Limits | None, *, rewind: bool = False, storage_options: StorageOptions = None
+) -> Iterator[Checkpoint]:
     if isinstance(f, (Mapping, nn.Module, Opaque, list, tuple)):
         label = type(f).__name__ if isinstance(f, nn.Module) else "the checkpoint"
         yield Checkpoint.in_memory(Capture(f).root, label)
     else:
-        with open_checkpoint(f, limits, rewind=rewind) as checkpoint:
+        with open_checkpoint(f, limits, rewind=rewind, storage_options=storage_options) as checkpoint:
             yield checkpoint
 
 

@@ -7,6 +7,7 @@ import stat
 from pathlib import Path, PureWindowsPath
 
 from .._errors import FormatError, quoted
+from .opening import is_url
 from .sources import CHANGED
 
 
@@ -21,6 +22,8 @@ def contained(folder: str, name: str) -> str:
         or len(name) > 255
     ):
         raise FormatError(f"it names {quoted(name)}, which is outside its folder. That is never followed.")
+    if is_url(folder):
+        return f"{folder.rstrip('/')}/{name}"
     home = Path(os.path.realpath(folder))
     path = home / name
     if not Path(os.path.realpath(path)).is_relative_to(home) and not _in_hub_cache(home, path):

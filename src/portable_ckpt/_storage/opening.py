@@ -15,6 +15,7 @@ from typing import IO, Any
 
 from .._errors import FormatError, quoted
 from .._tree import Source
+from .remote import RemoteSource, StorageOptions
 from .sources import CHANGED, BytesSource, FileSource, Spool, StreamSource
 
 PathLike = str | os.PathLike[str]
@@ -25,7 +26,10 @@ _SLOW_SEEKERS = (gzip.GzipFile, bz2.BZ2File, lzma.LZMAFile, zipfile.ZipExtFile)
 
 
 def path_of(f: object) -> str | None:
-    return os.fsdecode(f) if isinstance(f, (str, os.PathLike)) else None
+    if not isinstance(f, (str, os.PathLike)):
+        return None
+    path = os.fsdecode(f)
+    return path.removeprefix("file://")
 
 
 def is_url(path: str) -> bool:
@@ -35,22 +39,29 @@ def is_url(path: str) -> bool:
 def label_of(f: object) -> str:
     """How messages refer to `f`."""
     name = path_of(f) or getattr(f, "name", None)
+    if isinstance(name, str) and is_url(name):
+        name = re.sub(r"(?<=//)[^/@]*@|\?.*", "", name)  # a password, or a signature
     return quoted(name) if isinstance(name, str) else "the checkpoint"
 
 
 class Files(contextlib.ExitStack):
     """Everything that one call has open for reading."""
 
-    def __init__(self) -> None:
+    def __init__(self, storage_options: StorageOptions = None) -> None:
         super().__init__()
+        self.storage_options = storage_options
         self.spool = Spool()
         self.callback(self.spool.close)
-        self._watched: list[FileSource] = []
+        self._watched: list[FileSource | RemoteSource] = []
 
     def open(self, f: Any) -> Source:
         if isinstance(f, (bytes, bytearray, memoryview)):
             return BytesSource(f)
-        if (path := path_of(f)) is not None:
+        if (path := path_of(f)) is not None and is_url(path):
+            self._watched.append(remote := RemoteSource(path, self.storage_options))
+            self.callback(remote.close)
+            return remote
+        if path is not None:
             f = self.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
         if isinstance(f, io.TextIOBase):
             raise TypeError(f'{label_of(f)} is open as text. Open it in binary mode: open(path, "rb").')
@@ -65,8 +76,11 @@ class Files(contextlib.ExitStack):
             return StreamSource(f)
         return self.spool.add(iter(lambda: f.read(1 << 20) or b"", b""))
 
+    def changed(self) -> bool:
+        return any(source.changed() for source in self._watched)
+
     def check_unchanged(self) -> None:
-        if any(source.changed() for source in self._watched):
+        if self.changed():
             raise FormatError(CHANGED)
 
 

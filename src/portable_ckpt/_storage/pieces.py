@@ -29,6 +29,14 @@ def view_as(ref: TensorRef, storage: torch.UntypedStorage, offset: int) -> Tenso
     return _compat.negative_view(tensor) if ref.neg else tensor
 
 
+def part_of_blob(ref: TensorRef) -> Blob:
+    """The bytes that a tensor spans."""
+    source, start = ref.blob.locate()
+    return Blob(
+        source, start + ref.offset * ref.dtype.itemsize, extent(ref.shape, ref.strides) * ref.dtype.itemsize
+    )
+
+
 def by_tile(target: Tensor, ref: TiledRef) -> Iterator[tuple[Tensor, TensorRef]]:
     """Each tile, with the part of `target` that it fills."""
     for tile in ref.tiles:
@@ -47,11 +55,10 @@ def read(values: Values) -> Tensor:
         for part, ref in by_tile(whole, values):
             part.copy_(read(ref))
         return whole
-    nbytes = extent(values.shape, values.strides) * values.dtype.itemsize
-    storage = allocate(nbytes)
-    if nbytes:
-        source, start = values.blob.locate()
-        source.read_into(as_buffer(storage, nbytes), start + values.offset * values.dtype.itemsize)
+    span = part_of_blob(values)
+    storage = allocate(span.nbytes)
+    if span.nbytes:
+        span.source.read_into(as_buffer(storage, span.nbytes), span.offset)
         if needs_swap(values.blob):
             storage.byteswap(values.dtype)
     return view_as(values, storage, 0)

@@ -6,8 +6,8 @@ import io
 import os
 from typing import IO, Any
 
-from . import atomic
-from .opening import PathLike, label_of, path_of
+from . import atomic, remote
+from .opening import PathLike, is_url, label_of, path_of
 from .progress import Progress
 from .writing import Layout, write_to_file, write_to_stream
 
@@ -26,22 +26,33 @@ def check_writable(f: object) -> None:
 def pinned(f: Any) -> Any:
     """`f` as something that a change of the working folder does not affect."""
     path = path_of(f)
-    return f if path is None else os.path.join(os.getcwd(), path)
+    return f if path is None or is_url(path) else os.path.join(os.getcwd(), path)
 
 
 def identify(f: Any) -> object:
     """Equal for two spellings of one destination."""
     path = path_of(f)
-    return id(f) if path is None else os.path.realpath(path)
+    return id(f) if path is None else path if is_url(path) else os.path.realpath(path)
 
 
-def publish(layout: Layout, f: Any, progress: Progress) -> None:
+def exists(path: str, storage_options: remote.StorageOptions) -> bool:
+    if not is_url(path):
+        return os.path.lexists(path)
+    filesystem, name = remote.locate(path, storage_options)
+    return bool(filesystem.exists(name))
+
+
+def publish(
+    layout: Layout, f: Any, progress: Progress, storage_options: remote.StorageOptions = None
+) -> None:
     path = path_of(f)
     progress.expect(layout.nbytes)
     if path is None:
         write_to_stream(layout, f, progress)
         if hasattr(f, "flush"):
             f.flush()
+    elif is_url(path):
+        remote.upload(path, storage_options, lambda descriptor: write_to_file(layout, descriptor, progress))
     elif atomic.is_replaceable(path):
         with atomic.replacing(path) as descriptor:
             write_to_file(layout, descriptor, progress)

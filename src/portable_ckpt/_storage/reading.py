@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,8 @@ from .checksums import combine, crc32
 from .memory import allocate, as_buffer, as_bytes
 from .parallel import run_all, thread_count
 from .progress import Progress
+from .remote import RemoteSource
+from .sources import FileSource, outermost
 from .staging import SLOT, Staging, staging
 
 _CHUNK = 8 << 20  # one thread's share at a time
@@ -60,6 +63,20 @@ def _cut(source: Source, start: int, nbytes: int, destination: _Destination, crc
     ]
 
 
+def prefetch(blobs: Iterable[Blob]) -> list[Blob]:
+    """Fetch those that are remote, in few and parallel requests."""
+    blobs, ranges = list(blobs), defaultdict(list)
+    for blob in blobs:
+        if type(blob.source) is not FileSource:
+            inner, start, end = blob.span()
+            source, offset = outermost(inner, start)
+            if isinstance(source, RemoteSource):
+                ranges[source].append((offset, offset + end - start))
+    for source, spans in ranges.items():
+        source.prefetch(spans)
+    return blobs
+
+
 class Reader:
     """Reads for one call, and checks each blob's checksum at most once."""
 
@@ -83,13 +100,14 @@ class Reader:
         return [blob for blob in blobs if blob.crc is not None and blob not in self._verified]
 
     def verify(self, blobs: Iterable[Blob]) -> None:
-        """Check checksums without keeping the bytes."""
+        """Check checksums without keeping the bytes. Remote ones are fetched, whether checked or not."""
+        blobs = prefetch(blobs)
         if due := self.unverified(blobs):
             self._scan(dict.fromkeys(due), Staging(()))
 
     def load(self, devices: Mapping[Blob, torch.device]) -> dict[Blob, torch.UntypedStorage]:
         """Read whole blobs into fresh memory, checking them on the way."""
-        for blob in devices:
+        for blob in prefetch(devices):
             blob.locate()  # proves that the bytes exist, before memory is allocated for them
         storages = {blob: allocate(blob.nbytes, device) for blob, device in devices.items()}
         with staging(devices.values()) as stage:

@@ -6,7 +6,7 @@ import ctypes
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import IO
@@ -31,12 +31,12 @@ Part = bytes | memoryview | Tensor
 
 @dataclass(eq=False)
 class Pending:
-    """A tensor that other processes must help to make. Writers take these one at a time, in the file's order."""
+    """A tensor that is made only when it is written. Writers take these one at a time, in the file's order."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-    fetch: Callable[[], Tensor]
+    fetch: Callable[[], Tensor | Iterable[Tensor]]  # whole, or in pieces in row-major order
     local: Tensor | None = None  # this process's part of it
     taken: bool = False
 
@@ -44,9 +44,10 @@ class Pending:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def take(self) -> Tensor:
+    def take(self) -> Iterable[Tensor]:
         self.taken = True
-        return self.fetch().cpu().contiguous()
+        made = self.fetch()
+        return [made] if isinstance(made, Tensor) else made
 
 
 @dataclass(slots=True)
@@ -135,8 +136,8 @@ class _FileWriter:
         if large or pending:
             system.reserve(self._descriptor, position)
         self._write_records(large, [partial(self._write_batch, *batch) for batch in batches])
-        for placed in pending:
-            self._write_records([placed], [])
+        for record, at in pending:
+            self._write_pending(record, at)
         trailer = layout.trailer()
         self._write(memoryview(trailer), position)
         return position + len(trailer)
@@ -153,9 +154,21 @@ class _FileWriter:
                 position += size
         run_all(lambda task: task(), tasks, thread_count(sum(record.nbytes for record, _ in records)))
         for (record, start), own in zip(records, sums):
-            if record.header is not None:
-                record.crc = combine(own)
-                self._write(memoryview(record.header(record.crc)), start)
+            self._write_header(record, start, own)
+
+    def _write_pending(self, record: Record, start: int) -> None:
+        sums: list[tuple[int, int]] = []
+        position = start + record.header_size
+        for part, size in _parts(record, self._stage):
+            sums.append((0, 0))
+            self._write_part(part, position, sums if record.header else None, len(sums) - 1)
+            position += size
+        self._write_header(record, start, sums)
+
+    def _write_header(self, record: Record, start: int, sums: list[tuple[int, int]]) -> None:
+        if record.header is not None:
+            record.crc = combine(sums)
+            self._write(memoryview(record.header(record.crc)), start)
 
     def _write_batch(self, records: list[Record], start: int) -> None:
         data = bytearray()
@@ -176,7 +189,8 @@ class _FileWriter:
             if sums is not None:
                 crc = crc32(step, crc)
             self._write(step, start + at)
-        system.start_writeback(self._descriptor, start, len(buffer))
+        if len(buffer) >= _SMALL:
+            system.start_writeback(self._descriptor, start, len(buffer))
         if sums is not None:
             sums[index] = (crc, len(buffer))
         self._progress.advance(len(buffer))
@@ -223,7 +237,11 @@ def _is_flat(tensor: Tensor, stage: Staging) -> bool:
 
 
 def _parts(record: Record, stage: Staging) -> Iterator[tuple[Part, int]]:
-    payload = record.payload.take() if isinstance(record.payload, Pending) else record.payload
+    payload = record.payload
+    if isinstance(payload, Pending):
+        for piece in payload.take():
+            yield from _parts(Record(piece, piece.nbytes), stage)
+        return
     if isinstance(payload, Tensor) and not _is_flat(payload, stage):
         for (part,) in pieces.split(payload, limit=SLOT):
             yield pieces.read(part), part.nbytes

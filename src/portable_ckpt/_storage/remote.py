@@ -1,0 +1,183 @@
+"""Objects behind a URL, through fsspec: each byte is fetched at most once, into a temporary file."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from .._errors import FormatError, import_extra, summarised, truncated
+from .parallel import run_all
+from .sources import CHANGED
+
+StorageOptions = Mapping[str, Any] | None
+
+_REQUEST = 8 << 20
+_LEAST = 4 << 10  # a request costs more than this many bytes
+_CONNECTIONS = 8
+_ATTEMPTS = 4
+_IDENTITY = (
+    "size",
+    "ETag",
+    "etag",
+    "generation",
+    "VersionId",
+    "blob_id",
+    "mtime",
+    "Last-Modified",
+    "created",
+)
+# On these an upload replaces the object only once it is complete.
+_ATOMIC = {"s3", "s3a", "gs", "gcs", "abfs", "az", "oss", "hf", "http", "https", "memory"}
+
+
+def locate(url: str, options: StorageOptions) -> tuple[Any, str]:
+    core = import_extra("fsspec.core", "remote", "A URL")
+    filesystem, path = core.url_to_fs(url, **(options or {}))
+    return filesystem, path
+
+
+def names_in(url: str, options: StorageOptions) -> list[str] | None:
+    """What a folder holds, or None if the URL is no folder."""
+    filesystem, path = locate(url, options)
+    with _as_os_errors(url):
+        if url.startswith("http") or filesystem.info(path)["type"] != "directory":
+            return None
+        return [name.rstrip("/").rpartition("/")[2] for name in filesystem.ls(path, detail=False)]
+
+
+def upload(url: str, options: StorageOptions, write: Callable[[int], object]) -> None:
+    """`write` fills a temporary file, given its descriptor. A failure leaves the old object."""
+    filesystem, path = locate(url, options)
+    with tempfile.TemporaryDirectory() as folder:
+        local = os.path.join(folder, "checkpoint")
+        with open(local, "wb") as file:
+            write(file.fileno())
+        with _as_os_errors(url):
+            if url.partition(":")[0] in _ATOMIC:
+                filesystem.put_file(local, path)
+                return
+            filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+            temporary = f"{path}.{os.urandom(6).hex()}.tmp"
+            try:
+                filesystem.put_file(local, temporary)
+                filesystem.mv(temporary, path)
+            except BaseException:
+                with contextlib.suppress(Exception):
+                    filesystem.rm_file(temporary)
+                raise
+
+
+@contextlib.contextmanager
+def _as_os_errors(url: str) -> Iterator[None]:
+    """Each backend has errors of its own, which no caller could be expected to catch."""
+    try:
+        yield
+    except (OSError, FormatError):
+        raise
+    except Exception as error:
+        raise ConnectionError(
+            f"{url.partition('?')[0]} could not be transferred ({summarised(error)})."
+        ) from error
+
+
+class RemoteSource:
+    def __init__(self, url: str, options: StorageOptions) -> None:
+        self._url = url
+        self._filesystem, self._path = locate(url, options)
+        self._identity = self._current_identity()
+        self._cache = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
+        self._cache_lock, self._fetch_lock = threading.Lock(), threading.Lock()
+        self._edges: list[int] = []  # the starts and ends of what has been fetched, in order
+        self._unchecked = False
+        self.size: int = self._identity.get("size") or 0
+        if not self.size:  # a server that does not say
+            with _as_os_errors(url), self._filesystem.open(self._path, "rb") as stream:
+                while chunk := stream.read(_REQUEST):
+                    self._store(self.size, chunk)
+                    self.size += len(chunk)
+
+    def close(self) -> None:
+        self._cache.close()
+
+    def _current_identity(self) -> dict[str, Any]:
+        self._filesystem.invalidate_cache(self._path)
+        with _as_os_errors(self._url):
+            info = self._filesystem.info(self._path)
+        return {name: info[name] for name in _IDENTITY if name in info}
+
+    def changed(self) -> bool:
+        """Whether what was fetched may be a mixture of two objects."""
+        try:
+            self._unchecked = self._unchecked and self._current_identity() != self._identity
+        except FileNotFoundError:
+            return True
+        return self._unchecked
+
+    def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
+        merged: list[list[int]] = []
+        for start, end in sorted((start, min(end, self.size)) for start, end in ranges):
+            if merged and start <= merged[-1][1] + _LEAST:
+                merged[-1][1] = max(merged[-1][1], end)
+            else:
+                merged.append([start, end])
+        with self._fetch_lock:
+            gaps = [gap for start, end in merged for gap in self._gaps(start, end)]
+            requests = [
+                (at, min(at + _REQUEST, end)) for start, end in gaps for at in range(start, end, _REQUEST)
+            ]
+            run_all(self._fetch, requests, _CONNECTIONS)
+
+    def _gaps(self, start: int, end: int) -> list[tuple[int, int]]:
+        with self._cache_lock:
+            first, last = bisect.bisect_right(self._edges, start), bisect.bisect_left(self._edges, end)
+            points = [start] * (first % 2 == 0) + self._edges[first:last] + [end] * (last % 2 == 0)
+        return list(zip(points[::2], points[1::2])) if start < end else []
+
+    def _fetch(self, request: tuple[int, int]) -> None:
+        start, end = request
+        self._unchecked = True
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                with _as_os_errors(self._url):
+                    data = self._filesystem.cat_file(self._path, start=start, end=end)
+                if len(data) not in (end - start, self.size):  # a server without ranges sends it all
+                    raise ConnectionError(f"{self._url.partition('?')[0]} sent a part of what was asked for.")
+                return self._store(start if len(data) == end - start else 0, data)
+            except OSError as error:
+                if self.changed():
+                    raise FormatError(CHANGED) from error
+                self._unchecked = True
+                if attempt == _ATTEMPTS or isinstance(error, (FileNotFoundError, PermissionError)):
+                    raise
+                time.sleep(0.05 * 2**attempt)
+        return None
+
+    def _store(self, start: int, data: bytes) -> None:
+        end = start + len(data)
+        with self._cache_lock:
+            self._cache.seek(start)
+            self._cache.write(data)
+            first, last = bisect.bisect_left(self._edges, start), bisect.bisect_right(self._edges, end)
+            self._edges[first:last] = [start] * (first % 2 == 0) + [end] * (last % 2 == 0)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        end = offset + len(buffer)
+        if end > self.size:
+            raise truncated(end - self.size, at_least=True)
+        if self._gaps(offset, end):
+            self.prefetch([(offset, max(end, offset + _LEAST))])
+        with self._cache_lock:
+            self._cache.seek(offset)
+            self._cache.readinto(buffer)
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        data = bytearray(max(0, min(nbytes, self.size - offset)))
+        if data:
+            self.read_into(memoryview(data), offset)
+        return bytes(data)

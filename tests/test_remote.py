@@ -1,0 +1,195 @@
+"""URLs, against a real S3 server and a real HTTP server, both on loopback."""
+
+import contextlib
+import hashlib
+import http.server
+import re
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import portable_ckpt as pc
+from portable_ckpt.cli import main
+
+from support import Net, assert_same, refused, scrambled, specimens
+
+pytest.importorskip("s3fs")
+# The servers and fsspec keep connections open between calls.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::DeprecationWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_HEAD(self):
+        self.respond(send=False)
+
+    def do_GET(self):
+        self.server.before_get()
+        self.respond(send=True)
+
+    def respond(self, send):
+        server, data = self.server, self.server.files.get(self.path.partition("?")[0])
+        if data is None:
+            return self.send_error(404)
+        asked = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        start, end = (int(asked[1]), int(asked[2]) + 1) if asked else (0, len(data))
+        self.send_response(206 if asked else 200)
+        self.send_header("Content-Length", str(len(data[start:end])))
+        self.send_header("ETag", hashlib.sha1(data[:4096]).hexdigest())
+        self.end_headers()
+        if send and end - start > 100_000 and server.drops > 0:
+            server.drops -= 1
+            end = start + 1000
+        if send:
+            server.sent.append((start, end))
+            with contextlib.suppress(OSError):
+                self.wfile.write(data[start:end])
+        return None
+
+
+@pytest.fixture
+def web():
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        vars(server).update(files={}, sent=[], ranges=True, drops=0, before_get=lambda: None)
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def large():
+    return nn.Linear(2500, 2000)
+
+
+def test_only_what_is_needed_is_fetched_and_only_once(web):
+    source, model = large(), large()
+    web.files["/x.pt"] = pc.save({"ema": large(), "model": source})
+    assert pc.inspect(f"{web.url}/x.pt").nbytes > 40_000_000
+    assert sum(end - start for start, end in web.sent) < 20_000
+    web.sent.clear()
+    pc.load_into(model, f"{web.url}/x.pt", key="model")
+    assert_same(model, source)
+    ranges = sorted(web.sent)
+    assert all(first[1] <= second[0] for first, second in zip(ranges, ranges[1:]))  # noqa: RUF007
+    assert 20_000_000 < sum(end - start for start, end in ranges) < 20_050_000
+
+
+def test_ranges_are_fetched_in_parallel(web):
+    web.files["/x.pt"] = pc.save(large())
+    meeting = threading.Barrier(2)
+
+    def meet_another():
+        with contextlib.suppress(threading.BrokenBarrierError):
+            met.append(meeting.wait(0.3))
+        meeting.reset()
+
+    met, web.before_get = [], meet_another
+    pc.load(f"{web.url}/x.pt")
+    assert met
+
+
+def test_a_server_without_ranges_is_asked_once(web):
+    web.files["/x.pt"], web.ranges = pc.save(source := large()), False
+    assert_same(pc.load(f"{web.url}/x.pt"), source)
+    assert len(web.sent) == 1
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_dropped_connections_are_retried_and_then_reported(web, ranges):
+    source, model = large(), large()
+    web.files["/x.pt"], web.ranges, web.drops = pc.save(source), ranges, 2
+    before = model.bias.clone()
+    assert_same(pc.load(f"{web.url}/x.pt"), source)
+    web.drops = 1000
+    with pytest.raises(OSError, match=r"x\.pt") as caught:
+        pc.load_into(model, f"{web.url}/x.pt?signature=secret", verify=False)
+    assert_same(model.bias, before)
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("write", [pc.save, lambda model: specimens.stream(model.state_dict())])
+def test_an_object_replaced_during_a_read_is_an_error(web, write):
+    web.files["/x.pt"], other = write(large()), write(large())
+    web.before_get = lambda: web.sent and web.files.update({"/x.pt": other})
+    assert "changed while" in str(refused(large(), f"{web.url}/x.pt", pc.FormatError))
+
+
+def test_an_absent_object(web):
+    with pytest.raises(FileNotFoundError):
+        pc.load(f"{web.url}/x.pt")
+
+
+@pytest.fixture(scope="module")
+def s3():
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    options = {
+        "key": "test",
+        "secret": "test",
+        "endpoint_url": endpoint,
+        "client_kwargs": {"region_name": "eu-west-1"},
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        s3fs.S3FileSystem(**options).mkdir("bucket")
+        yield options
+    server.stop()
+
+
+def test_every_verb_on_s3(s3, tmp_path):
+    import json
+
+    import s3fs
+
+    source, model, url = scrambled(Net()), Net(), "s3://bucket/runs/x.pt"
+    pc.save(Net(), url, storage_options=s3)
+    pc.save_async(source, url, storage_options=s3).result()
+    pc.load_into(model, url, storage_options=s3)
+    assert_same([model, pc.load(url, storage_options=s3)], [source, source])
+    assert pc.diff(model, url, storage_options=s3).ok
+    assert len(pc.inspect(url, storage_options=s3).tensors) == 11
+    convert = ["convert", url, "s3://bucket/x.safetensors", "--storage-options", json.dumps(s3)]
+    assert (main(convert), main(convert)) == (0, 2)
+
+    specimens.SPECIMENS["Hugging Face folder of safetensors shards"]("hub")
+    pc.save(specimens.state(), "sharded", sharded=True)
+    for folder in ("hub", "sharded"):
+        s3fs.S3FileSystem(**s3).put(str(tmp_path / folder), f"bucket/{folder}", recursive=True)
+        assert_same(pc.load(f"s3://bucket/{folder}", storage_options=s3), specimens.state())
+
+
+def test_a_failed_upload_leaves_the_old_object(s3, monkeypatch):
+    from moto.s3.exceptions import AccessForbidden
+    from moto.s3.models import S3Backend
+
+    url, real = "s3://bucket/old.pt", S3Backend.upload_part
+    pc.save("old", url, storage_options=s3)
+
+    def refuse_the_second(self, bucket, upload, number, value):
+        if int(number) > 1:
+            raise AccessForbidden("no")
+        return real(self, bucket, upload, number, value)
+
+    monkeypatch.setattr(S3Backend, "upload_part", refuse_the_second)
+    with pytest.raises(OSError):
+        pc.save(torch.zeros(30_000_000), url, storage_options=s3)
+    assert pc.load(url, storage_options=s3) == "old"
+
+
+def test_a_backend_whose_uploads_are_not_atomic_goes_through_a_temporary_name(tmp_path):
+    for value in (1, 2):
+        pc.save(value, f"local://{tmp_path}/new/x.pt")
+    assert ([path.name for path in (tmp_path / "new").iterdir()], pc.load(f"file://{tmp_path}/new/x.pt")) == (
+        ["x.pt"],
+        2,
+    )
