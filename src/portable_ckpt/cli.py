@@ -1,0 +1,242 @@
+"""The `portable-ckpt` command. Torch is imported only once a command runs, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import importlib.util
+import io
+import json
+import math
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ._errors import CheckpointError, FormatError, counted, listing, printable
+from ._version import __version__
+
+__all__ = ["main"]
+
+_FINE, _DIFFERS, _TROUBLE = 0, 1, 2
+_LISTED = 20
+
+
+class _Result(NamedTuple):
+    status: int
+    lines: list[str]
+    data: Any  # for --json
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command. Returns 0 if all is fine, 1 if files differ or are damaged, and 2 for other trouble."""
+    options = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    stream = sys.stdout
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="torch")  # such as that numpy is not installed
+        try:
+            result: _Result = options.run(options)
+        except (CheckpointError, OSError, ImportError, ValueError) as error:
+            status = _DIFFERS if getattr(error, "_damaged", False) else _TROUBLE
+            result = _Result(
+                status, f"portable-ckpt: {_explained(error)}".splitlines(), {"error": _explained(error)}
+            )
+            stream = sys.stdout if options.json else sys.stderr
+        except KeyboardInterrupt:
+            return 130
+    try:
+        text = (
+            json.dumps(result.data, indent=2)
+            if options.json
+            else "\n".join(printable(x, 2000) for x in result.lines)
+        )
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    return result.status
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return f"{error}: not found" if isinstance(error, FileNotFoundError) else str(error)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(
+            f"expected OLD=NEW, such as backbone.= to remove a prefix, not {text!r}"
+        )
+    return name, value
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="portable-ckpt",
+        description="Look into PyTorch checkpoints, without their model's code and without running theirs.",
+        epilog="Exit status: 0 fine, 1 differs or damaged, 2 trouble.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--json", action="store_true", help="print JSON, errors included")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Any, summary: str, *, rules: bool = False) -> argparse.ArgumentParser:
+        sub = commands.add_parser(run.__name__.strip("_"), help=summary, description=summary)
+        sub.set_defaults(run=run)
+        sub.add_argument(
+            "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON, errors included"
+        )
+        sub.add_argument(
+            "--storage-options", type=json.loads, metavar="JSON", help="for fsspec, if a file is a URL"
+        )
+        if rules:
+            sub.add_argument(
+                "--key", action="append", default=[], help="use only this entry; repeat to go deeper"
+            )
+            sub.add_argument(
+                "--rename",
+                action="append",
+                default=[],
+                type=_pair,
+                metavar="OLD=NEW",
+                help="replace a prefix",
+            )
+            sub.add_argument(
+                "--ignore", action="append", default=[], metavar="GLOB", help="leave out these keys"
+            )
+        return sub
+
+    command(_inspect, "show what a checkpoint holds").add_argument("file")
+    diff = command(_diff, "compare the keys and shapes of two checkpoints", rules=True)
+    diff.add_argument("a")
+    diff.add_argument("b")
+    diff.add_argument("--values", action="store_true", help="also show which tensors differ, and by how much")
+    convert = command(_convert, "rewrite any checkpoint as a portable .pt or .safetensors", rules=True)
+    convert.add_argument("source", metavar="IN")
+    convert.add_argument("destination", metavar="OUT")
+    convert.add_argument("--dtype", help="cast floating-point weights, such as to bfloat16")
+    convert.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    verify = command(_verify, "check checksums and structure")
+    verify.add_argument("files", nargs="+", metavar="FILE")
+    verify.add_argument("--finite", action="store_true", help="also find NaN and infinity")
+    return parser
+
+
+def _shows_progress() -> bool:
+    return sys.stderr.isatty() and importlib.util.find_spec("tqdm") is not None
+
+
+def _cut(lines: list[str]) -> list[str]:
+    return lines[:_LISTED] + [f"  and {len(lines) - _LISTED:,} more: see --json"] * (len(lines) > _LISTED)
+
+
+def _inspect(options: argparse.Namespace) -> _Result:
+    from ._inspecting import inspect
+
+    def name(dtype: Any) -> str:
+        return str(dtype).removeprefix("torch.")
+
+    summary = inspect(options.file, storage_options=options.storage_options)
+    data = {field.name: getattr(summary, field.name) for field in dataclasses.fields(summary)} | {
+        "entries": {str(key): text for key, text in summary.entries.items()},
+        "tensors": {
+            key: info._asdict() | {"dtype": name(info.dtype)} for key, info in summary.tensors.items()
+        },
+        "dtypes": {name(dtype): count for dtype, count in summary.dtypes.items()},
+        "devices": dict(summary.devices),
+    }
+    return _Result(_FINE, str(summary).splitlines(), data)
+
+
+def _diff(options: argparse.Namespace) -> _Result:
+    from ._auditing import differing_values, spelled_key
+    from ._diffing import diff
+    from ._matching.rules import Rules
+
+    a, b, remote, rename = options.a, options.b, options.storage_options, dict(options.rename)
+    key = spelled_key([b, a], tuple(options.key), remote)
+    report = diff(a, b, key=key, rename=rename, ignore=options.ignore, storage_options=remote)
+    lines, same = str(report).splitlines(), report.ok
+    data: dict[str, Any] = {
+        name: getattr(report, name) for name in ("missing_keys", "unexpected_keys", "renamed", "notes")
+    }
+    data["mismatched"] = {name: why._asdict() for name, why in report.mismatched.items()}
+    if options.values:
+        found = differing_values(a, b, key, Rules(rename, options.ignore), remote)
+        ranked = sorted(found.items(), key=lambda item: -item[1].largest)
+        lines.append(
+            f"The values of {counted(len(found), 'tensor')} differ:"
+            if found
+            else "The values that match in name and shape are equal."
+        )
+        lines += _cut(
+            [f"  {name}: {d.differing:,} of {d.total:,}, by up to {d.largest:.3g}" for name, d in ranked]
+        )
+        # JSON has no infinity, which stands for a difference from NaN or infinity.
+        data["values"] = {
+            name: vars(d) | ({} if math.isfinite(d.largest) else {"largest": None}) for name, d in ranked
+        }
+        same = same and not found
+    return _Result(_FINE if same else _DIFFERS, lines, {"ok": same, **data})
+
+
+def _convert(options: argparse.Namespace) -> _Result:
+    from ._compat import DTYPES
+    from ._converting import convert
+    from ._matching.rules import Rules
+    from ._storage.publishing import exists
+
+    floats = {name: dtype for name, dtype in DTYPES.items() if dtype.is_floating_point}
+    floats |= {"fp32": floats["float32"], "fp16": floats["float16"], "bf16": floats["bfloat16"]}
+    if options.dtype is not None and options.dtype.removeprefix("torch.") not in floats:
+        raise ValueError(
+            f"--dtype {options.dtype} is no floating-point dtype. Choose from: {listing(floats, 30)}."
+        )
+    if not options.force and exists(options.destination, options.storage_options):
+        raise CheckpointError(f"{options.destination} exists. Pass --force to replace it.")
+    done = convert(
+        options.source,
+        options.destination,
+        key=tuple(options.key),
+        rules=Rules(dict(options.rename), options.ignore),
+        dtype=options.dtype and floats[options.dtype.removeprefix("torch.")],
+        progress=_shows_progress(),
+        storage_options=options.storage_options,
+    )
+    lines = [f"Wrote {counted(done.tensors, 'tensor')} to {options.destination}."]
+    lines += _cut([f"  left out {name}: {why}" for name, why in done.left_out.items()])
+    return _Result(
+        _FINE, lines + [f"  note: {note}" for note in done.notes], {"file": options.destination, **vars(done)}
+    )
+
+
+def _verify(options: argparse.Namespace) -> _Result:
+    from ._auditing import verify
+
+    status, lines, data = _FINE, [], []
+    for file in options.files:
+        try:
+            found = verify(
+                file,
+                finite=options.finite,
+                progress=_shows_progress(),
+                storage_options=options.storage_options,
+            )
+        except (CheckpointError, OSError) as error:
+            status = max(status, _DIFFERS if isinstance(error, FormatError) else _TROUBLE)
+            lines += _explained(error).splitlines()
+            data.append({"file": file, "ok": False, "error": _explained(error)})
+            continue
+        status = max(status, _DIFFERS if found.not_finite else _FINE)
+        caveat = "" if found.checksummed else "; it has no checksums, so a changed value cannot be detected"
+        lines.append(
+            f"{file}: {'not finite' if found.not_finite else 'ok'}, {counted(found.tensors, 'tensor')}{caveat}"
+        )
+        lines += _cut([f"  {name}: {count:,} NaN or infinite" for name, count in found.not_finite.items()])
+        lines += [f"  note: {note}" for note in found.notes]
+        data.append({"file": file, "ok": not found.not_finite, **vars(found)})
+    return _Result(status, lines, {"ok": status == _FINE, "files": data})
