@@ -1,0 +1,61 @@
+"""A checkpoint plugin for Lightning: `Trainer(plugins=[PortableCheckpointIO()])`."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import override
+
+from ._errors import import_extra
+from ._loading import load
+from ._saving import save
+
+__all__ = ["PortableCheckpointIO"]
+
+# `pytorch_lightning` comes with its own copy of these, and is used if `lightning` is not installed.
+_standalone = not importlib.util.find_spec("lightning") and importlib.util.find_spec("lightning_fabric")
+_package = "lightning_fabric" if _standalone else "lightning.fabric"
+if TYPE_CHECKING:
+    from lightning.fabric.plugins import TorchCheckpointIO
+else:
+    TorchCheckpointIO = import_extra(
+        f"{_package}.plugins", "lightning", "PortableCheckpointIO"
+    ).TorchCheckpointIO
+_AttributeDict = importlib.import_module(f"{_package}.utilities.data").AttributeDict
+
+
+class PortableCheckpointIO(TorchCheckpointIO):
+    """Saves atomically and with checksums, and resumes on any device without running the file's code.
+
+    The files are ordinary: `load_from_checkpoint` opens them without this plugin.
+
+    Args:
+        classes: Classes to trust when resuming, such as those in a callback's state. As in `load`.
+        storage_options: For fsspec, if checkpoints are kept at a URL.
+    """
+
+    def __init__(self, *, classes: Any = (), storage_options: Mapping[str, Any] | None = None) -> None:
+        super().__init__()
+        own = {f"{_AttributeDict.__module__}.AttributeDict": _AttributeDict}  # holds hyperparameters
+        self._classes = {**own, **classes} if isinstance(classes, Mapping) else [_AttributeDict, *classes]
+        self._storage_options = storage_options
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        # The weights are a state dict already. A module in it is a hyperparameter, and must come back whole.
+        save(checkpoint, path, pickle_modules=True, storage_options=storage_options or self._storage_options)
+
+    @override
+    def load_checkpoint(
+        self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        checkpoint: dict[str, Any] = load(
+            path,
+            map_location,
+            weights_only=weights_only,
+            classes=self._classes,
+            storage_options=self._storage_options,
+        )
+        return checkpoint
