@@ -309,3 +309,46 @@ def test_the_example_resumes_from_python_in_torchrun_and_back():
             command, text=True, env=environment(CUDA_VISIBLE_DEVICES=""), timeout=300
         )
     assert sorted(os.listdir("run")) == [f"epoch-00000{n}.pt" for n in (3, 4, 5)]
+
+
+class Average:
+    def __init__(self, model):
+        self.shadow = [parameter.detach().clone() for parameter in model.parameters()]
+
+    def state_dict(self):
+        return {"shadow": self.shadow}
+
+    def load_state_dict(self, state):
+        self.shadow = state["shadow"]
+
+
+def keep_each_ranks_own():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    rank = dist.get_rank()
+    for kind, sharded in KINDS.items():
+        source, target = (
+            {"average": Average(build("fsdp", seed)["model"]), "data": quietly(StatefulDataLoader, range(9))}
+            for seed in (0, 1)
+        )
+        batches = iter(source["data"])
+        list(itertools.islice(batches, 1 + rank))
+        pc.save(
+            {**source, "own": nn.Linear(2, 2).apply(lambda m: nn.init.constant_(m.bias, rank))},
+            kind,
+            group=world(),
+            sharded=sharded,
+        )
+        assert pc.load_into(target, kind, group=world()).extra["own"]["bias"].tolist() == [0, 0]
+        assert next(iter(target["data"])) == 1 + rank
+        assert_same(*([part.to_local() for part in each["average"].shadow] for each in (target, source)))
+
+    a, b = source["average"].shadow[-2:]
+    with pytest.raises(pc.CheckpointError, match="order"):
+        pc.save({"x": {"a": a, "b": b} if rank else {"b": b, "a": a}}, "never.pt", group=world())
+    with pytest.raises(pc.CheckpointError, match="tuple"):
+        pc.save({"x": (a, b)}, "never", group=world(), sharded=True)
+
+
+def test_loaders_and_sharded_tensors_in_other_objects_stay_each_ranks_own():
+    on_ranks(2, keep_each_ranks_own)

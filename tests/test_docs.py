@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import sys
+import types
 
 import pytest
 
@@ -17,8 +19,9 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_python_blocks_run(page):
-    names = {"__name__": "page"}
+def test_python_blocks_run(page, monkeypatch):
+    monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
+    names = vars(module)
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         exec(compile(block, str(page), "exec"), names)
     assert names["pc"] is pc

@@ -297,3 +297,13 @@ def test_a_forked_child_saves_while_its_parent_does():
         assert child.exitcode == 0
     """)
     assert (read_version("x.pt"), read_version("child.pt")) == (1, 2)
+
+
+def test_a_callback_may_save_again():
+    gate, later = threading.Event(), []
+    first = pc.save_async(0, "x.pt", progress=lambda *_: gate.wait())
+    second = pc.save_async(1, "x.pt")
+    first.add_done_callback(lambda _: later.extend(pc.save_async(n, "x.pt") for n in (2, 3)))
+    gate.set()
+    second.result(60), later[-1].result(60)
+    assert pc.load("x.pt") == 3

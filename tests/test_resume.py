@@ -244,7 +244,8 @@ def test_an_optimizer_built_on_meta_and_an_optimizer_alone():
         model = tree(a=nn.Linear(3, 3), b=nn.Linear(3, 3))
     target, alone = run(model, steps=0), run(steps=0)
     pc.load_into(target, pc.save(source))
-    pc.load_into(alone["optimizer"], pc.save(source))
+    with pytest.warns(pc.CheckpointWarning, match="Load both in one call"):
+        pc.load_into(alone["optimizer"], pc.save(source))
     assert_same(moments(alone), moments(source))
     step(source), step(target)
     assert_same(model, source["model"])
@@ -318,3 +319,66 @@ def test_a_stateful_data_loader_goes_on_where_it_was():
     next(batches), next(batches)
     pc.load_into({"data": target}, pc.save({"data": source}))
     assert_same(list(target), list(batches))
+
+
+class Trainer:
+    def __init__(self, steps):
+        self.parts = run(steps=steps) | {"steps": steps}
+
+    def state_dict(self):
+        return dict(self.parts)
+
+    def load_state_dict(self, state):
+        self.parts = state
+
+
+def test_modules_and_optimizers_inside_another_objects_state_are_loaded():
+    source, target = Trainer(2), Trainer(0)
+    pc.load_into({"trainer": target}, pc.save({"trainer": source}))
+    assert_same(
+        [target.parts["model"], moments(target.parts)], [source.parts["model"], moments(source.parts)]
+    )
+    assert target.parts["steps"] == 2
+
+
+def test_matching_by_position_warns_when_the_layers_have_moved():
+    mapping = {name: each.state_dict() for name, each in run().items()}
+    with pytest.warns(pc.CheckpointWarning, match="may be swapped"):
+        pc.load_into(run(tree(b=nn.Linear(3, 3), a=nn.Linear(3, 3))), mapping)
+    assert pc.load_into(
+        run(tree(a=nn.Linear(3, 3), b=nn.Linear(3, 3), new=nn.Linear(1, 1))), mapping, ignore="new.*"
+    ).ok
+
+
+def test_state_reaches_a_tied_parameter_through_any_name_and_through_a_load_hook():
+    def tied():
+        model = tree(a=nn.Linear(3, 3), b=nn.Linear(3, 3))
+        model.b.weight = model.a.weight
+        return model
+
+    source, target = run(tied()), run(tied(), steps=0)
+    pc.load_into(target, pc.save(source), ignore="a.weight")
+    assert_same(moments(target), moments(source))
+
+    old = run(quietly(nn.utils.weight_norm, nn.Linear(3, 2)))
+    new = run(nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)), steps=0)
+    pc.load_into(new, pc.save(old))
+    assert_same(list(moments(new).values()), list(moments(old).values()))
+
+
+def test_another_scheduler_inside_a_sequence_is_refused():
+    def sequence(name):
+        return scheduled(
+            lambda o: schedulers.SequentialLR(o, [schedulers.LinearLR(o), SCHEDULERS[name](o)], [2])
+        )
+
+    assert "lacks step_size" in str(refused(sequence("StepLR"), pc.save(sequence("CosineAnnealingLR"))))
+
+
+def test_a_learning_rate_stays_a_tensor_or_a_number():
+    rate = torch.tensor(0.5)
+    as_tensor, as_number = run(steps=0, lr=rate), run(steps=0, lr=0.25)
+    data = pc.save(as_tensor)
+    pc.load_into(as_tensor, pc.save(as_number)), pc.load_into(as_number, data)
+    assert as_tensor["optimizer"].param_groups[0]["lr"] is rate
+    assert (rate, repr(as_number["optimizer"].param_groups[0]["lr"])) == (0.25, "0.5")

@@ -120,6 +120,12 @@ def local_offsets(tensor: Any) -> tuple[int, ...]:
     return tuple(_create_chunk_from_dtensor(tensor).offsets)
 
 
+def replicated_like(sharded: Any, tensor: Tensor) -> Tensor:
+    """A DTensor on the same mesh, of which every rank has all."""
+    result: Tensor = type(sharded).from_local(tensor, sharded.device_mesh, run_check=False)
+    return result
+
+
 def is_zero(value: object) -> bool:
     return _is_instance(value, "ZeroRedundancyOptimizer", "torch.distributed.optim")
 

@@ -35,6 +35,10 @@ def in_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def rank_and_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if in_process_group() else (0, 1)
+
+
 def this_machine() -> Machine:
     """Look at the hardware, without starting a context on it."""
     counts: dict[str, int] = {}

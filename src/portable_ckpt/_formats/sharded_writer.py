@@ -22,7 +22,7 @@ from .._storage import atomic, system
 from .._storage.checksums import crc32
 from .._storage.progress import Progress
 from .._storage.writing import Layout, Pending, Record, write_to_file
-from .._tree import Path
+from .._tree import Path, walk
 from . import pickler, sharded, zip_writer
 from .manifest import Manifest
 
@@ -53,6 +53,10 @@ class Flattened:
                 outline[key] = self._visit(item, (*path, str(key) if isinstance(value, dict) else key))
             return outline
         name, dense = dotted(path), type(value) is Tensor and _compat.has_memory(value) and not value.is_meta
+        if not isinstance(value, Pending) and any(isinstance(part, Pending) for part in walk(value)):
+            raise CheckpointError(
+                f"{quoted(name)} holds sharded tensors in a tuple, which this format cannot. Use a list."
+            )
         if isinstance(value, Tensor) and not dense:
             return value  # sparse, quantized or a Parameter: the outline holds it
         if self.paths.setdefault(name, path) != path:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .._errors import CheckpointError
@@ -47,16 +48,25 @@ def save_sharded(state: GroupCapture, f: Any, ranks: Ranks, progress: ProgressOp
     from .._formats import sharded_writer  # imports torch.distributed.checkpoint, which is slow
 
     capture, first = state.capture, ranks.rank == 0
+    inner = (module for model in capture.modules.values() for module in model.modules())
+    replicated = {
+        identity(p)
+        for module in inner
+        if isinstance(module, DistributedDataParallel)
+        for p in module.parameters()
+    }
     optimizers = [
-        tuple(map(str, path)) for path, obj in capture.stateful.items() if isinstance(obj, Optimizer)
+        tuple(map(str, path))
+        for path, obj in capture.stateful.items()
+        if isinstance(obj, Optimizer)
+        and all(identity(p) in replicated for g in obj.param_groups for p in g["params"])
     ]
-    parameters = {identity(p) for module in capture.modules.values() for p in module.parameters()}
 
     def offers(path: Path, value: Any) -> bool:
-        """Any rank may write what training keeps equal. Buffers and side data are the first rank's."""
+        """Any rank may write what DDP keeps equal. All else that is not sharded is the first rank's."""
         if first or not isinstance(value, Tensor):
             return first
-        return identity(value) in parameters or any(path[: len(at)] == at for at in optimizers)
+        return identity(value) in replicated or any(path[: len(at)] == at for at in optimizers)
 
     with contextlib.ExitStack() as stack:
         place = None

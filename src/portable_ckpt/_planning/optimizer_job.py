@@ -1,20 +1,19 @@
-"""Matching saved optimizer state to live parameters: by name where the file has names, else by position."""
+"""Loading an optimizer: checking that the saved state is its kind and fits, then placing it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import LBFGS, Adam, AdamW, Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 
 from .. import _compat
-from .._errors import counted, dotted, listing
+from .._errors import counted, listing
 from .._matching.advice import Advice
 from .._matching.comparison import Comparison, Mismatch
-from .._matching.rules import strip
+from .._matching.rules import Rules
 from .._state import optimizers
 from .._state.copying import Copy, Unusable, collapsed
 from .._state.inventory import shape_of
@@ -23,6 +22,7 @@ from .._storage.pieces import STORED
 from .._tree import SCALARS, Blob, Path
 from .job import Job
 from .module_job import ModuleJob
+from .parameters import Pairing
 from .stateful_job import class_problem
 from .supply import CheckpointSupply
 
@@ -31,25 +31,22 @@ _TELLTALE = {
     "betas", "momentum", "dampening", "alpha", "centered", "rho", "lr_decay", "lambd", "t0", "etas", "step_sizes",
     "momentum_decay", "max_iter", "beta2_decay", "ns_steps", "eps",
 }  # fmt: skip
+_NEEDED = {f"torch.optim.{name}": "exp_avg_sq" for name in ("Adam", "AdamW", "NAdam", "RAdam", "SparseAdam")}
+_NEEDED["torch.optim.Adamax"] = "exp_inf"
 _FULL_SHAPED = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "exp_inf", "sum"}
-
-
-@dataclass
-class _Saved:
-    """One parameter of the saved optimizer."""
-
-    label: str
-    group: int
-    state: Any
-    named: bool = False
-    parameter: Tensor | None = None
 
 
 class OptimizerJob(Job):
     def __init__(
-        self, optimizer: Optimizer, path: Path, modules: Mapping[Path, ModuleJob], supply: CheckpointSupply
+        self,
+        optimizer: Optimizer,
+        path: Path,
+        modules: Mapping[Path, ModuleJob],
+        rules: Rules,
+        supply: CheckpointSupply,
     ) -> None:
         self.optimizer, self.path, self.modules, self.supply = optimizer, path, modules, supply
+        self.rules = rules
         self.comparison = c = Comparison(optimizers.class_name(optimizer).rpartition(".")[2], file={"": None})
         self._states: dict[int, tuple[Tensor, Any]] = {}
         entry = supply.checkpoint.entries(supply.checkpoint.select(path)) or {}
@@ -79,7 +76,7 @@ class OptimizerJob(Job):
             elif problem := class_problem(optimizer, path, supply) or self._options_problem():
                 self._refuse("", problem)
             else:
-                self._match(list(self._saved(groups, states)))
+                self._match(groups, states)
         except Unusable as error:
             self._refuse("", f"its state {error}")
         c.matched += not c.mismatched and not c.missing
@@ -101,119 +98,62 @@ class OptimizerJob(Job):
             else None
         )
 
-    # --- Which parameter is which
-
-    def _saved(self, groups: Sequence[Mapping[str, Any]], states: Mapping[Any, Any]) -> Iterator[_Saved]:
+    def _match(self, groups: Sequence[Mapping[str, Any]], states: Mapping[Any, Any]) -> None:
+        c, live = self.comparison, self.optimizer.param_groups
         recorded = self.supply.checkpoint.contents.manifest.optimizers.get(self.path, [])
-        live_names = {
-            strip(name): parameter
-            for group in self.optimizer.param_groups
-            for name, parameter in zip(group.get("param_names", ()), group["params"])
-        }
-        paths = {name[:-1] for names in recorded for name in names if name}
-        spare = [job for job in self.modules.values() if job.path not in paths]
-        by_key = {
-            id(job): {strip(key): key for key in job.weights.table} | {key: key for key in job.weights.table}
-            for job in self.modules.values()
-        }
-        for index, group in enumerate(groups):
-            for position, number in enumerate(group["params"]):
-                state = states.get(number, states.get(str(number)))  # a sharded folder makes keys text
-                saved = _Saved(f"param_groups.{index}.{position}", index, state)
-                name = (
-                    recorded[index][position]
-                    if index < len(recorded) and position < len(recorded[index])
-                    else None
-                )
-                torchs = [*group.get("param_names", ())[position : position + 1], number]
-                key = name[-1] if name else torchs[0]
-                jobs = [job for job in self.modules.values() if name and job.path == name[:-1]]
-                jobs = jobs or [
-                    job for job in spare if type(key) is str and len(paths) <= 1 and key in by_key[id(job)]
-                ]
-                if len(jobs) == 1 and key in by_key[id(jobs[0])]:
-                    target = jobs[0].names.get(by_key[id(jobs[0])][key])
-                    if target is None:
-                        continue  # ignored
-                    saved.label, saved.named = self._label(jobs[0], target), True
-                    saved.parameter = jobs[0].inventory.tensors.get(target)
-                elif type(torchs[0]) is str and live_names:
-                    saved.label, saved.named, saved.parameter = (
-                        torchs[0],
-                        True,
-                        live_names.get(strip(torchs[0])),
-                    )
-                yield saved
-
-    def _label(self, job: ModuleJob, key: str) -> str:
-        name = next(name for name, other in self.modules.items() if other is job)
-        return dotted((*name, key)) if len(self.modules) > 1 else key
-
-    def _match(self, saved: list[_Saved]) -> None:
-        c = self.comparison
-        labels, ignored = {}, set()
-        for job in reversed(list(self.modules.values())):
-            for key, tensor in reversed(job.inventory.tensors.items()):
-                labels[id(tensor)] = self._label(job, key)
-                ignored.add(id(tensor)) if key not in job.comparison.model else ignored.discard(id(tensor))
-        any_named, claimed = any(each.named for each in saved), {id(each.parameter) for each in saved}
-        homes = {
-            id(p): index for index, group in enumerate(self.optimizer.param_groups) for p in group["params"]
-        }
-        for index, group in enumerate(self.optimizer.param_groups):
-            unnamed = [each for each in saved if each.group == index and not each.named]
-            free = [
-                p for p in group["params"] if id(p) not in claimed and not (any_named and id(p) in labels)
-            ]
-            if unnamed and len(unnamed) != len(free):
-                cause = f"has {counted(len(unnamed), 'parameter')} in the file, and {len(free)} here"
-                self._refuse(f"param_groups.{index}", f"{cause}, and no names: was a layer frozen or added?")
-                return
-            for each, parameter in zip(unnamed, free):
-                each.parameter, each.label = parameter, labels.get(id(parameter), each.label)
-        if by_position := sum(not each.named for each in saved):
-            c.notes.append(
-                f"{counted(by_position, 'parameter')} matched by position, having no names to match by"
-            )
-
-        for each in saved:
+        pairing = Pairing(self.optimizer, groups, recorded, self.modules, self.rules)
+        for key, cause in pairing.unpaired.items():
+            return self._refuse(key, cause)
+        if by_position := sum(not each.named for each in pairing.saved):
+            c.notes.append(f"{counted(by_position, 'parameter')} matched by position, not by name")
+            if pairing.doubt:
+                self.warnings = [f"The optimizer's parameters are matched by position: {pairing.doubt}."]
+        homes = {id(parameter): index for index, group in enumerate(live) for parameter in group["params"]}
+        for each in pairing.saved:
             parameter = each.parameter
-            if parameter is None or id(parameter) not in homes:
-                c.unexpected += [each.label] * (id(parameter) not in ignored)
-            elif id(parameter) in ignored:
+            state = (
+                states.get(each.number, states.get(str(each.number))) or {}
+            )  # a sharded folder makes keys text
+            if id(parameter) in pairing.ignored:
                 continue
-            elif homes[id(parameter)] != each.group:
-                self._refuse(
-                    each.label,
-                    f"is in group {each.group} in the file, and in group {homes[id(parameter)]} here",
-                )
-            elif (wrong := self._wrong_shape(parameter, each.state)) is not None:
-                c.mismatched[each.label] = Mismatch(wrong, shape_of(parameter))
+            if parameter is None or id(parameter) not in homes:
+                c.unexpected.append(each.label)
+            elif (home := homes[id(parameter)]) != each.group:
+                self._refuse(each.label, f"is in group {each.group} in the file, and in group {home} here")
+            elif problem := self._state_problem(parameter, state, named=each.named):
+                c.mismatched[each.label] = problem
             else:
-                self._states[id(parameter)] = parameter, self._template(each.state or {})
+                self._states[id(parameter)] = parameter, self._template(state)
                 c.matched += 1
-        seen = {id(each.parameter) for each in saved} | ignored
-        for index, group in enumerate(self.optimizer.param_groups):
+        seen = {id(each.parameter) for each in pairing.saved} | pairing.ignored
+        for index, group in enumerate(live):
             lacking = ((position, p) for position, p in enumerate(group["params"]) if id(p) not in seen)
-            c.missing += [labels.get(id(p), f"param_groups.{index}.{position}") for position, p in lacking]
+            c.missing += [
+                pairing.labels.get(id(p), f"param_groups.{index}.{position}") for position, p in lacking
+            ]
         if c.missing or c.unexpected:
             c.notes.append(
                 "it trains other parameters than the saved one did, as when a layer is frozen or thawed"
             )
+        return None
 
-    def _wrong_shape(self, parameter: Tensor, state: Any) -> tuple[int, ...] | None:
-        expected = shape_of(parameter)
-        if (
-            expected is None
-            or not isinstance(state, Mapping)
-            or isinstance(optimizers.holder(self.optimizer), LBFGS)
-        ):
+    def _state_problem(self, parameter: Tensor, state: Any, *, named: bool) -> Mismatch | None:
+        expected, name = shape_of(parameter), optimizers.class_name(self.optimizer)
+        if expected is None or not state or not isinstance(state, Mapping) or name == "torch.optim.LBFGS":
             return None
+        if (needed := _NEEDED.get(name)) and needed not in state:
+            return Mismatch(None, None, f"was saved by another kind of optimizer: its state lacks {needed}")
         shapes = {key: shape for key, value in state.items() if (shape := shape_of(value)) is not None}
-        wrong = [shape for key, shape in shapes.items() if key in _FULL_SHAPED and shape != expected]
-        alike = [shape for shape in shapes.values() if len(shape) == len(expected)]
-        factored = any(all(size in (1, whole) for size, whole in zip(shape, expected)) for shape in alike)
-        return wrong[0] if wrong else alike[0] if alike and not factored else None
+        # Other optimizers keep factored, quantized or scalar statistics, under any name.
+        wrong = [
+            s
+            for key, s in shapes.items()
+            if key in _FULL_SHAPED and s != expected and name.startswith("torch.")
+        ]
+        alike = [shape for shape in shapes.values() if len(shape) == len(expected) and not named]
+        if not any(all(size in (1, whole) for size, whole in zip(shape, expected)) for shape in alike):
+            wrong += alike
+        return Mismatch(wrong[0], expected) if wrong else None
 
     # --- The values
 
@@ -266,6 +206,8 @@ class OptimizerJob(Job):
                     0 if isinstance(node, Tensor) else node.nbytes, "a tensor"
                 )
                 tensor = torch.empty(shape, dtype=dtype, device="cpu")
+                if shape and _compat.is_dtensor(parameter):  # it will meet the parameter's gradient
+                    tensor = _compat.replicated_like(parameter, tensor)
             pairs.append(collapsed(tensor, node))
             return tensor
 
@@ -278,7 +220,7 @@ class OptimizerJob(Job):
     def advise(self) -> Advice:
         """What still differs once the modules' own fixes, which reach the optimizer too, are applied."""
         mended = {name: job.mended() for name, job in self.modules.items()}
-        after = OptimizerJob(self.optimizer, self.path, mended, self.supply).comparison
+        after = OptimizerJob(self.optimizer, self.path, mended, self.rules, self.supply).comparison
         return Advice(after, lenient=not after.ok, possible=after.tolerable)
 
 

@@ -74,6 +74,8 @@ class Plan:
         self.supply, self.rules, self.checkpoint = supply, rules, supply.checkpoint
         self._objects = dict(targets.leaves(target))
         starts = targets.starts(self._objects, key, self.checkpoint)
+        for name, path, inner in list(targets.held(self._objects, starts)):
+            self._objects[name], starts[name] = inner, path
         self.jobs: dict[Path, Job] = {}
         for name in sorted(self._objects, key=lambda name: _turn(self._objects[name])):
             self.jobs[name] = self._job(name, self._objects[name], starts[name])
@@ -118,7 +120,9 @@ class Plan:
             own_format = type(obj).load_state_dict is not Optimizer.load_state_dict and start not in found
             if not (own_format and start is not None):
                 modules = {name: job for name, job in self.jobs.items() if isinstance(job, ModuleJob)}
-                return OptimizerJob(obj, found[0] if len(found) == 1 else start or (), modules, self.supply)
+                return OptimizerJob(
+                    obj, found[0] if len(found) == 1 else start or (), modules, self.rules, self.supply
+                )
         return StatefulJob(
             obj, start or (), self.checkpoint.select(start or ()), self.supply, self._objects.values()
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -10,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
-from torch.utils.data import DataLoader
 
+from .. import _compat, _devices
 from .._errors import CheckpointError, MismatchError, dotted, listing, quoted, summarised
 from .._matching.comparison import Comparison, Mismatch
 from .._matching.report import Report
 from .._state import optimizers, randomness
-from .._state.capture import is_stateful, members
-from .._state.copying import Unusable
+from .._state.capture import is_stateful, members, peek
+from .._state.copying import Unusable, localised
+from .._state.gathering import BY_RANK
 from .._state.moving import Undo
 from .._tree import Blob, Instance, Path
 from .job import Job
@@ -45,8 +47,9 @@ class StatefulJob(Job):
         self.comparison = c = Comparison(type(obj).__name__, file={"": None}, matched=1)
         self._inner: list[StatefulJob] = []
         self._skipped = False
-        # A data loader starts its workers, and draws random numbers, when it is asked for its state.
-        current = None if isinstance(obj, DataLoader) else obj.state_dict()
+        current = peek(obj)
+        if isinstance(node, Mapping) and BY_RANK in node:
+            node = self._own_rank(node[BY_RANK])
         if isinstance(node, Instance) and isinstance(current, Mapping):  # it was pickled whole
             node = {k: v for k, v in (supply.checkpoint.entries(node) or {}).items() if k in current} or node
         try:
@@ -56,13 +59,24 @@ class StatefulJob(Job):
             return
         if problem := class_problem(obj, path, supply):
             c.mismatched[""] = Mismatch(None, None, problem)
-        elif isinstance(obj, _SCHEDULERS) and isinstance(current, Mapping):
+        elif (isinstance(obj, _SCHEDULERS) or "Scheduler" in type(obj).__name__) and isinstance(
+            current, Mapping
+        ):
             self._check_scheduler(current)
         elif isinstance(obj, torch.amp.GradScaler) and bool(self._state) != obj.is_enabled():
             self._skipped = True
             c.notes.append(f"skipped, as the scaler {'is' if self._state else 'was'} disabled")
         elif isinstance(obj, randomness.RandomState):
             c.notes += randomness.differences(self._state)
+
+    def _own_rank(self, ranks: Mapping[int, Any]) -> Any:
+        rank, size = _devices.rank_and_size()
+        if len(ranks) != size:
+            self.warnings = [
+                f"The {type(self.obj).__name__} was saved on {len(ranks)} ranks, each with its own state, "
+                f"and is loaded on {size}. Samples may be repeated or skipped until the end of this epoch."
+            ]
+        return ranks[rank] if rank in ranks else list(ranks.values())[rank % len(ranks)]
 
     def _realise(self, node: Any, live: Any, at: Path) -> Any:
         """The saved state, except that where the live state holds a live object, that object stays."""
@@ -96,18 +110,7 @@ class StatefulJob(Job):
         if not isinstance(state, Mapping):
             c.mismatched[""] = Mismatch(None, None, "is no scheduler's state in the file")
             return
-        absent = [key for key in current if key not in state and key not in _INCIDENTAL]
-        unknown = [str(key) for key in state if key not in current and key not in _INCIDENTAL]
-        if absent and (unknown or len(absent) > len(current) // 2):
-            cause = f"was saved by another scheduler: the file lacks {listing(absent, 4)}"
-            c.mismatched[""] = Mismatch(
-                None, None, cause + f", and has {listing(unknown, 4)}" * bool(unknown)
-            )
-        elif absent or unknown:
-            c.notes.append(f"on one side only: {listing([*absent, *unknown])}")
-        for key in ("base_lrs", "_schedulers"):
-            if isinstance(state.get(key), list) and len(state[key]) != len(current.get(key, state[key])):
-                c.mismatched[key] = Mismatch((len(state[key]),), (len(current[key]),))
+        self._check_keys(state, current)
         optimizer, rates = getattr(self.obj, "optimizer", None), state.get("_last_lr")
         with_optimizer = any(
             optimizer in (other, getattr(other, "optimizer", None))
@@ -125,6 +128,24 @@ class StatefulJob(Job):
                     f"{present}: the two differ. Restore the optimizer in the same call."
                 ]
 
+    def _check_keys(self, state: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+        c = self.comparison
+        absent = [key for key in current if key not in state and key not in _INCIDENTAL]
+        unknown = [str(key) for key in state if key not in current and key not in _INCIDENTAL]
+        if absent and (unknown or len(absent) > len(current) // 2):
+            cause = f"was saved by another scheduler: the file lacks {listing(absent, 4)}"
+            c.mismatched[""] = Mismatch(
+                None, None, cause + f", and has {listing(unknown, 4)}" * bool(unknown)
+            )
+        elif absent or unknown:
+            c.notes.append(f"on one side only: {listing([*absent, *unknown])}")
+        for key in ("base_lrs", "_schedulers"):
+            if isinstance(state.get(key), list) and len(state[key]) != len(current.get(key, state[key])):
+                c.mismatched[key] = Mismatch((len(state[key]),), (len(current[key]),))
+        for saved, live in zip(state.get("_schedulers", ()), current.get("_schedulers", ())):
+            if isinstance(saved, Mapping) and isinstance(live, Mapping):
+                self._check_keys(saved, live)
+
     def blobs(self) -> list[Blob]:
         return []  # its values were read, and checked, when it was planned
 
@@ -133,7 +154,7 @@ class StatefulJob(Job):
             return
         for inner in self._inner:
             inner.prepare(device, undo)
-        before = None if isinstance(self.obj, DataLoader) else _copied(self.obj.state_dict())
+        before = _copied(peek(self.obj))
         undo.append(partial(self._restore, dict(getattr(self.obj, "__dict__", {})), before))
         try:
             self.obj.load_state_dict(_placed(self._state, before, device))
@@ -141,7 +162,8 @@ class StatefulJob(Job):
             raise
         except Exception as error:
             name, cause = dotted(self.path), f"refused its state ({summarised(error)})"
-            text = f"{type(self.obj).__name__} {cause}, from the entry {quoted(name)} of {self.supply.checkpoint.label}."
+            entry = f"the entry {quoted(name)} of {self.supply.checkpoint.label}"
+            text = f"{type(self.obj).__name__} {cause}, from {entry}."
             raise MismatchError(
                 text, Report(mismatched={name: Mismatch(None, None, cause)}, _text=text)
             ) from error
@@ -177,17 +199,28 @@ def _copied(state: Any) -> Any:
 
 def _placed(state: Any, live: Any, device: torch.device | None) -> Any:
     """Each tensor goes where its live counterpart is, or if the target is moving and that is data, with it."""
-    if isinstance(state, Tensor) and isinstance(live, Tensor) and not live.is_meta:
-        return state.to(device if device and live.is_floating_point() and live.dim() else live.device)
-    if type(state) in (dict, list, tuple) and type(live) is type(state):
+    if isinstance(state, Tensor) and _compat.is_dtensor(live) and state.shape == live.shape:
+        sharded = torch.empty_like(live.detach(), dtype=state.dtype)
+        Tensor.copy_(*localised(sharded, state))  # type: ignore[arg-type]
+        return sharded
+    if isinstance(state, Tensor):
+        home = live.device if isinstance(live, Tensor) and not live.is_meta else state.device
+        return state.to(device if device and state.is_floating_point() and state.dim() else home)
+    if type(state) in (dict, OrderedDict, list, tuple):
         own = dict(members(live))
-        values = {key: _placed(value, own.get(key), device) for key, value in members(state)}
-        return values if type(state) is dict else type(state)(values.values())
+        values = {
+            key: _placed(value, own.get(key, own.get(str(key))), device) for key, value in members(state)
+        }
+        if isinstance(state, dict):
+            state.update(values)  # in place, as it is our own, and may carry `_metadata`
+            return state
+        return type(state)(values.values())
     return state
 
 
 def _same(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
+        a, b = (_compat.local_part(x) if _compat.is_dtensor(x) else x for x in (a, b))
         return a.device == b.device and torch.equal(a, b)
     if isinstance(a, (dict, list, tuple)) and type(a) is type(b):
         first, second = dict(members(a)), dict(members(b))

@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
 from .._errors import dotted, quoted
 from .._formats.checkpoint import Checkpoint, as_path
-from .._state.capture import is_stateful
+from .._state.capture import is_stateful, members, peek
 from .._tree import Path
 
 
@@ -54,3 +58,20 @@ def starts(names: Collection[Path], key: Any, checkpoint: Checkpoint) -> dict[Pa
         depth = next((depth for depth in range(len(name), -1, -1) if name[:depth] in chosen), None)
         found[name] = (name or None) if depth is None else (*chosen[name[:depth]], *name[depth:])
     return found
+
+
+def held(objects: Mapping[Path, Any], found: Mapping[Path, Path | None]) -> Iterator[tuple[Path, Path, Any]]:
+    """The modules and optimizers that other objects put in their state as they are, with name and entry."""
+    known = {id(obj) for obj in objects.values()}
+
+    def search(value: Any, at: Path) -> Iterator[tuple[Path, Any]]:
+        if isinstance(value, (nn.Module, Optimizer)) and id(value) not in known:
+            known.add(id(value))
+            yield at, value
+        for key, item in members(value) if len(at) < 8 else ():
+            yield from search(item, (*at, key))
+
+    for name, obj in objects.items():
+        if not isinstance(obj, (nn.Module, Optimizer, LRScheduler)):
+            for at, inner in search(peek(obj), ()):
+                yield (*name, *at), (*(found[name] or ()), *at), inner

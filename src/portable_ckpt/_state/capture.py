@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from .. import _compat
 from .._errors import USE_A_GROUP, CheckpointError
@@ -29,6 +30,16 @@ def is_stateful(obj: object) -> bool:
         return callable(getattr(obj, "state_dict", None)) and callable(getattr(obj, "load_state_dict", None))
     except Exception:  # a config class whose __getattr__ raises KeyError
         return False
+
+
+def peek(obj: Stateful) -> Any:
+    """An object's present state, if asking for it is harmless and works."""
+    if isinstance(obj, DataLoader):  # it would start its workers, and draw random numbers
+        return None
+    try:
+        return obj.state_dict()
+    except Exception:  # it has none until it is fitted or loaded
+        return None
 
 
 def members(obj: object) -> Iterable[tuple[Any, Any]]:

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from .. import _compat
 from .._errors import USE_A_GROUP, CheckpointError, dotted, quoted
@@ -22,6 +23,8 @@ from . import optimizers
 from .capture import Capture, members
 from .groups import Ranks
 from .randomness import RandomState
+
+BY_RANK = "portable_ckpt.by_rank"  # the only key of a data loader's state, if several ranks saved it
 
 
 @dataclass
@@ -38,6 +41,7 @@ class GroupCapture:
     def __init__(self, obj: Any, ranks: Ranks, *, keep_modules: bool) -> None:
         self._ranks = ranks
         self._pending: dict[Any, Pending] = {}
+        self._sharded: list[tuple[Path, Shape, torch.dtype]] = []
         self._placed: dict[int, tuple[Any, dict[Any, Any]]] = {}
         with ranks.together():
             self.capture = Capture(obj, keep_modules=keep_modules, special=self._state_of)
@@ -53,8 +57,8 @@ class GroupCapture:
             ranks.members[index] for index, (other, _) in enumerate(everyone) if other != everyone[0][0]
         ]:
             raise CheckpointError(
-                f"Rank {odd[0]} was given other entries, keys or shapes to save than rank {ranks.members[0]}. Every "
-                "rank must pass the same state; save the stages of a pipeline each to its own file."
+                f"Rank {odd[0]} was given other entries, keys or shapes than rank {ranks.members[0]}, or in another "
+                "order. Every rank must pass the same state; save the stages of a pipeline each to its own file."
             )
         for rank, (_, contributions) in enumerate(everyone):
             for path, contribution in contributions:
@@ -64,6 +68,8 @@ class GroupCapture:
         """The state of what each rank has its own part of. It is completed once the ranks have talked."""
         if isinstance(obj, RandomState):
             state = obj.state_dict()
+        elif isinstance(obj, DataLoader) and self._ranks.size > 1:
+            state = {BY_RANK: {dist.get_rank(): obj.state_dict()}}  # type: ignore[attr-defined]
         elif _compat.is_zero(obj):
             state = Optimizer.state_dict(obj)  # its groups; its own method needs a collective first
         else:
@@ -72,9 +78,10 @@ class GroupCapture:
         return state
 
     def _share(self, obj: Any) -> Any:
-        if isinstance(obj, RandomState):
-            return self._placed[id(obj)][1]["ranks"]
-        if set(dist.get_process_group_ranks(obj.process_group)) != set(self._ranks.members):
+        if not isinstance(obj, Optimizer):
+            (by_rank,) = self._placed[id(obj)][1].values()
+            return by_rank
+        if set(dist.get_process_group_ranks(vars(obj)["process_group"])) != set(self._ranks.members):
             raise CheckpointError(
                 "A ZeroRedundancyOptimizer is saved by its own process group. Pass that as group=."
             )
@@ -93,8 +100,9 @@ class GroupCapture:
 
     def _merge(self, obj: Any, rank: int, contribution: Mapping[Any, Any]) -> None:
         state = self._placed[id(obj)][1]
-        if isinstance(obj, RandomState):
-            state["ranks"] = dict(sorted({**state["ranks"], **contribution}.items()))
+        if not isinstance(obj, Optimizer):
+            (key,) = state
+            state[key] = dict(sorted({**state[key], **contribution}.items()))
             return
         parameters, merged = _parameters(obj), dict(state["state"])
         for number, values in contribution.items():
@@ -130,6 +138,7 @@ class GroupCapture:
                 )
             if value.is_meta:
                 raise CheckpointError(f"{quoted(dotted(path))} is on meta, and holds no data to save.")
+            self._sharded.append((path, tuple(value.shape), value.dtype))
             local, value = _compat.local_part(value), value.detach()
             tie = (
                 _compat.storage_id(local.untyped_storage()),
@@ -157,7 +166,11 @@ class GroupCapture:
 
     def _outline(self) -> list[Any]:
         """What must be equal on all ranks for them to be saving one thing."""
-        outline: list[Any] = [(pending.shape, pending.dtype) for pending in self._pending.values()]
+        outline: list[Any] = [
+            self._sharded,
+            len(self._pending),
+            [str(key) for key, _ in members(self.capture.root)],
+        ]
         for path, obj in self.capture.stateful.items():
             outline.append((path, type(obj).__name__))
         for module in self.capture.modules.values():

@@ -46,9 +46,15 @@ def parameter_names(optimizer: Optimizer, modules: Mapping[Path, nn.Module]) -> 
 def remember(optimizer: Optimizer) -> Callable[[], None]:
     """A way back. Loading replaces an optimizer's tables and leaves the old ones whole, so it costs no copy."""
     kept = [(each, each.state, each.param_groups) for each in (optimizer, holder(optimizer))]
+    attributes = dict(vars(optimizer))  # a subclass may keep more
     options = [(group, dict(group)) for group in optimizer.param_groups]
+    rates = [(g["lr"], g["lr"].clone()) for g in optimizer.param_groups if isinstance(g.get("lr"), Tensor)]
 
     def restore() -> None:
+        vars(optimizer).clear()
+        vars(optimizer).update(attributes)
+        for rate, value in rates:
+            rate.detach().copy_(value)
         for each, state, groups in kept:
             each.state, each.param_groups = state, groups
         for group, old in options:
@@ -68,17 +74,22 @@ def install(
     for live, saved in zip(inner.param_groups, options, strict=True):
         group = {name: value for name, value in live.items() if name in inner.defaults} | saved
         group |= {name: live[name] for name in (*HARDWARE, *STRUCTURE) if name in live}
-        if isinstance(live.get("lr"), Tensor) and isinstance(group["lr"], Tensor):
-            group["lr"] = group["lr"].to(live["lr"].device)
+        if isinstance(group.get("lr"), Tensor):  # whether it is a tensor goes with the hardware options
+            group["lr"] = float(group["lr"])
         group["params"] = list(range(len(parameters), len(parameters) + len(live["params"])))
         parameters += live["params"]
         groups.append(group)
     for number, parameter in enumerate(parameters):
         if state := states.get(id(parameter), inner.state.get(parameter)):
             numbered[number] = state
+    rates = [group.get("lr") for group in inner.param_groups]
     inner.load_state_dict(
         {**others, "state": numbered | dict(others.get("state", {})), "param_groups": groups}
     )
+    for rate, group in zip(rates, inner.param_groups):
+        if isinstance(rate, Tensor):  # filled, not replaced: a captured graph reads this very tensor
+            rate.detach().fill_(group["lr"])
+            group["lr"] = rate
     for number, state in numbered.items():
         if parameters[number] in inner.state:
             inner.state[parameters[number]] = _uncast(inner.state[parameters[number]], state)

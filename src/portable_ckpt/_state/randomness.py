@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from .. import _devices
 from .._errors import counted
@@ -45,10 +44,10 @@ class RandomState:
                     _as_text(backend.get_rng_state(index)) for index in _own_first(kind, count, machine)
                 ]
                 own.setdefault("devices", {})[kind] = states
-        return {"ranks": {_rank(): own}}
+        return {"ranks": {_devices.rank_and_size()[0]: own}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        ranks, rank = state["ranks"], _rank()
+        ranks, (rank, _) = state["ranks"], _devices.rank_and_size()
         saved = ranks.get(rank, {})
         origin = saved or ranks[min(ranks)]
 
@@ -71,6 +70,10 @@ class RandomState:
         machine = _devices.this_machine()
         for kind, count in machine.counts.items():
             backend, states = getattr(torch, kind), saved.get("devices", {}).get(kind, [])
+            if states and hasattr(
+                backend, "init"
+            ):  # or an earlier, queued `manual_seed` would be applied last
+                backend.init()
             for position, index in enumerate(
                 _own_first(kind, count, machine) if hasattr(backend, "set_rng_state") else ()
             ):
@@ -86,20 +89,16 @@ def differences(state: Any) -> list[str]:
     ranks = state.get("ranks") if isinstance(state, Mapping) else None
     if not isinstance(ranks, Mapping):
         return []
-    size = dist.get_world_size() if _devices.in_process_group() else 1
+    rank, size = _devices.rank_and_size()
     notes = [f"saved for {counted(len(ranks), 'rank')}, and loaded on {size}"] * (len(ranks) != size)
-    if _rank() not in ranks:
-        return [*notes, f"rank {_rank()} has no saved state, so it is seeded from a saved one and its rank"]
-    saved = {kind: len(states) for kind, states in ranks[_rank()].get("devices", {}).items()}
+    if rank not in ranks:
+        return [*notes, f"rank {rank} has no saved state, so it is seeded from a saved one and its rank"]
+    saved = {kind: len(states) for kind, states in ranks[rank].get("devices", {}).items()}
     if saved != (present := dict(_devices.this_machine().counts)):
         notes.append(
             f"saved with the accelerators {saved}, and loaded with {present}; new ones get derived seeds"
         )
     return notes
-
-
-def _rank() -> int:
-    return dist.get_rank() if _devices.in_process_group() else 0
 
 
 def _own_first(kind: str, count: int, machine: _devices.Machine) -> list[int]:

@@ -65,7 +65,8 @@ class _Queue:
     ) -> Future[None]:
         nbytes = sum(record.nbytes for record in layout.tensors)
         with self._changed:
-            self._changed.wait_for(lambda: self._admitted < _MOST_PENDING)
+            if threading.current_thread() is not self._worker:  # a callback would wait for itself
+                self._changed.wait_for(lambda: self._admitted < _MOST_PENDING)
             self._admitted += 1
             memory, self._spare = self._spare, None
         try:
