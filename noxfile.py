@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import nox
@@ -13,6 +14,10 @@ nox.options.reuse_venv = "yes"
 nox.options.default_venv_backend = "venv"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+PARALLEL = ["-n", "auto", "--maxprocesses", "4"]
+EXTREMES = {"3.10": "torch==2.4.0", "3.14": "torch"}
+COMPAT_PYTHONS = []
+TORCH_RELEASE = "import importlib.metadata as m; print(m.version('torch').partition('+')[0])"
 FIND_TORCH = """
 import importlib.util, os, sys
 print(sys.version_info[:2], os.path.dirname(os.path.dirname(importlib.util.find_spec("torch").origin)))
@@ -35,8 +40,8 @@ def install(session, *groups):
 @nox.session
 def tests(session):
     """Run the tests, and the examples in the docs and docstrings."""
-    install(session, "test")
-    session.run("python", "-m", "pytest", *(session.posargs or ["-n", "auto", "--maxprocesses", "4"]))
+    install(session, "test", "ecosystem")
+    session.run("python", "-m", "pytest", *(session.posargs or PARALLEL))
 
 
 @nox.session
@@ -87,3 +92,45 @@ def bench(session):
     install(session, "bench")
     session.run("python", "-m", "pip", "install", "--quiet", "tensorizer", success_codes=[0, 1])
     session.run("python", "benchmarks/run.py", *session.posargs)
+
+
+@nox.session(python=list(EXTREMES), reuse_venv=False)
+def compat(session):
+    """Run the tests on the oldest Python and torch, and on the newest of each."""
+    session.install(EXTREMES[session.python], "-e", ".", *nox.project.dependency_groups(PROJECT, "test"))
+    session.run("python", "-m", "pytest", *(session.posargs or PARALLEL))
+    # Each saves its files, and opens all that are there. The earlier ones then go again, to open the later ones'.
+    folder = session.cache_dir / "exchange"
+    COMPAT_PYTHONS.insert(0, shutil.which("python", path=session.bin))
+    for python in COMPAT_PYTHONS:
+        session.run(python, "tools/exchange.py", folder, external=True)
+
+
+@nox.session(reuse_venv=False)
+def package(session):
+    """Build the wheel and the sdist, and run the main job from the wheel and from a git URL, without numpy."""
+    session.install("build")
+    root, found = (
+        Path.cwd(),
+        subprocess.run([sys.executable, "-c", TORCH_RELEASE], capture_output=True, text=True),
+    )
+    torch = f"torch=={found.stdout.strip()}" if found.returncode == 0 else "torch"
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        session.run("python", "-m", "build", "--outdir", "dist", root)  # the wheel is built from the sdist
+        for name, source in (("wheel", next(Path("dist").glob("*.whl"))), ("git", f"git+{root.as_uri()}")):
+            session.run("python", "-m", "venv", name)
+            scripts = Path(folder, name, "Scripts" if sys.platform == "win32" else "bin")
+            for command in (
+                ["python", "-m", "pip", "install", "--quiet", torch, source],
+                ["python", "-c", "import importlib.util as u; assert not u.find_spec('numpy')"],
+                ["python", root / "examples" / "quickstart.py"],
+                ["portable-ckpt", "verify", root / "tests" / "data" / "golden" / "format-1.pt"],
+            ):
+                session.run(shutil.which(command[0], path=scripts), *command[1:], external=True)
+
+
+@nox.session
+def docs(session):
+    """Build the site into site/. Any warning fails."""
+    session.install(*nox.project.dependency_groups(PROJECT, "docs"))
+    session.run("python", "-m", "mkdocs", "build", "--strict")

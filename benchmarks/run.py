@@ -176,14 +176,17 @@ def in_new_process(code):
 
 @case
 def importing():
-    code = "import time, torch; t = time.perf_counter(); import portable_ckpt; print(1000 * (time.perf_counter() - t))"
-    yield Row(
-        "import, after torch", {"ours": statistics.median(in_new_process(code) for _ in range(5))}, below=30
-    )
+    code = "import time, torch; t = time.perf_counter(); {}; print(1000 * (time.perf_counter() - t))"
+    ways = {"ours": "import portable_ckpt", "with first use of every verb": "from portable_ckpt import *"}
+    figures = {
+        name: statistics.median(in_new_process(code.format(way)) for _ in range(3))
+        for name, way in ways.items()
+    }
+    yield Row("import, after torch", figures, below=30)
 
 
 PEAK = """
-import re, torch, portable_ckpt as pc
+import re, sys, torch, portable_ckpt as pc
 from harness import gpt2
 def status(name):
     return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024 / 1e6
@@ -213,6 +216,10 @@ def memory():
                 f"extra peak memory, {work}, {size}", dict(zip(("ours", "torch"), peaks)), below=64, unit="MB"
             )
     peak = in_new_process(PEAK.format(layers=0, statement="pc.inspect('ours')"))
+    command = "from portable_ckpt.cli import main; sys.stdout, out = sys.stderr, sys.stdout; "
+    command += "assert main(['convert', 'torch', 'x.safetensors', '--dtype=bf16']) == 0; sys.stdout = out"
+    figures = {"ours": in_new_process(PEAK.format(layers=0, statement=command))}
+    yield Row("extra peak memory, `convert`, 5 GB", figures, below=300, unit="MB")
     yield Row("extra peak memory, `inspect`, 5 GB", {"ours": peak}, below=20, unit="MB")
     yield Row("`inspect`, 5 GB", race({"ours": partial(pc.inspect, "ours")}, rounds=7), below=50)
 

@@ -22,6 +22,7 @@ from unittest import mock
 import numpy as np
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import portable_ckpt as pc
@@ -176,6 +177,10 @@ specimen("Hugging Face folder of .bin shards")(lambda path: sharded(path, "bin",
 specimen("Hugging Face folder of safetensors shards")(
     lambda p: sharded(p, "safetensors", safetensors.torch.save)
 )
+
+
+specimen("sharded folder, ours")(lambda path: pc.save(state(), path, sharded=True))
+specimen("sharded folder, torch's")(lambda path: quietly(dcp.save, state(), checkpoint_id=path))
 
 
 def scripted(module):

@@ -1,0 +1,30 @@
+site_name: portable_ckpt
+theme:
+  name: material
+  font: false
+nav:
+  - index.md
+  - errors.md
+  - migration.md
+  - resuming.md
+  - formats.md
+  - security.md
+  - performance.md
+  - cli.md
+  - api.md
+  - architecture.md
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_source: false
+            separate_signature: true
+            docstring_options:
+              warn_missing_types: false
