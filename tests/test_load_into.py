@@ -195,6 +195,7 @@ def test_strict_false_warns_with_the_diff_but_still_refuses_shapes_and_loading_n
     refused(Net(), state | {"head.bias": torch.ones(9)}, strict=False)
     refused(Net(), Holder(source).state_dict(), strict=False)
     refused(Net(), {}, strict=False)
+    assert "nothing would be loaded" in str(refused(Net(), state, ignore="*"))
 
 
 def test_errors_and_reports_can_cross_processes():

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 import random
 
 import numpy as np
@@ -54,12 +55,13 @@ def train(start, stop):
         (model(batch) - random.gauss(0, 1) - np.random.randn()).pow(2).mean().backward()
         optimizer.step(), scheduler.step()
     pc.save({**state, "step": stop}, f"{stop}.pt")
-    return pc.load(f"{stop}.pt")
 
 
 def test_ten_steps_and_ten_more_in_a_new_process_are_twenty():
-    straight = train(0, 20)
-    train(0, 10)
+    # Not in this process, where a thread that another test left, retrying an upload, may draw random numbers.
+    python("import test_resume; test_resume.train(0, 20); test_resume.train(0, 10)")
+    straight = pc.load("20.pt")
+    os.remove("20.pt")
     python("import test_resume; test_resume.train(10, 20)")
     assert_same(pc.load("20.pt"), straight)
 

@@ -47,7 +47,7 @@ def test_checksums_of_pieces_combine(pieces):
 
 
 def test_without_any_of_linuxs_calls_or_the_fast_extra(monkeypatch):
-    for name in ("preadv", "pwrite", "sched_getaffinity", "chown"):
+    for name in ("preadv", "pwrite", "sched_getaffinity", "chown", "posix_fadvise"):
         monkeypatch.delattr(os, name, raising=False)
     monkeypatch.setattr(system, "_linux", lambda *_: None)
     for name in ("isal.isal_zlib", "zlib_ng.zlib_ng"):

@@ -60,10 +60,6 @@ def negative_view(tensor: Tensor) -> Tensor:
     return torch._neg_view(tensor)
 
 
-def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def empty_quantized(dtype: torch.dtype, device: torch.device, scale: Any, zero: Any, axis: Any) -> Tensor:
     if axis is None:
         return torch._empty_affine_quantized([0], scale=scale, zero_point=zero, dtype=dtype, device=device)

@@ -81,6 +81,10 @@ class Plan:
             self.jobs[name] = self._job(name, self._objects[name], starts[name])
         self.warnings = [text for job in self.jobs.values() for text in job.warnings]
         self._present = [job for job in self.jobs.values() if not isinstance(job, _Absent)]
+        if not any(job.comparison.matched for job in self._present):
+            for job in self._present:
+                if isinstance(job, ModuleJob) and job.inventory.shapes and job.comparison.ok:
+                    job.refuse("", "nothing would be loaded: every key is ignored or excused")
         contents = self.checkpoint.contents
         self.notes = rules.unused() + contents.caveats
         if supply.reader.verifies and contents.format.startswith("torch zip") and not contents.checksummed:

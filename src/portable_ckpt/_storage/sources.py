@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from .._errors import FormatError, truncated
 from .._tree import Source
+from .system import expect_sequential_reads
 
 CHANGED = "it changed while it was being read. Try again once its writer has finished."
 
@@ -70,6 +71,7 @@ class FileSource(StreamSource):
         self.descriptor = stream.fileno()
         self.mappable = mappable
         self._stamp = self._current_stamp()
+        expect_sequential_reads(self.descriptor)
         super().__init__(stream)
 
     def _read_some(self, buffer: memoryview, position: int) -> int:

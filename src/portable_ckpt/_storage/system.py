@@ -42,6 +42,13 @@ def start_writeback(descriptor: int, offset: int, nbytes: int) -> None:
         start(descriptor, offset, nbytes, _SYNC_FILE_RANGE_WRITE)
 
 
+def expect_sequential_reads(descriptor: int) -> None:
+    """Read further ahead."""
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+
+
 def sync(descriptor: int) -> None:
     if sys.platform == "darwin":  # there, fsync leaves the data in the drive's cache
         import fcntl
