@@ -29,8 +29,8 @@ from support import (
 )
 from support.processes import on_ranks
 
-pytestmark = pytest.mark.skipif(TORCH < (2, 6), reason="fully_shard runs on the CPU from 2.6")
-LAYOUTS = {"one": 1, "ddp": 2, "zero": 2, "fsdp": 2, "tp": 2, "uneven": 3}
+needs_fsdp2 = pytest.mark.skipif(TORCH < (2, 6), reason="fully_shard and DTensor are public from 2.6")
+LAYOUTS = {"one": 1, "ddp": 2, "zero": 2} | ({"fsdp": 2, "tp": 2, "uneven": 3} if TORCH >= (2, 6) else {})
 KINDS = {"pt": False, "sharded": True}
 BATCH = torch.arange(24.0).view(6, 4).cos()
 
@@ -271,6 +271,7 @@ def fail_on_one_rank():
             verb(old, "good.pt", group=world())
 
 
+@needs_fsdp2
 def test_if_one_rank_fails_all_raise_and_nothing_changes():
     on_ranks(2, fail_on_one_rank)
     assert sorted(os.listdir()) == ["flipped.pt", "good", "good.pt"]
@@ -350,5 +351,6 @@ def keep_each_ranks_own():
         pc.save({"x": (a, b)}, "never", group=world(), sharded=True)
 
 
+@needs_fsdp2
 def test_loaders_and_sharded_tensors_in_other_objects_stay_each_ranks_own():
     on_ranks(2, keep_each_ranks_own)

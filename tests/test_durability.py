@@ -142,7 +142,8 @@ def interrupt_after(fraction):
 @posix_only
 def test_ctrl_c():
     python("""
-        import os, threading, pytest, torch, portable_ckpt as pc
+        import os, signal, pytest, torch, portable_ckpt as pc
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
         from test_durability import interrupt_after, read_version, version
         pc.save(version(1), "x.pt")
         with pytest.raises(KeyboardInterrupt):

@@ -1,5 +1,6 @@
 """Every format opens, from every kind of source, and damage never gives a crash or an unknown error."""
 
+import contextlib
 import gzip
 import io
 import json
@@ -445,3 +446,11 @@ def test_torchscript_is_verified_even_when_it_is_trusted():
 
 def test_a_text_pickle_of_a_tuple():
     assert pc.load(pickle.dumps((np.ones(2), 1), 0))[0].tolist() == [1, 1]
+
+
+def test_no_damage_to_a_zips_directory_hides_its_byte_order():
+    data = specimens.big_endian()
+    for position in range(data.index(b"PK\x01\x02"), len(data)):
+        for value in (data[position] ^ 1, ord("/"), 60):
+            with contextlib.suppress(pc.FormatError):
+                assert_same(pc.load(data[:position] + bytes([value]) + data[position + 1 :]), state())

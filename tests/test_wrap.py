@@ -11,7 +11,7 @@ from torch import nn
 import portable_ckpt as pc
 from portable_ckpt._state import parallel, replicas
 
-from support import Holder, Net, assert_same, python, tree
+from support import Holder, Net, assert_same, python, quietly, tree
 from support.processes import on_ranks
 from support.replication import on_cpu_replicas
 
@@ -64,7 +64,7 @@ def test_data_parallel_forwards_attributes_and_can_be_copied():
     check_forwarding(wrapper, model)
     wrapper.head = nn.Linear(4, 5)
     assert (model.head.out_features, wrapper.training) == (5, False)
-    for clone in (copy.deepcopy(wrapper), pickle.loads(pickle.dumps(wrapper))):
+    for clone in (copy.deepcopy(wrapper), quietly(pickle.loads, pickle.dumps(wrapper))):
         assert_same(clone.head, model.head)
 
 

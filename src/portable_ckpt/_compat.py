@@ -169,6 +169,11 @@ def loads_safetensors_by_name() -> bool:
     )
 
 
+def runs_code_regardless() -> bool:
+    """Before 2.6, `weights_only=True` did not apply to the tar format or to TorchScript."""
+    return not torch_at_least("2.6")
+
+
 def loads_streams_safely() -> bool:
     return not torch_at_least("2.14")
 

@@ -15,6 +15,10 @@ def why_torch_refuses(checkpoint: Checkpoint, f: Any) -> str | None:
     contents, context = checkpoint.contents, checkpoint.context
     if (path_of(f) or "").endswith(".safetensors") and _compat.loads_safetensors_by_name():
         return None if contents.format == "safetensors" else "its name says safetensors"
+    if contents.format in ("torch tar", "TorchScript"):
+        return (
+            None if _compat.runs_code_regardless() else "it reads this format only if the file may run code"
+        )
     if contents.format not in ("torch zip", "torch stream"):
         return f"it does not read this format ({contents.format})"
     if contents.format == "torch stream" and not _compat.loads_streams_safely():

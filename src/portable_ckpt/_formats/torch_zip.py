@@ -22,6 +22,12 @@ class Records:
 
     def __init__(self, members: Mapping[str, Blob], top: str, context: Context) -> None:
         self.members, self.top, self.context = members, top, context
+        for optional in ("byteorder", manifest.NAME):
+            # The directory has no checksum. A record whose name is damaged there must not pass for absent.
+            size = len(top + optional)
+            for name, blob in members.items() if optional not in self else ():
+                if len(name) == size and not name.startswith((top + "data/", top + "tensors/")):
+                    blob.locate()
         order = self.read("byteorder") if "byteorder" in self else b"little"
         if order not in (b"little", b"big"):
             raise damaged("its byte order is neither little nor big")

@@ -114,7 +114,7 @@ def read_directory(source: Source, context: Context) -> tuple[dict[str, Blob], i
         raise exceeded(context.limits, "pickle_bytes", "its directory is too large")
     directory = source.read(start, size)
     members: dict[str, Blob] = {}
-    position = total = 0
+    position = total = found = 0
     try:
         while position < size:
             entry = CENTRAL.unpack_from(directory, position)
@@ -126,7 +126,7 @@ def read_directory(source: Source, context: Context) -> tuple[dict[str, Blob], i
                     directory[position : position + extra], nbytes, packed, offset
                 )
             position += extra + comment
-            total += packed + LOCAL.size
+            total, found = total + packed + LOCAL.size, found + 1
             if magic != CENTRAL_MAGIC or offset + packed > start or (method == _STORED and packed != nbytes):
                 raise damaged("its zip directory is wrong")
             if flags & 1:
@@ -134,12 +134,14 @@ def read_directory(source: Source, context: Context) -> tuple[dict[str, Blob], i
             key = name.decode(errors="replace").replace("\\", "/")
             if key in members:
                 raise damaged(f"it has two members named {quoted(key)}")
-            if not key.endswith("/"):
+            if nbytes or not key.endswith("/"):
                 members[key] = Member(
                     source, offset, nbytes, crc, name=name, method=method, packed_size=packed, context=context
                 )
     except struct.error as error:
         raise damaged("its zip directory is cut short") from error
+    if (found - count) % 0x10000:  # some writers let the count wrap around
+        raise damaged("its zip directory has lost entries")
     if total > start:  # overlapping members would let a small file fill any amount of memory
         raise damaged("its members overlap")
     if not any(member.crc for member in members.values()):  # written with checksums switched off

@@ -142,7 +142,8 @@ class Reader:
                     destination = as_buffer(target, nbytes)
                 source, start = ref.blob.locate()
                 reads += _cut(source, start + ref.offset * size, nbytes, destination, None)
-                torch.autograd.graph.increment_version(target)  # or a pending backward is silently wrong
+                if not target.is_inference():  # or a pending backward is silently wrong
+                    torch.autograd.graph.increment_version(target)
             self._run(reads, stage)
         for target, values in converted:
             # Only inference mode may write to an inference tensor. Other tensors still count the change.
