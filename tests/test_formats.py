@@ -448,6 +448,7 @@ def test_a_text_pickle_of_a_tuple():
     assert pc.load(pickle.dumps((np.ones(2), 1), 0))[0].tolist() == [1, 1]
 
 
+@ignoring_stand_ins
 def test_no_damage_to_a_zips_directory_hides_its_byte_order():
     data = specimens.big_endian()
     for position in range(data.index(b"PK\x01\x02"), len(data)):
