@@ -193,3 +193,42 @@ def test_progress_shows_on_a_terminal_only():
                    "os.system('stty cols 80 rows 24'); main(['verify', 'x.pt'])"], stdin_read=lambda _: b"")
     """)
     assert "verifying: 100%" in output
+
+
+def test_convert_tells_weights_from_what_lies_beside_them(run):
+    one = torch.ones(2)
+    torch.save({"module.a.w": one, "scaler": {"scale": torch.tensor(1.0), "more": one.clone()}}, "in.pt")
+    assert "left out scaler" in run("convert", "in.pt", "out.safetensors")
+    assert list(pc.load("out.safetensors")) == ["a.w"]
+
+    state = {
+        "model": {"w": one},
+        "ema": {"w": 2 * one},
+        "optimizer": {"m": {"w": 3 * one}},
+        "best": {"score": torch.tensor(0.1)},
+    }
+    torch.save(state, "in.pt")
+    run("convert", "in.pt", "out.pt", "--dtype=fp16", "--ignore=ema.*")
+    assert_same(pc.load("out.pt"), state | {"model": {"w": one.half()}, "ema": {}})
+
+    torch.save([one], "list.pt")
+    run("convert", "list.pt", "half.pt", "--dtype=fp16")
+    assert_same(pc.load("half.pt"), [one.half()])
+    safetensors.torch.save_file({"w": one}, "lora", {"alpha": "8"})
+    assert "alpha" in run("convert", "lora", "lora.pt")
+
+
+@pytest.mark.parametrize(
+    "around", [lambda t: t, lambda t: [t], lambda t: {"model": {"w": torch.ones(1)}, "bank": [t]}]
+)
+def test_diff_sees_tensors_that_have_no_name(run, around):
+    for name, tensor in (("a.pt", torch.ones(2)), ("b.pt", torch.zeros(2)), ("c.pt", torch.ones(3))):
+        pc.save(around(tensor), name)
+    run("diff", "a.pt", "b.pt")
+    assert "2 of 2, by up to 1" in run("diff", "a.pt", "b.pt", "--values", status=1)
+    assert "shape" in run("diff", "a.pt", "c.pt", status=1)
+
+
+def test_a_file_url_is_decoded(run):
+    pc.save(1, "a b.pt")
+    assert "ok" in run("verify", Path("a b.pt").resolve().as_uri(), "nonsense://x", status=2)

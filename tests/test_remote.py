@@ -36,7 +36,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def respond(self, send):
         server, data = self.server, self.server.files.get(self.path.partition("?")[0])
         if data is None:
-            return self.send_error(404)
+            return self.send_error(403 if "private" in self.path else 404)
         asked = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         start, end = (int(asked[1]), int(asked[2]) + 1) if asked else (0, len(data))
         self.send_response(206 if asked else 200)
@@ -123,6 +123,9 @@ def test_an_object_replaced_during_a_read_is_an_error(web, write):
 def test_an_absent_object(web):
     with pytest.raises(FileNotFoundError):
         pc.load(f"{web.url}/x.pt")
+    with pytest.raises(PermissionError, match="403") as caught:
+        pc.load(f"{web.url}/private.pt?signature=secret")
+    assert "secret" not in str(caught.value)
 
 
 @pytest.fixture(scope="module")
@@ -166,6 +169,18 @@ def test_every_verb_on_s3(s3, tmp_path):
     for folder in ("hub", "sharded"):
         s3fs.S3FileSystem(**s3).put(str(tmp_path / folder), f"bucket/{folder}", recursive=True)
         assert_same(pc.load(f"s3://bucket/{folder}", storage_options=s3), specimens.state())
+
+
+def test_lightning_prunes_checkpoints_in_the_store_that_it_saved_them_to(s3):
+    pytest.importorskip("lightning")
+    from portable_ckpt.lightning import PortableCheckpointIO
+
+    plugin, url = PortableCheckpointIO(storage_options=s3), "s3://bucket/pruned.ckpt"
+    plugin.save_checkpoint({"epoch": 1}, url)
+    assert plugin.load_checkpoint(url) == {"epoch": 1}
+    plugin.remove_checkpoint(url)
+    with pytest.raises(FileNotFoundError):
+        plugin.load_checkpoint(url)
 
 
 def test_a_failed_upload_leaves_the_old_object(s3, monkeypatch):

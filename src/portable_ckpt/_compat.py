@@ -174,10 +174,6 @@ def runs_code_regardless() -> bool:
     return not torch_at_least("2.6")
 
 
-def loads_streams_safely() -> bool:
-    return not torch_at_least("2.14")
-
-
 # --- Devices
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from . import _compat
-from ._errors import CheckpointError, dotted, listing, quoted
+from ._errors import CheckpointError, counted, dotted, listing, quoted
 from ._formats import pickled_modules
 from ._formats.checkpoint import Checkpoint, as_tensor, open_checkpoint
 from ._formats.manifest import Manifest
@@ -22,6 +22,7 @@ from ._planning import weights
 from ._planning.encoding import lay_out, refusals
 from ._planning.supply import CheckpointSupply
 from ._state.copying import Copy, Unusable, cast_problem
+from ._state.inventory import shape_of
 from ._storage.pieces import STORED
 from ._storage.progress import ProgressOption, reporting
 from ._storage.publishing import publish
@@ -57,8 +58,16 @@ def convert(
             layout = lay_out(root, rewriter.manifest, destination, quiet=True)
         with reporting(progress, "converting") as counter:
             publish(layout, destination, counter, storage_options)
-    rewriter.result.notes += rules.unused() + checkpoint.contents.caveats
+    rewriter.result.notes += rewriter.notes() + rules.unused() + checkpoint.contents.caveats
     return rewriter.result
+
+
+def _is_container(each: weights.Weights, found: list[weights.Weights]) -> bool:
+    """Whether a dict only has stray tensors beside the entries that hold the weights."""
+    if any("." in key and as_tensor(value) is not None for key, value in each.table.items()):
+        return False
+    below = (other for other in found if other is not each and other.path[: len(each.path)] == each.path)
+    return any(weights.elements(other) >= weights.elements(each) for other in below)
 
 
 class _Rewriter:
@@ -69,25 +78,27 @@ class _Rewriter:
         self._done: dict[int, Any] = {}
         self._renamed: dict[Path, dict[str, str]] = {}
         self.result, self.manifest = Converted(), Manifest()
-        found = [
-            each
-            for each in weights.candidates(checkpoint, start)
-            if each.table and not self._in_optimizer(each.path)
-        ]
+        found = [each for each in weights.candidates(checkpoint, start) if self._may_be_weights(each)]
         if checkpoint.unrecoverable:
             raise checkpoint.unrecoverable[0]
-        # A dict that holds other weights is a container, whatever stray tensors lie in it.
-        holders = {
-            each.path[:depth]
-            for each in found
-            for depth in range(len(each.path))
-            if _compat.EXTRA_STATE not in dotted(each.path)
-        }
-        self._tables = {each.path: each for each in found if each.path not in holders}
+        self._tables: dict[Path, weights.Weights] = {}
+        for each in found:  # shallowest first
+            inside = any(each.path[:depth] in self._tables for depth in range(len(each.path)))
+            if not inside and not _is_container(each, found):
+                self._tables[each.path] = each
+        self._cast_count = 0
+        for name in checkpoint.contents.labels:
+            self.result.left_out[f"__metadata__.{name}"] = "a label in the safetensors header"
 
-    def _in_optimizer(self, path: Path) -> bool:
-        parents = (self._checkpoint.select(path[:depth]) for depth in range(len(self._start), len(path)))
-        return any("param_groups" in (self._checkpoint.entries(parent) or ()) for parent in parents)
+    def _may_be_weights(self, found: weights.Weights) -> bool:
+        """Not an optimizer's state, nor scores and counters, such as a callback keeps."""
+        parents = (self._checkpoint.select(found.path[:depth]) for depth in range(len(found.path)))
+        if any("param_groups" in (self._checkpoint.entries(parent) or ()) for parent in parents):
+            return False
+        sized = any(shape_of(value) for value in found.table.values())
+        tensors = any(as_tensor(value) is not None for value in found.table.values())
+        named_so = any(str(key).lower().startswith("optim") for key in found.path[len(self._start) :])
+        return tensors and not named_so and (sized or found.path == self._start)
 
     def whole(self) -> Any:
         root = self._rewrite(self._checkpoint.select(self._start), self._start)
@@ -123,7 +134,13 @@ class _Rewriter:
         for name in [name for name, value in state.items() if not isinstance(value, Pending)]:
             self.result.left_out[name] = "safetensors holds only dense tensors"
             del state[name]
+        if len(set(map(id, state.values()))) < len(state):
+            self.result.notes.append("tied tensors are stored under their first name, as safetensors expects")
         return state
+
+    def notes(self) -> list[str]:
+        where = listing([dotted(path) or "the top level" for path in self._tables]) or "the file"
+        return [f"cast {counted(self._cast_count, 'dense tensor')} of {where}"] * (self._dtype is not None)
 
     def _note_outside(self, path: Path) -> None:
         for depth, key in enumerate(path):
@@ -135,7 +152,9 @@ class _Rewriter:
         if type(node) in SCALARS:
             return node
         if isinstance(node, STORED):
-            return self._tensor(node, node.dtype)
+            # With no weights under names, the tensors themselves are what was asked for.
+            bare = not self._tables and all(type(key) is int for key in path[len(self._start) :])
+            return self._cast(dotted(path), node) if bare else self._tensor(node, node.dtype)
         if id(node) not in self._done:
             self._done[id(node)] = _LEFT_OUT  # as is what refers back to it
             self._done[id(node)] = self._container(node, path)
@@ -179,16 +198,25 @@ class _Rewriter:
         state: dict[str, Any] = OrderedDict()
         names = self._renamed[found.path] = {}
         entries = self._checkpoint.entries(self._checkpoint.select(found.path)) or {}
+        all_tensors = all(as_tensor(node) is not None for node in entries.values())
         for key, node in entries.items():
-            tensor = as_tensor(node) if tensors_only or "." in str(key) or isinstance(node, STORED) else None
+            tensor = (
+                as_tensor(node)
+                if tensors_only or "." in str(key) or isinstance(node, STORED) or all_tensors
+                else None
+            )
             name = (
                 self._rules.renamed(strip(key) if unwraps else key)
                 if type(key) is str and (tensor or "." in key)
                 else key
             )
+            if name == "":
+                raise CheckpointError(f"--rename leaves nothing of {quoted(key)}.")
             if name in state:
                 raise CheckpointError(f"--rename makes {quoted(name)} of two keys.")
-            if type(name) is str and self._rules.ignores(name):
+            if type(name) is str and any(
+                map(self._rules.ignores, (name, dotted((*found.path[len(self._start) :], name))))
+            ):
                 self.result.left_out[dotted((*found.path, name))] = "ignored"
                 continue
             value = (
@@ -215,6 +243,7 @@ class _Rewriter:
             raise CheckpointError(
                 f"{quoted(name)} {problem.replace('in the model', 'wanted')}. Nothing was written."
             )
+        self._cast_count += dtype != ref.dtype
         return self._tensor(ref, dtype)
 
     def _tensor(self, ref: TensorRef | TiledRef, dtype: torch.dtype) -> Pending:

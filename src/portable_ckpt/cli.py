@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import importlib.util
 import io
@@ -62,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _explained(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
-    return f"{error}: not found" if isinstance(error, FileNotFoundError) else str(error)
+    return str(error)
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -72,6 +73,13 @@ def _pair(text: str) -> tuple[str, str]:
             f"expected OLD=NEW, such as backbone.= to remove a prefix, not {text!r}"
         )
     return name, value
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(options := json.loads(text), dict):
+            return options
+    raise argparse.ArgumentTypeError(f'expected a JSON object, such as {{"anon": true}}, not {text!r}')
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -91,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
             "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON, errors included"
         )
         sub.add_argument(
-            "--storage-options", type=json.loads, metavar="JSON", help="for fsspec, if a file is a URL"
+            "--storage-options", type=_json_object, metavar="JSON", help="for fsspec, if a file is a URL"
         )
         if rules:
             sub.add_argument(
@@ -171,7 +179,7 @@ def _diff(options: argparse.Namespace) -> _Result:
         lines.append(
             f"The values of {counted(len(found), 'tensor')} differ:"
             if found
-            else "The values that match in name and shape are equal."
+            else "The tensors that match in name and shape are equal."
         )
         lines += _cut(
             [f"  {name}: {d.differing:,} of {d.total:,}, by up to {d.largest:.3g}" for name, d in ranked]
@@ -195,6 +203,10 @@ def _convert(options: argparse.Namespace) -> _Result:
     if options.dtype is not None and options.dtype.removeprefix("torch.") not in floats:
         raise ValueError(
             f"--dtype {options.dtype} is no floating-point dtype. Choose from: {listing(floats, 30)}."
+        )
+    if options.destination.endswith(("/", ".onnx", ".gguf", ".h5", ".npz")):
+        raise ValueError(
+            f"OUT is a file in torch's format, or one ending in .safetensors, not {options.destination}."
         )
     if not options.force and exists(options.destination, options.storage_options):
         raise CheckpointError(f"{options.destination} exists. Pass --force to replace it.")
@@ -226,8 +238,9 @@ def _verify(options: argparse.Namespace) -> _Result:
                 progress=_shows_progress(),
                 storage_options=options.storage_options,
             )
-        except (CheckpointError, OSError) as error:
-            status = max(status, _DIFFERS if isinstance(error, FormatError) else _TROUBLE)
+        except (CheckpointError, OSError, ImportError, ValueError) as error:
+            unsound = isinstance(error, FormatError) and (error._damaged or not os.path.isdir(file))
+            status = max(status, _DIFFERS if unsound else _TROUBLE)
             lines += _explained(error).splitlines()
             data.append({"file": file, "ok": False, "error": _explained(error)})
             continue

@@ -11,6 +11,8 @@ from typing_extensions import override
 from ._errors import import_extra
 from ._loading import load
 from ._saving import save
+from ._storage import remote
+from ._storage.opening import is_url
 
 __all__ = ["PortableCheckpointIO"]
 
@@ -29,7 +31,8 @@ _AttributeDict = importlib.import_module(f"{_package}.utilities.data").Attribute
 class PortableCheckpointIO(TorchCheckpointIO):
     """Saves atomically and with checksums, and resumes on any device without running the file's code.
 
-    The files are ordinary: `load_from_checkpoint` opens them without this plugin.
+    The files are ordinary: `load_from_checkpoint` opens them without this plugin. A hyperparameter
+    that has `state_dict` and `load_state_dict`, but is no module, is saved as its state.
 
     Args:
         classes: Classes to trust when resuming, such as those in a callback's state. As in `load`.
@@ -39,7 +42,11 @@ class PortableCheckpointIO(TorchCheckpointIO):
     def __init__(self, *, classes: Any = (), storage_options: Mapping[str, Any] | None = None) -> None:
         super().__init__()
         own = {f"{_AttributeDict.__module__}.AttributeDict": _AttributeDict}  # holds hyperparameters
-        self._classes = {**own, **classes} if isinstance(classes, Mapping) else [_AttributeDict, *classes]
+        self._classes = (
+            {**own, **classes}
+            if isinstance(classes, Mapping)
+            else [_AttributeDict, *([classes] if callable(classes) else classes)]
+        )
         self._storage_options = storage_options
 
     @override
@@ -59,3 +66,12 @@ class PortableCheckpointIO(TorchCheckpointIO):
             storage_options=self._storage_options,
         )
         return checkpoint
+
+    @override
+    def remove_checkpoint(self, path: Any) -> None:
+        if not is_url(str(path)):
+            return super().remove_checkpoint(path)
+        filesystem, name = remote.locate(str(path), self._storage_options)  # Lightning's own takes no options
+        if filesystem.exists(name):
+            filesystem.rm(name)
+        return None

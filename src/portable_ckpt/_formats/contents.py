@@ -25,6 +25,7 @@ class Contents:
     manifest: Manifest = field(default_factory=Manifest)
     source: Source | None = None  # its bytes, out of any compression
     members: Collection[Blob] = ()  # of a TorchScript archive, all of them
+    labels: Collection[str] = ()  # the names of free text that the tree has no place for
     caveats: list[str] = field(default_factory=list)  # what the tree leaves out
     refusal: FormatError | None = None  # why the tree is empty, though the file is sound
 

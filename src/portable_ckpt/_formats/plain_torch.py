@@ -21,8 +21,6 @@ def why_torch_refuses(checkpoint: Checkpoint, f: Any) -> str | None:
         )
     if contents.format not in ("torch zip", "torch stream"):
         return f"it does not read this format ({contents.format})"
-    if contents.format == "torch stream" and not _compat.loads_streams_safely():
-        return "it reads this old format only if the file may run code"
     if context.protocol > 3 or context.rare_opcodes:
         return "its restricted unpickler does not know all of the pickle's opcodes"
     allowed = _compat.weights_only_names()

@@ -53,7 +53,8 @@ def open_safetensors(source: Source, context: Context) -> Contents:
     context.count(text.count(b"{") + text.count(b"["))
     try:
         header = json.loads(text, object_pairs_hook=_unique)
-        record = (header.pop(_HEADER_METADATA, None) or {}).get(_OURS)
+        labels = header.pop(_HEADER_METADATA, None) or {}
+        record = labels.get(_OURS)
         manifest = Manifest() if record is None else Manifest.parse(record)
         refs = {name: _describe(name, entry, source, start, manifest) for name, entry in header.items()}
     except FormatError:
@@ -72,7 +73,13 @@ def open_safetensors(source: Source, context: Context) -> Contents:
         raise damaged(
             f"it is {source.size - end:,} bytes longer than its header says, as after a text-mode transfer"
         )
-    return Contents("safetensors", _with_ties(refs, manifest), end, manifest=manifest)
+    return Contents(
+        "safetensors",
+        _with_ties(refs, manifest),
+        end,
+        manifest=manifest,
+        labels=sorted(labels.keys() - {"format", _OURS}),
+    )
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -22,9 +22,19 @@ def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules) -> tuple[Weigh
     if path and not any(starts):
         b.select(path)
     ours, theirs = weights.candidates(a, starts[0]), weights.candidates(b, starts[1])
+    everything = [checkpoint.tensors(start) for checkpoint, start in zip((a, b), starts)]
+    sizes = [sum(as_tensor(node) is not None for node in found[0].table.values()) for found in (ours, theirs)]
     same_layout = {w.path for w in ours} & {w.path for w in theirs} - {starts[0], starts[1]}
-    if min(len(ours), len(theirs)) > 1 or (same_layout and len(ours) != len(theirs)):
-        return _flattened(ours, len(starts[0])), _flattened(theirs, len(starts[1]))
+    unnamed = any(
+        tensors and not size for tensors, size in zip(everything, sizes)
+    )  # a bare tensor, or a list
+    beyond = [len(tensors) > size for tensors, size in zip(everything, sizes)]
+    if unnamed or all(beyond) or (same_layout and any(beyond)):
+        first, second = (
+            Weights((), {dotted(path[len(start) :]) or "tensor": node for path, node in tensors.items()})
+            for tensors, start in zip(everything, starts)
+        )
+        return first, second
     trial = Rules(rules.rename, rules.ignore)
     if len(ours) == 1:
         return ours[0], weights.choose(
@@ -34,11 +44,6 @@ def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules) -> tuple[Weigh
     return weights.choose(
         a, starts[0] or None, names, Rules(), lambda w: compare(w, theirs[0], trial)
     ), theirs[0]
-
-
-def _flattened(found: list[Weights], depth: int) -> Weights:
-    tables = ((w.path[depth:], _tensors(w)) for w in found)
-    return Weights((), {dotted((*path, key)): node for path, table in tables for key, node in table.items()})
 
 
 def _tensors(found: Weights) -> dict[str, Any]:

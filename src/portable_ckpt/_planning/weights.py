@@ -79,7 +79,7 @@ def choose(
         sharing = sharing[:1]
     # A load hook may accept keys that the model does not have.
     others = sorted(
-        (w for w in found if not any(w is s for s in sharing[:_LISTED])), key=_elements, reverse=True
+        (w for w in found if not any(w is s for s in sharing[:_LISTED])), key=elements, reverse=True
     )
     hopeful = [*sharing, *(w for w in others[:_LISTED] if has_hooks and not shares(w))]
     if len(hopeful) > 1 or checkpoint.unrecoverable:
@@ -94,13 +94,13 @@ def choose(
         head = f"{checkpoint.label} holds {len(sharing)} sets of weights that could be meant. Choose one:"
         text = "\n".join([head, *lines, "Nothing was changed."])
         raise MismatchError(text, Report(missing_keys=list(names), _text=text))
-    chosen = sharing[0] if sharing else max(found, key=_elements)
+    chosen = sharing[0] if sharing else max(found, key=elements)
     keys = {strip(key) for key in chosen.table}
     chosen.rivalled = any(strip(key) in keys for w in found if w is not chosen for key in w.table)
     return chosen
 
 
-def _elements(weights: Weights) -> int:
+def elements(weights: Weights) -> int:
     return sum(math.prod(shape_of(value) or ()) for value in weights.table.values())
 
 

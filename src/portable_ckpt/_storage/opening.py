@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from .._errors import FormatError, quoted
 from .._tree import Source
-from .remote import RemoteSource, StorageOptions
+from .remote import RemoteSource, StorageOptions, redacted
 from .sources import CHANGED, BytesSource, FileSource, Spool, StreamSource
 
 PathLike = str | os.PathLike[str]
@@ -29,7 +29,11 @@ def path_of(f: object) -> str | None:
     if not isinstance(f, (str, os.PathLike)):
         return None
     path = os.fsdecode(f)
-    return path.removeprefix("file://")
+    if path.startswith("file://"):
+        from urllib.request import url2pathname  # slow to import
+
+        return url2pathname(path.removeprefix("file://").removeprefix("localhost"))
+    return path
 
 
 def is_url(path: str) -> bool:
@@ -40,7 +44,7 @@ def label_of(f: object) -> str:
     """How messages refer to `f`."""
     name = path_of(f) or getattr(f, "name", None)
     if isinstance(name, str) and is_url(name):
-        name = re.sub(r"(?<=//)[^/@]*@|\?.*", "", name)  # a password, or a signature
+        name = redacted(name)
     return quoted(name) if isinstance(name, str) else "the checkpoint"
 
 

@@ -36,10 +36,7 @@ def identify(f: Any) -> object:
 
 
 def exists(path: str, storage_options: remote.StorageOptions) -> bool:
-    if not is_url(path):
-        return os.path.lexists(path)
-    filesystem, name = remote.locate(path, storage_options)
-    return bool(filesystem.exists(name))
+    return remote.exists(path, storage_options) if is_url(path) else os.path.lexists(path)
 
 
 def publish(

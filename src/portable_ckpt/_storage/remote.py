@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import errno
 import os
+import re
 import tempfile
 import threading
 import time
@@ -38,8 +40,17 @@ _ATOMIC = {"s3", "s3a", "gs", "gcs", "abfs", "az", "oss", "hf", "http", "https",
 
 def locate(url: str, options: StorageOptions) -> tuple[Any, str]:
     core = import_extra("fsspec.core", "remote", "A URL")
-    filesystem, path = core.url_to_fs(url, **(options or {}))
+    try:
+        filesystem, path = core.url_to_fs(url, **(options or {}))
+    except TypeError as error:
+        raise ValueError(f"The storage options do not suit {redacted(url)}: {error}") from error
     return filesystem, path
+
+
+def exists(url: str, options: StorageOptions) -> bool:
+    filesystem, path = locate(url, options)
+    with _as_os_errors(url):
+        return bool(filesystem.exists(path))
 
 
 def names_in(url: str, options: StorageOptions) -> list[str] | None:
@@ -78,12 +89,28 @@ def _as_os_errors(url: str) -> Iterator[None]:
     """Each backend has errors of its own, which no caller could be expected to catch."""
     try:
         yield
-    except (OSError, FormatError):
+    except FormatError:
         raise
     except Exception as error:
-        raise ConnectionError(
-            f"{url.partition('?')[0]} could not be transferred ({summarised(error)})."
-        ) from error
+        cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+        status = getattr(cause, "status", None)  # fsspec takes any failure of HTTP for an absent file
+        if isinstance(cause, FileNotFoundError) or status in (404, 410) or _is_absence(error, cause):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), redacted(url)) from None
+        refused = isinstance(cause, PermissionError) or status in (401, 403)
+        message = f"{redacted(url)} could not be transferred ({redacted(summarised(cause))})."
+        raise (PermissionError if refused else ConnectionError)(message) from None
+
+
+def _is_absence(error: Exception, cause: BaseException) -> bool:
+    """Object stores give their own error as the cause of an honest `FileNotFoundError`."""
+    return isinstance(error, FileNotFoundError) and type(cause).__module__.startswith(
+        ("botocore", "gcsfs", "huggingface")
+    )
+
+
+def redacted(text: str) -> str:
+    """Without the passwords and signatures of its URLs."""
+    return re.sub(r"(?<=://)[^/@\s]*@|\?[^\s'\"]+", "", text)
 
 
 class RemoteSource:
@@ -147,7 +174,7 @@ class RemoteSource:
                 with _as_os_errors(self._url):
                     data = self._filesystem.cat_file(self._path, start=start, end=end)
                 if len(data) not in (end - start, self.size):  # a server without ranges sends it all
-                    raise ConnectionError(f"{self._url.partition('?')[0]} sent a part of what was asked for.")
+                    raise ConnectionError(f"{redacted(self._url)} sent a part of what was asked for.")
                 return self._store(start if len(data) == end - start else 0, data)
             except OSError as error:
                 if self.changed():
