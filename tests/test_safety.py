@@ -193,7 +193,7 @@ def test_bombs_are_refused_under_a_cap_on_memory_and_time():
             Path(names[-1]).write_bytes(make())
     output = python(
         """
-        import resource, sys, portable_ckpt as pc
+        import resource, sys, torch, portable_ckpt as pc
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 30),) * 2)
         resource.setrlimit(resource.RLIMIT_CPU, (90, 90))
