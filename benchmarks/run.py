@@ -186,7 +186,7 @@ def importing():
 
 
 PEAK = """
-import re, sys, torch, portable_ckpt as pc
+import io, re, sys, torch, portable_ckpt as pc
 from harness import gpt2
 def status(name):
     return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024 / 1e6
@@ -216,7 +216,7 @@ def memory():
                 f"extra peak memory, {work}, {size}", dict(zip(("ours", "torch"), peaks)), below=64, unit="MB"
             )
     peak = in_new_process(PEAK.format(layers=0, statement="pc.inspect('ours')"))
-    command = "from portable_ckpt.cli import main; sys.stdout, out = sys.stderr, sys.stdout; "
+    command = "from portable_ckpt.cli import main; sys.stdout, out = io.StringIO(), sys.stdout; "
     command += "assert main(['convert', 'torch', 'x.safetensors', '--dtype=bf16']) == 0; sys.stdout = out"
     figures = {"ours": in_new_process(PEAK.format(layers=0, statement=command))}
     yield Row("extra peak memory, `convert`, 5 GB", figures, below=300, unit="MB")
@@ -248,7 +248,7 @@ def sharded_rank(rank):
     torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
     mesh, group = dist.init_device_mesh("cpu", (2,)), dist.group.WORLD
-    model, target = (fully_shard(gpt2(), mesh=mesh) for _ in range(2))
+    model, target = (fully_shard(nn.Sequential(gpt2()), mesh=mesh) for _ in range(2))
 
     def local(module):
         return {key: tensor.to_local() for key, tensor in module.state_dict().items()}

@@ -65,4 +65,5 @@ if __name__ == "__main__":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
         train(options.folder, options.epochs, dist.group.WORLD)
+        dist.barrier()  # or gloo may still be releasing the last collective when Python exits, and abort
         dist.destroy_process_group()
