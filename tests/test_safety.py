@@ -17,7 +17,7 @@ from torch import nn
 
 import portable_ckpt as pc
 
-from support import DATA, linux_only, python, quietly, tree
+from support import linux_only, python, quietly, tree
 from support.specimens import saved, stream, unzipped, zipped
 
 pytestmark = pytest.mark.filterwarnings("ignore::portable_ckpt.CheckpointWarning")
@@ -218,8 +218,3 @@ def test_a_limit_can_be_lowered_or_raised_for_one_call():
 
 def test_a_huge_memo_index_costs_nothing():
     assert pc.load(b"\x80\x02]r\xff\xff\xff\x7f.") == []
-
-
-@pytest.mark.parametrize("path", sorted(DATA.glob("fuzz/*.bin")), ids=lambda path: path.stem)
-def test_findings_of_the_fuzzer(path):
-    assert all(isinstance(error, pc.CheckpointError) for error in every_verb(path.read_bytes()))

@@ -1,7 +1,7 @@
 """Fuzz one format's parser with atheris: python tools/fuzz.py FORMAT [libFuzzer's options].
 
 Any outcome but a result or a `CheckpointError` is a finding. It is written to `.fuzz/`; once it is fixed,
-keep it in `tests/data/fuzz/`, where the tests replay it.
+make it a test in `tests/test_safety.py`.
 """
 
 import collections
