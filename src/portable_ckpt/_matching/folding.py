@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from .._errors import printable
 
-_NUMBER = re.compile(r"\d{1,9}")
+_NUMBER = re.compile(r"\d{1,30}")
 _HOLE = "\0"
 
 
