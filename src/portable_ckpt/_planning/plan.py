@@ -58,15 +58,11 @@ class _Absent(Job):
 
 def _turn(obj: Any) -> int:
     """Optimizers need their modules placed, and the others may draw random numbers as they load."""
-    return (
-        0
-        if isinstance(obj, nn.Module)
-        else 1
-        if isinstance(obj, Optimizer)
-        else 3
-        if isinstance(obj, RandomState)
-        else 2
-    )
+    if isinstance(obj, nn.Module):
+        return 0
+    if isinstance(obj, Optimizer):
+        return 1
+    return 3 if isinstance(obj, RandomState) else 2
 
 
 class Plan:

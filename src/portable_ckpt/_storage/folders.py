@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 
 from .._errors import FormatError, quoted
 from .opening import is_url
-from .sources import CHANGED
+from .sources import CHANGED, read_bytes
 
 
 def contained(folder: str, name: str) -> str:
@@ -61,6 +61,4 @@ class LazyFile:
                 raise FormatError(CHANGED)
 
     def read(self, offset: int, nbytes: int) -> bytes:
-        data = bytearray(max(0, min(nbytes, self.size - offset)))
-        self.read_into(memoryview(data), offset)
-        return bytes(data)
+        return read_bytes(self, offset, nbytes)

@@ -15,7 +15,7 @@ from typing import Any
 
 from .._errors import FormatError, import_extra, summarised, truncated
 from .parallel import run_all
-from .sources import CHANGED
+from .sources import CHANGED, read_bytes
 
 StorageOptions = Mapping[str, Any] | None
 
@@ -204,7 +204,4 @@ class RemoteSource:
             self._cache.readinto(buffer)
 
     def read(self, offset: int, nbytes: int) -> bytes:
-        data = bytearray(max(0, min(nbytes, self.size - offset)))
-        if data:
-            self.read_into(memoryview(data), offset)
-        return bytes(data)
+        return read_bytes(self, offset, nbytes)

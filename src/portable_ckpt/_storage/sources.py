@@ -16,6 +16,14 @@ from .system import expect_sequential_reads
 CHANGED = "it changed while it was being read. Try again once its writer has finished."
 
 
+def read_bytes(source: Source, offset: int, nbytes: int) -> bytes:
+    """`Source.read`, for a source that has only `read_into` to work with."""
+    data = bytearray(max(0, min(nbytes, source.size - offset)))
+    if data:
+        source.read_into(memoryview(data), offset)
+    return bytes(data)
+
+
 class BytesSource:
     def __init__(self, data: bytes | bytearray | memoryview) -> None:
         self._data = memoryview(data).cast("B")
@@ -58,10 +66,7 @@ class StreamSource:
             buffer, position = buffer[count:], position + count
 
     def read(self, offset: int, nbytes: int) -> bytes:
-        data = bytearray(max(0, min(nbytes, self.size - offset)))
-        if data:
-            self.read_into(memoryview(data), offset)
-        return bytes(data)
+        return read_bytes(self, offset, nbytes)
 
 
 class FileSource(StreamSource):
