@@ -136,8 +136,7 @@ def test_records_beyond_four_gigabytes():
         for record in layout.records:
             data = b"" if record.nbytes == size else record.payload
             data = data if isinstance(data, bytes) else data.numpy().tobytes()
-            record.crc = zipfile.crc32(data)
-            file.write(record.header(record.crc) + data)
+            file.write(record.seal(zipfile.crc32(data)) + data)
             file.seek(record.nbytes - len(data), os.SEEK_CUR)
         file.write(layout.trailer())
     assert pc.inspect("x.pt").tensors["huge"].shape == huge.shape

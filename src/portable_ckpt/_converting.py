@@ -23,11 +23,11 @@ from ._planning.encoding import lay_out, refusals
 from ._planning.supply import CheckpointSupply
 from ._state.copying import Copy, Unusable, cast_problem
 from ._state.inventory import shape_of
+from ._storage.layout import Pending
 from ._storage.pieces import STORED
 from ._storage.progress import ProgressOption, reporting
 from ._storage.publishing import publish
 from ._storage.remote import StorageOptions
-from ._storage.writing import Pending
 from ._tree import SCALARS, Path, TensorRef, TiledRef, blobs_in
 
 _PIECE = 16 << 20

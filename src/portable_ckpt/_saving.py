@@ -14,11 +14,11 @@ from ._state.capture import Capture
 from ._state.gathering import GroupCapture
 from ._state.groups import Ranks
 from ._storage import background
+from ._storage.layout import Layout
 from ._storage.opening import label_of
 from ._storage.progress import ProgressOption, reporting
 from ._storage.publishing import Writable, check_writable, identify, pinned, publish
 from ._storage.remote import StorageOptions
-from ._storage.writing import Layout
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

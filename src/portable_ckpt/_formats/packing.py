@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from .. import _compat
+from .._storage.layout import Pending
 from .._storage.memory import as_bytes, raw_view
-from .._storage.writing import Pending
 from .._tree import Shape, contiguous_strides, extent
 
 
@@ -19,97 +18,98 @@ class Stored:
     """One record of the file: a storage, as seen through one dtype."""
 
     key: str
-    storage: torch.UntypedStorage  # empty, if its payload is pending
     dtype: torch.dtype
     device: torch.device
-    uses: list[Use] = field(default_factory=list)
-    payload: Tensor | Pending = field(init=False)
-    nbytes: int = 0
+    payload: Tensor | Pending = field(init=False)  # unset, until it is known which bytes are needed
 
     @property
     def numel(self) -> int:
         """torch counts the storage of a newer dtype in bytes."""
-        return self.nbytes // self.dtype.itemsize if self.dtype in _compat.STORAGE_CLASSES else self.nbytes
+        nbytes = self.payload.nbytes
+        return nbytes // self.dtype.itemsize if self.dtype in _compat.STORAGE_CLASSES else nbytes
 
 
 @dataclass(slots=True, eq=False)
 class Use:
-    """A tensor on a record, or with no tensor, the storage as a whole."""
+    """A tensor on a record, or with no shape, the storage as a whole."""
 
     stored: Stored
-    tensor: Tensor | None
-    separated: bool  # the same storage is also stored as another dtype
-    is_tensor: bool = False
-    offset: int = 0
-    shape: Shape = ()
+    shape: Shape | None = None
     strides: Shape = ()
+    offset: int = 0
+    separated: bool = False  # the same storage is also stored as another dtype
+    final: bool = True  # or else `Packer.pack` may still move it
 
 
 class Packer:
+    """A record that holds a whole storage is final at once. Others wait for all of their users."""
+
     def __init__(self) -> None:
         self._stored: dict[tuple[int, torch.dtype], Stored] = {}
+        self._storages: list[torch.UntypedStorage] = []  # kept alive, so that their ids stay theirs
         self._dtypes: dict[int, torch.dtype] = {}
+        self._waiting: dict[Stored, tuple[Tensor, list[Use]]] = {}  # with the first user
 
     def add_storage(self, storage: torch.UntypedStorage, dtype: torch.dtype | None) -> Use:
-        return self._add(storage, dtype or torch.uint8, storage.device, None)
+        use, _ = self._add(storage, dtype or torch.uint8, storage.device)
+        use.stored.payload = as_bytes(storage, 0, storage.nbytes())
+        self._waiting.pop(use.stored, None)
+        return use
 
     def add_tensor(self, tensor: Tensor, device: torch.device) -> Use:
-        storage = tensor.untyped_storage() if tensor.numel() else torch.UntypedStorage(0)
-        use = self._add(storage, tensor.dtype, device, tensor)
-        use.offset = tensor.storage_offset() if tensor.numel() else 0  # type: ignore[assignment]
+        nbytes = tensor.nbytes
+        storage = tensor.untyped_storage() if nbytes else torch.UntypedStorage(0)
+        use, first = self._add(storage, tensor.dtype, device)
         use.shape, use.strides = tuple(tensor.shape), tensor.stride()
+        use.offset = tensor.storage_offset() if nbytes else 0  # type: ignore[assignment]
+        if first and nbytes == storage.nbytes() and _is_plain(tensor):
+            use.stored.payload = tensor
+        elif first or use.stored in self._waiting:
+            self._waiting.setdefault(use.stored, (tensor, []))[1].append(use)
+            use.final = False
         return use
 
     def add_pending(self, pending: Pending) -> Use:
-        use = self._add(torch.UntypedStorage(0), pending.dtype, pending.device, None)
-        use.shape, use.strides, use.is_tensor = pending.shape, contiguous_strides(pending.shape), True
+        use, _ = self._add(torch.UntypedStorage(0), pending.dtype, pending.device)
+        use.shape, use.strides = pending.shape, contiguous_strides(pending.shape)
         use.stored.payload = pending
         return use
 
     def _add(
-        self, storage: torch.UntypedStorage, dtype: torch.dtype, device: torch.device, tensor: Tensor | None
-    ) -> Use:
-        identity = _compat.storage_id(storage)
+        self, storage: torch.UntypedStorage, dtype: torch.dtype, device: torch.device
+    ) -> tuple[Use, bool]:
+        """A new use, and whether it is its record's first."""
+        identity, count = _compat.storage_id(storage), len(self._stored)
         stored = self._stored.get((identity, dtype))
         if stored is None:
-            stored = self._stored[identity, dtype] = Stored(str(len(self._stored)), storage, dtype, device)
-        use = Use(stored, tensor, self._dtypes.setdefault(identity, dtype) is not dtype, tensor is not None)
-        stored.uses.append(use)
-        return use
+            stored = self._stored[identity, dtype] = Stored(str(count), dtype, device)
+            self._storages.append(storage)
+        use = Use(stored)
+        use.separated = self._dtypes.setdefault(identity, dtype) is not dtype
+        return use, len(self._stored) > count
 
     def pack(self) -> list[Stored]:
-        for stored in self._stored.values():
-            if stored.uses[0].tensor is not None or not stored.uses[0].is_tensor:
-                stored.payload = _trim(stored)
-            stored.nbytes = stored.payload.nbytes
+        for stored, (first, uses) in self._waiting.items():
+            stored.payload = _trim(first, uses)
         return list(self._stored.values())
 
 
-def _trim(stored: Stored) -> Tensor:
-    """Choose the record's bytes, and move its users to match."""
-    uses, size = stored.uses, stored.dtype.itemsize
-    first = uses[0]
-    if first.tensor is None or any(use.tensor is None for use in uses):
-        return as_bytes(stored.storage, 0, stored.storage.nbytes())
-    if (
-        len(uses) == 1
-        and first.tensor.is_contiguous()
-        and first.tensor.is_cpu
-        and not first.tensor.is_complex()
-    ):
-        first.offset = 0  # the usual case, kept cheap
-        return (
-            first.tensor
-            if not (first.tensor.requires_grad or first.tensor.is_neg())
-            else raw_view(first.tensor)
-        )
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether it can be written as it is, which saves making a view of its bytes."""
+    flagged = tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
+    return tensor.is_cpu and tensor.is_contiguous() and not flagged
+
+
+def _trim(first: Tensor, uses: list[Use]) -> Tensor:
+    """Choose the bytes of a storage that are needed, and move its users to match."""
     start = min(use.offset for use in uses)
-    end = max(use.offset + extent(use.shape, use.strides) for use in uses)
+    end = max(use.offset + extent(use.shape or (), use.strides) for use in uses)
     alone = len({(use.offset, use.shape, use.strides) for use in uses}) == 1
-    if alone and end - start > math.prod(first.shape):  # it has gaps
+    if alone and end - start > first.numel():  # it has gaps
         for use in uses:
-            use.offset, use.strides = 0, contiguous_strides(use.shape)
-        return raw_view(first.tensor)
+            use.offset, use.strides = 0, contiguous_strides(tuple(first.shape))
+        return raw_view(first)
     for use in uses:
         use.offset -= start
-    return as_bytes(stored.storage, start * size, (end - start) * size)
+    size = first.dtype.itemsize
+    return as_bytes(first.untyped_storage(), start * size, (end - start) * size)

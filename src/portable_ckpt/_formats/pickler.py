@@ -15,15 +15,25 @@ from torch import Tensor, nn
 from .. import _compat
 from .._errors import USE_A_GROUP, CheckpointError, dotted, listing, printable, quoted, summarised
 from .._opaque import WAYS_TO_TRUST, Opaque
-from .._storage.writing import Pending
+from .._storage.layout import Pending
 from .._tree import Shape
+from . import opcodes
 from .allowed import is_allowed
 from .packing import Packer, Stored, Use
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
-_SMALL_NUMBERS = [b"K%c" % number for number in range(256)]
 _LONG_TEXT = 1 << 16
 _NAMED_IN_ERRORS = 6
+_TAKEN = (0, None)  # fills a place in the memo that no object's id leads to
+
+_STORAGE_CLASSES: dict[torch.dtype | None, bytes] = {
+    dtype: opcodes.name("torch", name) for dtype, name in _compat.STORAGE_CLASSES.items()
+}
+_UNTYPED = opcodes.name("torch.storage", "UntypedStorage")
+_REBUILD_V2 = opcodes.name("torch._utils", "_rebuild_tensor_v2")
+_REBUILD_V3 = opcodes.name("torch._utils", "_rebuild_tensor_v3")
+_ORDERED_DICT = opcodes.name("collections", "OrderedDict")
+_STORAGE, _CPU = opcodes.text("storage"), opcodes.text("cpu")
 
 
 @dataclass
@@ -52,7 +62,7 @@ def dump(obj: Any, protocol: int = 2, substitute: Callable[[nn.Module], nn.Modul
             "them first, or leave them out."
         )
     storages = pickler.packer.pack()
-    chunks = (_locate(chunk) if isinstance(chunk, Use) else chunk for chunk in pickler.chunks)
+    chunks = [_locate(chunk) if isinstance(chunk, Use) else chunk for chunk in pickler.chunks]
     data = b"".join([pickle.PROTO, bytes([pickler.proto]), *chunks, pickle.STOP])
     return Pickled(data, storages, pickler.foreign, pickler.separated)
 
@@ -60,12 +70,12 @@ def dump(obj: Any, protocol: int = 2, substitute: Callable[[nn.Module], nn.Modul
 class _Pickler(pickle._Pickler):
     """The pure-Python pickler, as the C one offers no hook for strings and sets."""
 
-    memo: dict[int, tuple[int, Any]]
+    memo: dict[int, tuple[int, Any]]  # by id; its length is the next index
     proto: int
 
     def __init__(self, protocol: int, substitute: Callable[[nn.Module], nn.Module] | None) -> None:
         super().__init__(io.BytesIO(), protocol)
-        # Where a tensor lies in its storage is known only once all of that storage's users are.
+        # Where a view lies in its record is known only once all of that storage's users are.
         self.chunks: list[bytes | Use] = []
         self.write = self.chunks.append
         self._write_large_bytes = lambda header, data: self.chunks.extend((header, bytes(data)))
@@ -90,28 +100,29 @@ class _Pickler(pickle._Pickler):
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
         cls = type(obj)
         if cls is str and len(obj) < _LONG_TEXT:  # equal strings are one entry, one object or not
-            return self._fragment(_text(obj))
+            return self.chunks.append(self._shared(opcodes.text(obj)))
         if cls is int and 0 <= obj < 256:
-            return self.chunks.append(_SMALL_NUMBERS[obj])
+            return self.chunks.append(opcodes.natural(obj))
         if cls is str or (cls is bytes and obj):
             return super().save(self._texts.setdefault((cls, obj), obj))  # type: ignore[misc,no-any-return]
         if cls in _NUMBERS or id(obj) in self.memo:
             return super().save(obj)  # type: ignore[misc,no-any-return]
         self._trail.append(obj)
         if cls is dict:
-            self.save_dict(obj)  # type: ignore[attr-defined]
+            self._save_dict(obj)
         elif isinstance(obj, Tensor):
             self._save_tensor(obj)
         elif cls is Pending:
             self._save_dense(obj, obj)
         elif isinstance(obj, (torch.TypedStorage, torch.UntypedStorage)):
             storage, dtype = _compat.untyped(obj)
-            self._save_storage(self.packer.add_storage(storage, dtype), dtype)
+            self.chunks.append(self._storage_id(dtype))
+            self._add_use(self.packer.add_storage(storage, dtype))
         elif cls in (set, frozenset):
             self.save_reduce(cls, (sorted(obj, key=_order),), obj=obj)  # type: ignore[attr-defined]
         elif cls is bytes:  # torch's restricted unpickler refuses the usual spelling of b""
-            self._fragment(b"c_codecs\nencode\n")
-            self.chunks.append(_text("") + _text("latin1") + pickle.TUPLE2 + pickle.REDUCE)
+            self.chunks.append(self._shared(opcodes.name("_codecs", "encode")))
+            self.chunks.append(opcodes.text("") + opcodes.text("latin1") + pickle.TUPLE2 + pickle.REDUCE)
         elif cls is Opaque:
             raise CheckpointError(
                 f"{quoted(self.key())} is an Opaque, which only stands in for a {printable(obj.class_name)}. "
@@ -130,26 +141,36 @@ class _Pickler(pickle._Pickler):
             self.foreign[full] = None
         super().save_global(obj, name)  # type: ignore[misc]
 
-    def _fragment(self, opcodes: bytes) -> None:
-        """Write opcodes that push one value, or fetch that value from the memo."""
-        known = self._fragments.get(opcodes)
-        self.chunks.append(known or opcodes)
-        if known is None:
-            self._fragments[opcodes] = self._remember(object())
+    def _shared(self, spelling: bytes) -> bytes:
+        """For opcodes that push one value: those that also remember it, or that fetch it from the memo."""
+        if (known := self._fragments.get(spelling)) is not None:
+            return known
+        index = len(self.memo)
+        self.memo[~index], self._fragments[spelling] = _TAKEN, opcodes.get(index)
+        return spelling + opcodes.put(index)
 
     def _remember(self, obj: Any) -> bytes:
-        """Put the value on top of the stack in the memo. Returns the opcode that fetches it."""
+        """The opcode that puts the value on top of the stack in the memo."""
         index = len(self.memo)
         self.memo[id(obj)] = index, obj
-        operand = b"%c" % index if index < 256 else index.to_bytes(4, "little")
-        self.chunks.append((pickle.BINPUT if index < 256 else pickle.LONG_BINPUT) + operand)
-        return (pickle.BINGET if index < 256 else pickle.LONG_BINGET) + operand
+        return opcodes.put(index)
 
-    def _save_storage(self, use: Use, dtype: torch.dtype | None) -> None:
-        self.chunks.append(pickle.MARK)
-        self._fragment(_STORAGE)
-        self._fragment(_STORAGE_CLASSES.get(dtype, b"ctorch.storage\nUntypedStorage\n"))
-        self.chunks.append(use)
+    def _save_dict(self, obj: dict[Any, Any]) -> None:
+        """A state dict's metadata has a dict of one entry for each module, so that case is kept short."""
+        if len(obj) != 1:
+            return self.save_dict(obj)  # type: ignore[attr-defined,no-any-return]
+        self.chunks.append(pickle.EMPTY_DICT + self._remember(obj))
+        ((key, value),) = obj.items()
+        self.save(key)
+        self.save(value)
+        return self.chunks.append(pickle.SETITEM)
+
+    def _storage_id(self, dtype: torch.dtype | None) -> bytes:
+        """The start of a storage's persistent id. `_locate` gives the rest."""
+        return pickle.MARK + self._shared(_STORAGE) + self._shared(_STORAGE_CLASSES.get(dtype, _UNTYPED))
+
+    def _add_use(self, use: Use) -> None:
+        self.chunks.append(_locate(use) if use.final else use)
         if use.separated:
             self.separated.append(self.key() if len(self.separated) < _NAMED_IN_ERRORS else "")
 
@@ -173,26 +194,24 @@ class _Pickler(pickle._Pickler):
         return None
 
     def _save_dense(self, tensor: Tensor | Pending, original: Tensor | Pending) -> None:
-        classic = tensor.dtype in _compat.STORAGE_CLASSES
-        self._fragment(b"ctorch._utils\n_rebuild_tensor_v%d\n" % (2 if classic else 3))
-        self.chunks.append(pickle.MARK)
-        use = (
-            self.packer.add_tensor(tensor, original.device)
-            if isinstance(tensor, Tensor)
-            else self.packer.add_pending(tensor)
+        dtype, shared = tensor.dtype, self._shared
+        classic = dtype in _STORAGE_CLASSES
+        self.chunks.append(
+            shared(_REBUILD_V2 if classic else _REBUILD_V3) + pickle.MARK + self._storage_id(dtype)
         )
-        self._save_storage(use, tensor.dtype if classic else None)
-        self.chunks.append(pickle.NEWTRUE if getattr(original, "requires_grad", False) else pickle.NEWFALSE)
-        self._fragment(b"ccollections\nOrderedDict\n")
-        self.chunks.append(pickle.EMPTY_TUPLE + pickle.REDUCE)
+        if isinstance(tensor, Pending):
+            self._add_use(self.packer.add_pending(tensor))
+        else:
+            self._add_use(self.packer.add_tensor(tensor, original.device))
+        requires_grad = pickle.NEWTRUE if getattr(original, "requires_grad", False) else pickle.NEWFALSE
+        self.chunks.append(requires_grad + shared(_ORDERED_DICT) + opcodes.CALL_WITH_NOTHING)
         if not classic:
-            self.save(tensor.dtype)
+            self.save(dtype)
         if isinstance(tensor, Tensor) and (tensor.is_conj() or tensor.is_neg()):
             self.save(
                 {name: True for name, on in (("conj", tensor.is_conj()), ("neg", tensor.is_neg())) if on}
             )
-        self.chunks.append(pickle.TUPLE + pickle.REDUCE)
-        self._remember(original)
+        self.chunks.append(opcodes.CALL_WITH_MARKED + self._remember(original))
 
 
 def _order(value: Any) -> tuple[str, Any]:
@@ -205,36 +224,16 @@ def _order(value: Any) -> tuple[str, Any]:
     return type(value).__name__, repr(value)
 
 
-def _text(text: str) -> bytes:
-    data = text.encode("utf-8", "surrogatepass")
-    return b"X%b%b" % (len(data).to_bytes(4, "little"), data)
-
-
-def _number(number: int) -> bytes:
-    if number < 256:
-        return b"K%c" % number
-    if number < 1 << 31:
-        return b"J" + number.to_bytes(4, "little")
-    return b"\x8a\x08" + number.to_bytes(8, "little")
-
-
 @functools.lru_cache(maxsize=1024)
-def _numbers(numbers: Shape) -> bytes:
-    values = b"".join(map(_number, numbers))
-    return values + (b")", b"\x85", b"\x86", b"\x87")[len(numbers)] if len(numbers) < 4 else b"(%bt" % values
+def _geometry(numel: int, offset: int, shape: Shape | None, strides: Shape) -> bytes:
+    storage = _CPU + opcodes.natural(numel) + pickle.TUPLE + pickle.BINPERSID
+    return (
+        storage
+        if shape is None
+        else storage + opcodes.natural(offset) + opcodes.naturals(shape) + opcodes.naturals(strides)
+    )
 
 
 def _locate(use: Use) -> bytes:
     """The rest of a storage's persistent id, and the geometry of the tensor on it."""
-    storage = _text(use.stored.key) + _CPU + _number(use.stored.numel) + pickle.TUPLE + pickle.BINPERSID
-    return (
-        storage
-        if not use.is_tensor
-        else storage + _number(use.offset) + _numbers(use.shape) + _numbers(use.strides)
-    )
-
-
-_STORAGE_CLASSES: dict[Any, bytes] = {
-    dtype: f"ctorch\n{name}\n".encode() for dtype, name in _compat.STORAGE_CLASSES.items()
-}
-_STORAGE, _CPU = _text("storage"), _text("cpu")
+    return opcodes.text(use.stored.key) + _geometry(use.stored.numel, use.offset, use.shape, use.strides)

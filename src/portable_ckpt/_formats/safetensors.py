@@ -20,7 +20,7 @@ from torch import Tensor
 from .. import _compat
 from .._errors import USE_A_GROUP, CheckpointError, FormatError, damaged, quoted, truncated
 from .._limits import exceeded
-from .._storage.writing import Layout, Pending, Record
+from .._storage.layout import Layout, Pending, Record
 from .._tree import Blob, Source, StorageRef, TensorRef, contiguous_strides
 from . import tensors
 from .contents import Contents, Context

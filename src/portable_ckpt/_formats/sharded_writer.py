@@ -20,8 +20,9 @@ from .. import _compat
 from .._errors import CheckpointError, dotted, listing, quoted, summarised
 from .._storage import atomic, system
 from .._storage.checksums import crc32
+from .._storage.layout import Layout, Pending, Record
 from .._storage.progress import Progress
-from .._storage.writing import Layout, Pending, Record, write_to_file
+from .._storage.writing import write_to_file
 from .._tree import Path, walk
 from . import pickler, sharded, zip_writer
 from .manifest import Manifest

@@ -9,7 +9,8 @@ from functools import partial
 
 from torch import Tensor
 
-from .._storage.writing import Layout, Pending, Record
+from .._devices import CPU
+from .._storage.layout import Layout, Pending, Record
 from . import manifest
 from . import zip_index as zips
 from .pickler import Pickled
@@ -18,10 +19,14 @@ _TOP = b"archive/"
 _ALIGNMENT = 64
 _ZIP64 = 45  # the version of the zip specification that has 64-bit sizes
 _EPOCH = 0x21  # 1 January 1980, the earliest date that a zip can hold
+_CRC_AT = 14  # in a member's header
+_PADDINGS = [
+    struct.pack(f"<2sH{size}x", b"FB", size) for size in range(_ALIGNMENT)
+]  # an extra field, as torch's
 
 
 def lay_out(pickled: Pickled, record: manifest.Manifest | None) -> Layout:
-    devices = {stored.key: str(stored.device) for stored in pickled.storages if stored.device.type != "cpu"}
+    devices = {stored.key: str(stored.device) for stored in pickled.storages if stored.device != CPU}
     # `.format_version` is left out: with it, torch may compute offsets from its own writer's padding.
     payloads: dict[str, bytes | Tensor | Pending] = {
         "data.pkl": pickled.data,
@@ -30,38 +35,36 @@ def lay_out(pickled: Pickled, record: manifest.Manifest | None) -> Layout:
         **({} if record is None else {manifest.NAME: replace(record, devices=devices).encode()}),
         **{f"data/{stored.key}": stored.payload for stored in pickled.storages},
     }
-    members: list[tuple[bytes, int, Record]] = []
-    position = 0
-    for short_name, payload in payloads.items():
-        name = _TOP + short_name.encode()
+    names = [_TOP + name.encode() for name in payloads]
+    records, position = [], 0
+    for name, payload in zip(names, payloads.values()):
         nbytes = len(payload) if isinstance(payload, bytes) else payload.nbytes
-        extra = struct.pack("<HHQQ", 1, 16, nbytes, nbytes) if nbytes >= zips.OVERFLOW else b""
-        padding = -(position + zips.LOCAL.size + len(name) + len(extra) + 4) % _ALIGNMENT
-        extra += struct.pack(f"<2sH{padding}x", b"FB", padding)
-        header_size = zips.LOCAL.size + len(name) + len(extra)
-        members.append(
-            (name, position, Record(payload, nbytes, header_size, partial(_header, name, extra, nbytes)))
-        )
-        position += header_size + nbytes
-    return Layout([record for _, _, record in members], partial(_directory, members, position))
+        header = _header(name, nbytes, position)
+        records.append(Record(payload, nbytes, header, _CRC_AT))
+        position += len(header) + nbytes
+    return Layout(records, partial(_directory, names, records))
 
 
-def _header(name: bytes, extra: bytes, nbytes: int, crc: int) -> bytes:
-    size = min(nbytes, zips.OVERFLOW)
-    fields = (_ZIP64, 0, 0, 0, _EPOCH, crc, size, size, len(name), len(extra))
-    return zips.LOCAL.pack(zips.LOCAL_MAGIC, *fields) + name + extra
+def _header(name: bytes, nbytes: int, position: int) -> bytes:
+    size, extra = nbytes, b""
+    if nbytes >= zips.OVERFLOW:
+        size, extra = zips.OVERFLOW, struct.pack("<HHQQ", 1, 16, nbytes, nbytes)
+    extra += _PADDINGS[-(position + zips.LOCAL.size + len(name) + len(extra) + 4) % _ALIGNMENT]
+    fixed = zips.LOCAL.pack(zips.LOCAL_MAGIC, _ZIP64, 0, 0, 0, _EPOCH, 0, size, size, len(name), len(extra))
+    return fixed + name + extra
 
 
-def _directory(members: list[tuple[bytes, int, Record]], start: int) -> bytes:
-    entries = []
-    for name, offset, record in members:
+def _directory(names: list[bytes], records: list[Record]) -> bytes:
+    entries, start = [], 0
+    for name, record in zip(names, records):
+        offset, start = start, start + len(record.header) + record.nbytes
         extra, size = b"", record.nbytes
         if size >= zips.OVERFLOW or offset >= zips.OVERFLOW:
             extra = struct.pack("<HHQQQ", 1, 24, size, size, offset)
             size = offset = zips.OVERFLOW
         fields = (_ZIP64, _ZIP64, 0, 0, 0, _EPOCH, record.crc, size, size, len(name), len(extra), 0, 0, 0, 0)
         entries.append(zips.CENTRAL.pack(zips.CENTRAL_MAGIC, *fields, offset) + name + extra)
-    directory, count = b"".join(entries), len(members)
+    directory, count = b"".join(entries), len(records)
     size, short_count = len(directory), min(count, 0xFFFF)
     return b"".join([
         directory,

@@ -17,9 +17,9 @@ from .._state.copying import identity
 from .._state.gathering import GroupCapture
 from .._state.groups import Ranks
 from .._storage import atomic
+from .._storage.layout import Layout
 from .._storage.opening import is_url, path_of
 from .._storage.progress import ProgressOption, reporting
-from .._storage.writing import Layout
 from .._tree import Path
 from . import encoding
 

@@ -13,8 +13,8 @@ from .._formats import pickler, safetensors, zip_writer
 from .._formats.manifest import Manifest
 from .._state import optimizers, wrappers
 from .._state.capture import Capture
+from .._storage.layout import Layout
 from .._storage.opening import label_of, path_of
-from .._storage.writing import Layout
 
 
 @contextlib.contextmanager

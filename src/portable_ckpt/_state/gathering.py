@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from .. import _compat
 from .._errors import USE_A_GROUP, CheckpointError, dotted, quoted
-from .._storage.writing import Pending
+from .._storage.layout import Pending
 from .._tree import Path, Shape
 from . import optimizers
 from .capture import Capture, members

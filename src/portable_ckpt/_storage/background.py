@@ -14,8 +14,8 @@ from typing import Any
 
 from .._errors import log
 from .checksums import crc32
+from .layout import Layout, detach
 from .memory import allocate, as_buffer
-from .writing import Layout, detach
 
 _MOST_PENDING = 2  # one being written and one waiting; a third call waits for room
 

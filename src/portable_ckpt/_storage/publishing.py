@@ -7,9 +7,10 @@ import os
 from typing import IO, Any
 
 from . import atomic, remote
+from .layout import Layout
 from .opening import PathLike, is_url, label_of, path_of
 from .progress import Progress
-from .writing import Layout, write_to_file, write_to_stream
+from .writing import write_to_file, write_to_stream
 
 Writable = PathLike | IO[bytes]
 
