@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import portable_ckpt as pc
-from portable_ckpt._storage import checksums, parallel, staging, system
+from portable_ckpt._storage import checksums, parallel, reading, sources, staging, system
 
 from support import flip_bit, refused, scrambled, tree
 
@@ -47,7 +47,7 @@ def test_checksums_of_pieces_combine(pieces):
 
 
 def test_without_any_of_linuxs_calls_or_the_fast_extra(monkeypatch):
-    for name in ("preadv", "pwrite", "sched_getaffinity", "chown", "posix_fadvise"):
+    for name in ("pread", "preadv", "pwrite", "sched_getaffinity", "chown", "posix_fadvise"):
         monkeypatch.delattr(os, name, raising=False)
     monkeypatch.setattr(system, "_linux", lambda *_: None)
     for name in ("isal.isal_zlib", "zlib_ng.zlib_ng"):
@@ -128,3 +128,29 @@ def test_a_backend_without_streams_copies_plainly(monkeypatch):
     monkeypatch.setattr(staging, "backend_for", lambda device: staging.Backend())
     round_trip()
     refused(nn.Linear(1, 1), "y.pt")
+
+
+def test_tied_weights_are_read_once(monkeypatch):
+    source, model = (
+        tree(a=nn.Linear(300, 300, bias=False), b=nn.Linear(300, 300, bias=False)) for _ in range(2)
+    )
+    source.b.weight, model.b.weight = source.a.weight, model.a.weight
+    data, sizes, read_into = pc.save(source), [], sources.BytesSource.read_into
+    monkeypatch.setattr(
+        sources.BytesSource, "read_into", lambda *args: (sizes.append(len(args[1])), read_into(*args))
+    )
+    pc.load_into(model, data, verify=False)
+    assert_equal(model, source)
+    assert sum(sizes) == model.a.weight.nbytes
+
+
+def test_a_damaged_header_is_refused_before_an_unverified_load_changes_anything():
+    data = pc.save(scrambled(large())).replace(b"archive/data/1", b"archive/dat4/1", 1)
+    with pytest.raises(pc.FormatError, match="header") as caught:
+        pc.load_into(large(), data, verify=False)
+    assert not caught.value.target_changed
+
+
+@given(st.integers(0, 40), st.integers(1, 8))
+def test_taking_turns_leaves_no_chunk_out(count, threads):
+    assert sorted(reading._in_turns(list(range(count)), threads)) == list(range(count))

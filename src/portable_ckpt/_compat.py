@@ -20,6 +20,7 @@ STORAGE_CLASSES: dict[torch.dtype, str] = dict(torch.storage._dtype_to_storage_t
 LEGACY_TENSOR_CLASSES: dict[str, Any] = {
     f"{cls.__module__}.{cls.__name__}": cls for cls in torch._tensor_classes
 }
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
@@ -40,7 +41,7 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStora
 def has_memory(tensor: Tensor) -> bool:
     """Whether the tensor is plain strided memory, whose bytes are its values."""
     return (
-        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        (type(tensor) in _PLAIN_TENSORS or not has_dispatch(tensor))
         and tensor.layout is torch.strided
         and not (tensor.is_quantized or tensor.is_nested)
         and torch._C._has_storage(tensor)
@@ -100,6 +101,8 @@ def rebind(tensor: Tensor, data: Tensor) -> None:
 
 
 def is_dtensor(value: object) -> bool:
+    if type(value) in _PLAIN_TENSORS or not isinstance(value, Tensor):
+        return False
     return _is_instance(value, "DTensor", "torch.distributed.tensor", "torch.distributed._tensor")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import fields, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -45,7 +45,8 @@ def sizes(values: Any) -> Shape:
 
 
 def storage_dtype(cls: Any) -> torch.dtype:
-    require(isinstance(cls, Global) and cls.name in _STORAGE_DTYPES, "a storage is of no known kind")
+    if type(cls) is not Global or cls.name not in _STORAGE_DTYPES:
+        raise damaged("a storage is of no known kind")
     return _STORAGE_DTYPES[cls.name]
 
 
@@ -55,25 +56,34 @@ def legacy_dtype(cls: Any) -> torch.dtype:
 
 
 def device_tag(location: Any) -> str:
-    location = location.decode("latin-1") if isinstance(location, bytes) else location
-    require(type(location) is str, "a storage's device is not a name")
-    return str(location)
+    if type(location) is str:
+        return location
+    require(type(location) is bytes, "a storage's device is not a name")
+    return str(location, "latin-1")
 
 
 def view(storage: Any, offset: Any, shape: Any, strides: Any, dtype: Any = None) -> TensorRef:
     """The one place where a tensor's geometry is checked against its storage."""
-    require(type(storage) is StorageRef, "a tensor has no storage")
-    dtype = storage.dtype if dtype is None else dtype
-    require(type(dtype) is torch.dtype, "a tensor has no dtype")
+    if type(storage) is not StorageRef:
+        raise damaged("a tensor has no storage")
+    if dtype is None:
+        dtype = storage.dtype
+    else:
+        require(type(dtype) is torch.dtype, "a tensor has no dtype")
+        require(not storage.start or dtype is storage.dtype, "a part of a storage is seen as another dtype")
     offset, shape, strides = index(offset), sizes(shape), sizes(strides)
-    require(len(shape) == len(strides), "a tensor's shape and strides differ in length")
-    span = extent(shape, strides)
+    span = _span(shape, strides)
     needed = -(-span // _PER_BYTE.get(dtype, 1)) + offset
     if span and needed * dtype.itemsize > storage.numel * storage.dtype.itemsize:
         raise damaged("a tensor reaches outside its storage")
-    require(math.prod(filter(None, shape)) <= _MAX_INDEX >> 4, "a tensor's shape is impossibly large")
-    require(not storage.start or dtype is storage.dtype, "a part of a storage is seen as another dtype")
     return TensorRef(dtype, shape, strides, blob=storage.blob, offset=storage.start + offset)
+
+
+@lru_cache(maxsize=256)  # a model has few shapes
+def _span(shape: Shape, strides: Shape) -> int:
+    require(len(shape) == len(strides), "a tensor's shape and strides differ in length")
+    require(math.prod(filter(None, shape)) <= _MAX_INDEX >> 4, "a tensor's shape is impossibly large")
+    return extent(shape, strides)
 
 
 def tensor_v2(

@@ -37,9 +37,9 @@ class Records:
         return self.top + name in self.members
 
     def blob(self, name: str) -> Blob:
-        if name not in self:
+        if (blob := self.members.get(self.top + name)) is None:
             raise damaged(f"its record {quoted(name)} is missing")
-        return self.members[self.top + name]
+        return blob
 
     def read(self, name: str) -> bytes:
         return read_whole(self.blob(name), name, self.context)

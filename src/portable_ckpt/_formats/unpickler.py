@@ -60,28 +60,43 @@ class Unpickler:
 
     def _run(self) -> Any:
         read, memo, context, depth = self.read, self.memo, self.context, self.context.limits.depth
+        stack, marks = self.stack, self.marks
         for step in range(context.steps_left):
             code = read(1)[0]
-            # Most opcodes are these few, so they skip the cost of a call.
-            if code == 114:  # LONG_BINPUT
-                memo[_UINT32(read(4))[0]] = self.stack[-1]
-            elif code == 104:  # BINGET
-                self.stack.append(memo[read(1)[0]])
+            # A state dict is made of these few opcodes, so they skip the cost of a call.
+            if code == 104:  # BINGET
+                stack.append(memo[read(1)[0]])
+            elif code == 114:  # LONG_BINPUT
+                memo[_UINT32(read(4))[0]] = stack[-1]
             elif code == 75:  # BININT1
-                self.stack.append(read(1)[0])
-            elif code == 113:  # BINPUT
-                memo[read(1)[0]] = self.stack[-1]
-            elif code == 40 and len(self.marks) < depth:  # MARK
-                self.marks.append(self.stack)
-                self.stack = []
+                stack.append(read(1)[0])
             elif code == 88:  # BINUNICODE
-                self.stack.append(self.sized(4).decode("utf-8", "surrogatepass"))
+                if (size := _UINT32(read(4))[0]) > 255:
+                    self._check_size(size)
+                stack.append(read(size).decode("utf-8", "surrogatepass"))
+            elif code == 40 and len(marks) < depth:  # MARK
+                marks.append(stack)
+                stack = self.stack = []
+            elif code == 116 and context.objects_left > 0:  # TUPLE
+                context.objects_left -= 1
+                marks[-1].append(tuple(stack))
+                stack = self.stack = marks.pop()
+            elif code == 82:  # REDUCE
+                args = stack.pop()
+                self.call(stack.pop(), args)
+            elif code == 74:  # BININT
+                stack.append(_INT32(read(4))[0])
+            elif code == 113:  # BINPUT
+                memo[read(1)[0]] = stack[-1]
+            elif code == 81:  # BINPERSID
+                stack[-1] = self.persistent(stack[-1])
             elif code == 46:  # STOP
                 context.steps_left -= step
                 self._check_size(0)
-                return self.stack.pop()
+                return stack.pop()
             else:
                 _OPCODES[code](self)
+                stack = self.stack
         raise exceeded(context.limits, "objects", "it describes too many objects")
 
     # --- Reading operands
@@ -165,6 +180,13 @@ class Unpickler:
         self.context.checked_keys(keys)
         items.update(zip(keys, values[1::2], strict=True))
 
+    def set_item(self) -> None:
+        value, key = self.stack.pop(), self.stack.pop()
+        if type(key) is str and type(self.stack[-1]) is dict:  # as for each module in a state dict's metadata
+            self.stack[-1][key] = value
+        else:
+            self.set_items([key, value])
+
     def add_members(self, values: list[Any]) -> None:
         self.context.checked_keys(values)
         expect(self.stack[-1], set).update(values)
@@ -193,8 +215,9 @@ class Unpickler:
         return found
 
     def call(self, maker: Any, args: Any, kwargs: Any = None, *, new: bool = False) -> None:
-        expect(args, tuple)
-        name = expect(maker, Global, Instance).dotted if type(maker) is not Instance else ""
+        if type(args) is not tuple or type(maker) is not Global:
+            expect(args, tuple), expect(maker, Global, Instance)
+        name = maker.dotted if type(maker) is Global else ""
         entry = self.constructors.get(name)
         if entry is not None and entry.raw:
             args = self._as_bytes(args)
@@ -280,7 +303,6 @@ _ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
     op.NEWFALSE: lambda u: u.stack.append(False),
     op.INT: lambda u: u.push(_decimal_int(u.line())),
     op.LONG: lambda u: u.push(_decimal_int(u.line())),
-    op.BININT: lambda u: u.stack.append(_INT32(u.read(4))[0]),
     op.BININT2: lambda u: u.stack.append(_UINT16(u.read(2))[0]),
     op.LONG1: lambda u: u.push(int.from_bytes(u.sized(1), "little", signed=True)),
     op.LONG4: lambda u: u.push(int.from_bytes(u.sized(4), "little", signed=True)),
@@ -299,7 +321,7 @@ _ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
     op.READONLY_BUFFER: lambda u: None,
     op.EMPTY_TUPLE: lambda u: u.stack.append(()),
     op.TUPLE1: lambda u: u.push_object((u.stack.pop(),)),
-    op.TUPLE2: lambda u: u.push_object(tuple(u.last(2))),
+    op.TUPLE2: lambda u: u.push_object((u.stack.pop(-2), u.stack.pop())),
     op.TUPLE3: lambda u: u.push_object(tuple(u.last(3))),
     op.TUPLE: lambda u: u.push_object(tuple(u.marked())),
     op.EMPTY_LIST: lambda u: u.push_object([]),
@@ -308,21 +330,19 @@ _ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
     op.APPENDS: lambda u: u.append(u.marked()),
     op.EMPTY_DICT: lambda u: u.push_object({}),
     op.DICT: Unpickler.make_dict,
-    op.SETITEM: lambda u: u.set_items(u.last(2)),
+    op.SETITEM: lambda u: u.set_item(),
     op.SETITEMS: lambda u: u.set_items(u.marked()),
     op.EMPTY_SET: lambda u: u.push_object(set()),
     op.ADDITEMS: lambda u: u.add_members(u.marked()),
     op.FROZENSET: Unpickler.make_frozenset,
     op.GLOBAL: lambda u: u.push_object(u.named_by_lines()),
     op.STACK_GLOBAL: lambda u: u.push_object(u.name(*u.last(2))),
-    op.REDUCE: lambda u: u.call(*u.last(2)),
     op.NEWOBJ: lambda u: u.call(*u.last(2), new=True),
     op.NEWOBJ_EX: lambda u: u.call(*u.last(3), new=True),
     op.INST: lambda u: u.old_instance(u.named_by_lines(), u.marked()),
     op.OBJ: Unpickler.old_object,
     op.BUILD: Unpickler.build,
     op.PERSID: lambda u: u.push(u.persistent(u.line().decode())),
-    op.BINPERSID: lambda u: u.push(u.persistent(u.stack.pop())),
 }
 
 # For `inspect` to tell whether plain `torch.load` would open the file.

@@ -135,12 +135,12 @@ class Plan:
     def _unalias(self, table: dict[str, Any]) -> None:
         """Clone values that lie in the target's own memory, which an earlier copy might overwrite."""
         modules = (obj for obj in self._objects.values() if isinstance(obj, nn.Module))
-        storages = {copying.identity(tensor)[0] for module in modules for tensor in all_tensors(module)}
+        storages = {copying.memory_id(tensor) for module in modules for tensor in all_tensors(module)}
         for key, value in table.items():
             if (
                 isinstance(value, Tensor)
                 and not nn.parameter.is_lazy(value)
-                and copying.identity(value)[0] in storages
+                and copying.memory_id(value) in storages
             ):
                 table[key] = value.detach().clone()
 

@@ -46,7 +46,7 @@ def fit_scalar(target: Tensor, values: Any) -> Any:
 
 def localised(target: Tensor, values: pieces.Values) -> tuple[Tensor, pieces.Values]:
     """For a sharded target, this rank's part of it and of the values."""
-    if type(target) in (Tensor, torch.nn.Parameter) or not _compat.is_dtensor(target):
+    if not _compat.is_dtensor(target):
         return target, values
     part = _compat.local_part(target)
     if _compat.is_dtensor(values):
@@ -74,10 +74,17 @@ def collapsed(target: Tensor, values: pieces.Values) -> tuple[Tensor, pieces.Val
 
 def identity(tensor: Tensor) -> tuple[Any, ...]:
     """Equal for tensors that are tied: the same object, or the same view of the same memory."""
+    memory = memory_id(tensor)
+    if memory == id(tensor):
+        return (memory,)
+    return memory, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def memory_id(tensor: Tensor) -> int:
+    """Equal for tensors that lie on one storage, or that have none and are one object."""
     if torch.nn.parameter.is_lazy(tensor) or not _compat.has_memory(tensor) or not tensor.numel():
-        return (id(tensor),)
-    storage = _compat.storage_id(tensor.untyped_storage())
-    return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+        return id(tensor)
+    return _compat.storage_id(tensor.untyped_storage())
 
 
 def kind_problem(target: Tensor, values: pieces.Values) -> str | None:
@@ -148,7 +155,7 @@ def sharing_problems(copies: Iterable[Copy]) -> dict[str, str]:
     """The keys whose values contradict others that land in the same memory."""
     groups: dict[Any, list[Copy]] = defaultdict(list)
     for copy in copies:
-        groups[identity(copy.target)[0]].append(copy)
+        groups[memory_id(copy.target)].append(copy)
     problems = {}
     for group in groups.values():
         if len(group) == 1 and group[0].target.layout is torch.strided and group[0].target.is_contiguous():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .. import _compat
 from .._tree import Ref, Shape
 from . import wrappers
-from .copying import identity
+from .copying import memory_id
 
 
 def shape_of(value: Any) -> Shape | None:
@@ -99,13 +99,13 @@ class Inventory:
         if not self.units or self.units.get("") is self.root:
             return False
         modules = {id(place.module) for place in self.places}
-        outside = {identity(tensor)[0] for tensor in self.stock.values()}
+        outside = {memory_id(tensor) for tensor in self.stock.values()}
         for unit in self.units.values():
             own = list(unit.modules())
             owners = {
                 id(getattr(hook, "__self__", None)) for module in own for hook in _compat.load_hooks(module)
             }
-            tied = any(identity(tensor)[0] in outside for tensor in unit.parameters())
+            tied = any(memory_id(tensor) in outside for tensor in unit.parameters())
             if tied or (owners & modules) - set(map(id, own)):
                 return True
         return False

@@ -24,7 +24,7 @@ from .. import _compat
 from .._errors import FormatError, log, summarised
 from .._storage.pieces import STORED
 from . import closures, loading_code, twins, wrappers
-from .copying import Supply, collapsed, fit_scalar, identity
+from .copying import Supply, collapsed, fit_scalar, identity, memory_id
 from .inventory import all_tensors
 from .loading_code import Metadata, Outcome
 from .snapshot import Snapshot
@@ -139,9 +139,9 @@ class Unit:
             loaded = {key for key, _, _ in self.copies} | (given.keys() - set(unused))
             self.outcome.missing = [key for key in self.expected if key not in loaded]
             self.outcome.unexpected = [key for key in unused if key not in self.expected]
-        adopted = {identity(tensor)[0] for tensor in all_tensors(module)}
+        adopted = {memory_id(tensor) for tensor in all_tensors(module)}
         self.streamed = {placeholders[at] for at in passed - watch.realised.keys()}
-        self.streamed = {key for key in self.streamed if identity(given[key])[0] not in adopted}
+        self.streamed = {key for key in self.streamed if memory_id(given[key]) not in adopted}
         return not self.outcome.errors
 
     def _state(self, supply: Supply, withheld: Collection[str]) -> tuple[dict[str, Any], dict[int, str]]:

@@ -27,8 +27,6 @@ _CHUNK = 8 << 20  # one thread's share at a time
 _STEP = 1 << 20  # checksummed while still in the cache; smaller steps contend for the interpreter lock
 _SMALL = 64 << 10  # below this, threads would mostly wait for the interpreter lock
 
-_Destination = memoryview | Tensor | None  # host memory, an accelerator's, or nowhere
-
 
 class ChecksumError(FormatError):
     """Raised with the blob alone; whoever has the tree adds the tensor's name."""
@@ -38,29 +36,29 @@ class ChecksumError(FormatError):
         self.blob = blob
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Read:
     source: Source
     start: int
     nbytes: int
-    destination: _Destination
+    memory: torch.UntypedStorage | None  # on any device; None if the bytes are only checked
+    at: int  # within `memory`
     crc: int | None  # None if it is not wanted
 
-
-def _cut(source: Source, start: int, nbytes: int, destination: _Destination, crc: int | None) -> list[_Read]:
-    size = SLOT if isinstance(destination, Tensor) else _CHUNK
-    if nbytes <= size:
-        return [_Read(source, start, nbytes, destination, crc)] if nbytes else []
-    return [
-        _Read(
-            source,
-            start + at,
-            min(size, nbytes - at),
-            None if destination is None else destination[at : at + size],
-            crc,
-        )
-        for at in range(0, nbytes, size)
-    ]
+    def chunks(self) -> list[_Read]:
+        if self.nbytes <= _CHUNK:
+            return [self]
+        return [
+            _Read(
+                self.source,
+                self.start + at,
+                min(_CHUNK, self.nbytes - at),
+                self.memory,
+                self.at + at,
+                self.crc,
+            )
+            for at in range(0, self.nbytes, _CHUNK)
+        ]
 
 
 def prefetch(blobs: Iterable[Blob]) -> list[Blob]:
@@ -101,50 +99,33 @@ class Reader:
 
     def verify(self, blobs: Iterable[Blob]) -> None:
         """Check checksums without keeping the bytes. Remote ones are fetched, whether checked or not."""
-        blobs = prefetch(blobs)
+        blobs = _located(blobs)
         if due := self.unverified(blobs):
-            self._scan(dict.fromkeys(due), Staging(()))
+            self._scan(dict.fromkeys(due), ())
 
     def load(self, devices: Mapping[Blob, torch.device]) -> dict[Blob, torch.UntypedStorage]:
         """Read whole blobs into fresh memory, checking them on the way."""
-        for blob in prefetch(devices):
-            blob.locate()  # proves that the bytes exist, before memory is allocated for them
-        storages = {blob: allocate(blob.nbytes, device) for blob, device in devices.items()}
-        with staging(devices.values()) as stage:
-            destinations: dict[Blob, _Destination] = {
-                blob: as_bytes(storage, 0, blob.nbytes)
-                if stage.serves(devices[blob])
-                else as_buffer(storage, blob.nbytes)
-                for blob, storage in storages.items()
-            }
-            self._scan(destinations, stage)
+        # Locating proves that the bytes exist, before memory is allocated for them.
+        storages = {blob: allocate(blob.nbytes, devices[blob]) for blob in _located(devices)}
+        self._scan(storages, devices.values())
         return storages
 
     def fill(self, pairs: Sequence[tuple[Tensor, pieces.Values]]) -> None:
         """Copy values into live tensors of the same shape, with a bounded amount of extra memory."""
-        direct: list[tuple[Tensor, TensorRef]] = []
-        converted = []
+        reads: dict[tuple[object, ...], _Read] = {}  # tied weights are read once
+        devices, converted = set(), []
         for target, values in _untiled(pairs):
-            if isinstance(values, TensorRef) and _same_bytes(target, values):
-                direct.append((target, values))
-            else:
+            if not isinstance(values, TensorRef) or not _same_bytes(target, values):
                 converted.append((target, values))
-        with staging(target.device for target, _ in direct) as stage:
-            reads = []
-            for target, ref in direct:
-                nbytes, size = target.nbytes, ref.dtype.itemsize
-                destination: _Destination
-                if stage.serves(target.device):
-                    destination = as_bytes(
-                        target.untyped_storage(), int(target.storage_offset()) * size, nbytes
-                    )
-                else:
-                    destination = as_buffer(target, nbytes)
-                source, start = ref.blob.locate()
-                reads += _cut(source, start + ref.offset * size, nbytes, destination, None)
-                if not target.is_inference():  # or a pending backward is silently wrong
-                    torch.autograd.graph.increment_version(target)
-            self._run(reads, stage)
+                continue
+            (source, start), size = values.blob.locate(), values.dtype.itemsize
+            memory, at = target.untyped_storage(), int(target.storage_offset()) * size
+            read = _Read(source, start + values.offset * size, target.nbytes, memory, at, None)
+            reads[_compat.storage_id(memory), at, read.nbytes] = read
+            devices.add(target.device)
+            if not target.is_inference():  # or a pending backward is silently wrong
+                torch.autograd.graph.increment_version(target)
+        self._run(list(reads.values()), devices)
         for target, values in converted:
             # Only inference mode may write to an inference tensor. Other tensors still count the change.
             with torch.inference_mode():
@@ -155,46 +136,78 @@ class Reader:
                     _assign(target, pieces.read(values))
             self.progress.advance(values.nbytes if isinstance(values, TensorRef) else 0)
 
-    def _scan(self, destinations: Mapping[Blob, _Destination], stage: Staging) -> None:
-        """Read each blob to its destination, and check it, if that is due."""
-        due = set(self.unverified(destinations))
-        reads = {
-            blob: _cut(*blob.locate(), blob.nbytes, destinations[blob], 0 if blob in due else None)
-            for blob in sorted(destinations, key=lambda blob: blob.offset)
-        }
-        self._run([read for parts in reads.values() for read in parts], stage)
-        for blob, parts in reads.items():
-            if blob in due and combine([(read.crc or 0, read.nbytes) for read in parts]) != blob.crc:
+    def _scan(
+        self, memories: Mapping[Blob, torch.UntypedStorage | None], devices: Iterable[torch.device]
+    ) -> None:
+        """Read each blob into its memory, and check it, if that is due."""
+        due = set(self.unverified(memories))
+        blobs = sorted(memories, key=lambda blob: blob.offset)
+        reads = [
+            _Read(*blob.locate(), blob.nbytes, memories[blob], 0, 0 if blob in due else None)
+            for blob in blobs
+        ]
+        self._run(reads, devices)
+        for blob, read in zip(blobs, reads):
+            if read.crc is not None and read.crc != blob.crc:
                 raise ChecksumError(blob)
         self._verified |= due
 
-    def _run(self, reads: list[_Read], stage: Staging) -> None:
-        def perform(read: _Read) -> None:
-            if isinstance(read.destination, Tensor):
-                with stage.upload(read.destination) as buffer:
-                    self._read(read, buffer)
-            else:
-                self._read(read, read.destination)
-            self.progress.advance(read.nbytes)
+    def _run(self, reads: list[_Read], devices: Iterable[torch.device]) -> None:
+        def perform(batch: list[_Read]) -> None:
+            for read in batch:
+                self._transfer(read, stage)
+                self.progress.advance(read.nbytes)
 
-        if large := [read for read in reads if read.nbytes >= _SMALL]:
-            run_all(perform, large, thread_count(sum(read.nbytes for read in large)))
-        for read in reads:
-            if read.nbytes < _SMALL:
-                perform(read)
+        large = {read: read.chunks() for read in reads if read.nbytes >= _SMALL}
+        small = [read for read in reads if 0 < read.nbytes < _SMALL]
+        threads = thread_count(sum(read.nbytes for read in large))
+        batches = _in_turns([[chunk] for chunks in large.values() for chunk in chunks], threads)
+        with staging(devices) as stage:
+            run_all(perform, [*batches, small], threads)
+        for read, chunks in large.items():
+            if read.crc is not None:
+                read.crc = combine([(chunk.crc or 0, chunk.nbytes) for chunk in chunks])
 
-    def _read(self, read: _Read, buffer: memoryview | None) -> None:
-        if read.crc is None and buffer is not None:
-            read.source.read_into(buffer, read.start)
-            return
-        if buffer is None and not hasattr(self._local, "scratch"):
-            self._local.scratch = as_buffer(allocate(_STEP), _STEP)
-        crc = 0
-        for at in range(0, read.nbytes, _STEP):
-            step = self._local.scratch[: read.nbytes - at] if buffer is None else buffer[at : at + _STEP]
-            read.source.read_into(step, read.start + at)
-            crc = crc32(step, crc)
-        read.crc = crc
+    def _transfer(self, read: _Read, stage: Staging) -> None:
+        if read.memory is None:
+            if not hasattr(self._local, "scratch"):
+                self._local.scratch = as_buffer(allocate(_STEP), _STEP)
+            for done in range(0, read.nbytes, _STEP):
+                _read(read, done, self._local.scratch[: read.nbytes - done])
+        elif stage.serves(read.memory.device):
+            for done in range(0, read.nbytes, SLOT):
+                with stage.upload(
+                    as_bytes(read.memory, read.at + done, min(SLOT, read.nbytes - done))
+                ) as buffer:
+                    _read(read, done, buffer)
+        else:
+            whole = as_buffer(read.memory, read.at + read.nbytes)[read.at :]
+            step = _CHUNK if read.crc is None else _STEP
+            for done in range(0, read.nbytes, step):
+                _read(read, done, whole[done : done + step])
+
+
+def _read(read: _Read, done: int, buffer: memoryview) -> None:
+    read.source.read_into(buffer, read.start + done)
+    if read.crc is not None:
+        read.crc = crc32(buffer, read.crc)
+
+
+def _located(blobs: Iterable[Blob]) -> list[Blob]:
+    """Find the blobs' bytes, which raises if what leads to them is damaged."""
+    blobs = prefetch(blobs)
+    for blob in blobs:
+        blob.locate()
+    return blobs
+
+
+def _in_turns(batches: list[list[_Read]], threads: int) -> list[list[_Read]]:
+    """Advance through a few stretches of the file in turn.
+
+    Threads on neighbouring chunks would each restart the system's readahead, which costs a cold load a fifth.
+    """
+    stretch = -(-len(batches) // (2 * threads)) if threads > 1 else 1
+    return [batch for turn in range(stretch) for batch in batches[turn::stretch]]
 
 
 def _untiled(pairs: Iterable[tuple[Tensor, pieces.Values]]) -> Iterator[tuple[Tensor, pieces.Values]]:

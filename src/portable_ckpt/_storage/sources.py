@@ -84,6 +84,13 @@ class FileSource(StreamSource):
             return super()._read_some(buffer, position)
         return os.preadv(self.descriptor, [buffer[: 1 << 30]], position)
 
+    def read(self, offset: int, nbytes: int) -> bytes:
+        if hasattr(os, "pread") and 0 < nbytes <= self.size - offset:  # one call, and no copy
+            data = os.pread(self.descriptor, nbytes, self.start + offset)
+            if len(data) == nbytes:
+                return data
+        return super().read(offset, nbytes)
+
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self.descriptor)
         return status.st_size, status.st_mtime_ns
