@@ -308,3 +308,22 @@ def test_a_callback_may_save_again():
     gate.set()
     second.result(60), later[-1].result(60)
     assert pc.load("x.pt") == 3
+
+
+@posix_only
+def test_weights_in_shared_memory_may_be_trained_by_another_process_during_a_save():
+    python("""
+        import multiprocessing, torch, portable_ckpt as pc
+        torch.set_num_threads(1)
+        weights = {"large": torch.zeros(3_000_000).share_memory_(), "small": torch.zeros(60_000).share_memory_()}
+        def train():
+            while True:
+                for tensor in weights.values():
+                    tensor.add_(1)
+        multiprocessing.get_context("fork").Process(target=train, daemon=True).start()
+        seen = set()
+        while len(seen) < 20:
+            pc.save(weights, "x.pt")
+            pc.save_async(weights, "y.pt").result()
+            seen.add(max(float(pc.load(f)["large"][0]) for f in ("x.pt", "y.pt", pc.save(weights))))
+    """)

@@ -112,7 +112,17 @@ def fetch(part: Part, stage: Staging) -> memoryview:
 
 
 def _is_flat(tensor: Tensor, stage: Staging) -> bool:
-    return tensor.is_cpu and tensor.is_contiguous() and not stage.serves(CPU)
+    return tensor.is_cpu and tensor.is_contiguous() and not (stage.serves(CPU) or _may_change(tensor))
+
+
+def _may_change(tensor: Tensor) -> bool:
+    """Other processes may be training what is in shared memory. A checksum must be of the bytes written."""
+    return tensor.is_cpu and _compat.has_memory(tensor) and tensor.untyped_storage().is_shared()
+
+
+def at_rest(part: Part) -> Part:
+    """A part that gives the same bytes each time it is fetched."""
+    return part.clone() if isinstance(part, Tensor) and _may_change(part) else part
 
 
 def detach(layout: Layout, memory: memoryview) -> None:

@@ -20,29 +20,35 @@ def thread_count(nbytes: int) -> int:
     return max(1, min(cores, torch.get_num_threads(), _MOST_THREADS, nbytes // _BYTES_PER_THREAD))
 
 
-def run_all(work: Callable[[T], None], tasks: Sequence[T], threads: int) -> None:
-    """Do every task, or raise the first failure. Either way no thread is running afterwards."""
-    pending = list(reversed(tasks))
+def run_all(
+    work: Callable[[T], object], tasks: Sequence[T], threads: int, *, aside: Sequence[T] = ()
+) -> None:
+    """Do every task, or raise the first failure. Either way no thread is running afterwards.
+
+    The calling thread starts with `tasks`, and the others with those `aside`.
+    """
+    main, side = list(reversed(tasks)), list(reversed(aside))
     failures: list[BaseException] = []
 
-    def drain() -> None:
+    def drain(*queues: list[T]) -> None:
         try:
-            while not failures:
-                try:
-                    task = pending.pop()
-                except IndexError:
-                    return
-                work(task)
+            for queue in queues:
+                while not failures:
+                    try:
+                        task = queue.pop()
+                    except IndexError:
+                        break
+                    work(task)
         except BaseException as error:
             failures.append(error)
 
     def help_out(done: threading.Event) -> None:
-        drain()
+        drain(side, main)
         done.set()
 
     helpers: list[threading.Event] = []
     try:
-        for _ in range(min(threads, len(tasks)) - 1):
+        for _ in range(min(threads, len(tasks) + len(aside)) - 1):
             done = threading.Event()
             threading.Thread(target=help_out, args=(done,), name="portable_ckpt").start()
             helpers.append(done)
@@ -50,7 +56,7 @@ def run_all(work: Callable[[T], None], tasks: Sequence[T], threads: int) -> None
         pass
     except BaseException as error:
         failures.append(error)
-    drain()
+    drain(main, side)
     for done in helpers:
         while not done.is_set():
             try:

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import IO
 
+from torch import Tensor
+
 from . import system
 from .checksums import combine, crc32
-from .layout import Layout, Part, Pending, Record, fetch, parts
+from .layout import Layout, Part, Pending, Record, at_rest, fetch, parts
 from .parallel import run_all, thread_count
 from .progress import Progress
 from .staging import Staging, staging
 
-_STEP = 2 << 20  # written right after it is checksummed, while it is still in the cache
 _SMALL = 256 << 10  # smaller records are gathered, and written together
+_BATCH = 2 << 20
 
-_Sums = list[tuple[int, int]]  # the checksum and the size of each part of a record
+_Bytes = bytes | bytearray | memoryview
 
 
 def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> None:
@@ -31,7 +34,7 @@ def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> No
 
     with staging(layout.devices) as stage:
         for record in layout.records:
-            cut = list(parts(record.payload, stage))
+            cut = [(at_rest(part), size) for part, size in parts(record.payload, stage)]
             checked = cut if record.crc_at is not None else ()
             send(record.seal(combine((crc32(fetch(part, stage)), size) for part, size in checked)))
             progress.advance(len(record.header))
@@ -47,54 +50,57 @@ def write_to_file(layout: Layout, descriptor: int, progress: Progress, start: in
         return _FileWriter(descriptor, stage, progress).write_all(layout, start) - start
 
 
+@dataclass(slots=True, eq=False)
+class _Piece:
+    """A part of a large record."""
+
+    part: Part
+    nbytes: int
+    position: int
+    crc: int | None  # None if it is not wanted
+
+
 class _FileWriter:
     def __init__(self, descriptor: int, stage: Staging, progress: Progress) -> None:
         self._descriptor, self._stage, self._progress = descriptor, stage, progress
         self._lock = threading.Lock()
 
     def write_all(self, layout: Layout, start: int) -> int:
-        tasks: list[Callable[[], None]] = []
-        large: list[tuple[Record, int, _Sums]] = []  # their headers wait for their checksums
-        batch: list[Record] = []
-        position = batch_start = start
-        parallel_bytes = 0  # small records are Python's work, which threads do not speed up
-        for record in layout.records:
-            if record.nbytes < _SMALL and type(record.payload) is not Pending:
-                if not batch or position - batch_start >= _STEP:
-                    batch, batch_start = [], position
-                    tasks.append(partial(self._write_batch, batch, position))
-                batch.append(record)
-            else:
-                batch = []
-                sums: _Sums = []
-                large.append((record, position, sums))
-                if type(record.payload) is not Pending:
-                    tasks += self._tasks(record, position, sums)
-                    parallel_bytes += record.nbytes
-            position += len(record.header) + record.nbytes
+        batches, large, end = _arrange(layout.records, start)
+        ready = {
+            record: list(self._cut(record, at)) for record, at in large if type(record.payload) is not Pending
+        }
         if large:
-            system.reserve(self._descriptor, position)
-        run_all(lambda task: task(), tasks, thread_count(parallel_bytes))
-        for record, at, sums in large:
-            if type(record.payload) is Pending:
-                for task in self._tasks(record, at, sums):
-                    task()
-            self._write(memoryview(record.seal(combine(sums))), at)
+            system.reserve(self._descriptor, end)
+        self._write_together(batches, [piece for pieces in ready.values() for piece in pieces])
+        for record, at in large:
+            pieces = ready[record] if record in ready else map(self._write_piece, self._cut(record, at))
+            self._write(record.seal(combine((piece.crc or 0, piece.nbytes) for piece in pieces)), at)
         trailer = layout.trailer()
-        self._write(memoryview(trailer), position)
-        return position + len(trailer)
+        self._write(trailer, end)
+        return end + len(trailer)
 
-    def _tasks(self, record: Record, start: int, sums: _Sums) -> Iterator[Callable[[], None]]:
-        """What writes a record's payload, and fills `sums`."""
-
-        def write(part: Part, position: int, index: int) -> None:
-            sums[index] = self._write_part(part, position, checksum=record.crc_at is not None)
-
+    def _cut(self, record: Record, start: int) -> Iterator[_Piece]:
         position = start + len(record.header)
         for part, size in parts(record.payload, self._stage):
-            sums.append((0, size))
-            yield partial(write, part, position, len(sums) - 1)
+            yield _Piece(part, size, position, None if record.crc_at is None else 0)
             position += size
+
+    def _write_together(self, batches: dict[int, list[Record]], pieces: list[_Piece]) -> None:
+        """A file takes one write at a time, so one thread keeps it busy while the others take checksums."""
+        writes: dict[int, Callable[[], object]] = {
+            position: partial(self._write_batch, batch, position) for position, batch in batches.items()
+        }
+        checksums: list[Callable[[], object]] = []
+        for piece in pieces:
+            if isinstance(piece.part, Tensor):  # its bytes have to be fetched, which is done once
+                writes[piece.position] = partial(self._write_piece, piece)
+            else:
+                writes[piece.position] = partial(self._write_back, piece.part, piece.position)
+                checksums.append(partial(_checksum, piece, piece.part))
+        # Small records are Python's work, which threads do not speed up.
+        threads = thread_count(sum(piece.nbytes for piece in pieces))
+        run_all(lambda task: task(), [writes[at] for at in sorted(writes)], threads, aside=checksums)
 
     def _write_batch(self, records: list[Record], start: int) -> None:
         data = bytearray()
@@ -103,25 +109,23 @@ class _FileWriter:
             payload = fetch(record.payload, self._stage)
             data += record.seal(crc32(payload))
             data += payload
-        self._write(memoryview(data), start)
-        self._finish(start, len(data))
+        self._write_back(data, start)
 
-    def _write_part(self, part: Part, start: int, *, checksum: bool) -> tuple[int, int]:
-        buffer, crc = fetch(part, self._stage), 0
-        for at in range(0, len(buffer), _STEP):
-            step = buffer[at : at + _STEP]
-            if checksum:
-                crc = crc32(step, crc)
-            self._write(step, start + at)
-        self._finish(start, len(buffer))
-        return crc, len(buffer)
+    def _write_piece(self, piece: _Piece) -> _Piece:
+        data = fetch(piece.part, self._stage)
+        _checksum(piece, data)
+        self._write_back(data, piece.position)
+        return piece
 
-    def _finish(self, start: int, nbytes: int) -> None:
-        if nbytes >= _SMALL:
-            system.start_writeback(self._descriptor, start, nbytes)
-        self._progress.advance(nbytes)
+    def _write_back(self, data: _Bytes, position: int) -> None:
+        """Write, and set the disk to work on it."""
+        self._write(data, position)
+        if len(data) >= _SMALL:
+            system.start_writeback(self._descriptor, position, len(data))
+        self._progress.advance(len(data))
 
-    def _write(self, data: memoryview, position: int) -> None:
+    def _write(self, data: _Bytes, position: int) -> None:
+        data = memoryview(data)
         while data:
             if hasattr(os, "pwrite"):
                 count = os.pwrite(self._descriptor, data, position)
@@ -130,3 +134,26 @@ class _FileWriter:
                     os.lseek(self._descriptor, position, os.SEEK_SET)
                     count = os.write(self._descriptor, data)
             data, position = data[count:], position + count
+
+
+def _checksum(piece: _Piece, data: _Bytes) -> None:
+    if piece.crc is not None:
+        piece.crc = crc32(data)
+
+
+def _arrange(
+    records: Iterable[Record], position: int
+) -> tuple[dict[int, list[Record]], list[tuple[Record, int]], int]:
+    """Runs of small records by where they start, the others each with its start, and where the last ends."""
+    batches: dict[int, list[Record]] = {}
+    large, batch_start = [], None
+    for record in records:
+        if record.nbytes >= _SMALL or type(record.payload) is Pending:
+            large.append((record, position))
+            batch_start = None
+        elif batch_start is None or position - batch_start >= _BATCH:
+            batch_start, batches[position] = position, [record]
+        else:
+            batches[batch_start].append(record)
+        position += len(record.header) + record.nbytes
+    return batches, large, position
