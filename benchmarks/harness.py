@@ -1,7 +1,9 @@
 """Timing contenders fairly: interleaved, by the median, and only if they get the right values."""
 
 import gc
+import mmap
 import os
+import random
 import statistics
 import time
 from dataclasses import dataclass, field
@@ -51,6 +53,15 @@ def sync(path, *, evict=False):
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def touch_free_memory(model):
+    """A virtual machine hands free memory back to its host, and getting it again can take longer than the work."""
+    nbytes = min(1 << 30, 2 * sum(tensor.nbytes for tensor in model.parameters()))
+    if hasattr(mmap, "MADV_HUGEPAGE") and nbytes > 100e6:
+        with mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE) as memory:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory[:: mmap.PAGESIZE] = bytes(len(range(0, nbytes, mmap.PAGESIZE)))
+
+
 def settle():
     if torch.cuda.is_available():
         torch.cuda.synchronize()
@@ -59,9 +70,9 @@ def settle():
 def race(contenders, *, rounds, before=lambda name: None, after=lambda name, result: None):
     """Each contender's median time in milliseconds. A first round warms up, and is not counted."""
     times = {name: [] for name in contenders}
-    for turn in range(rounds + 1):
-        names = list(contenders)
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+    order = random.Random(0)  # so that nobody always inherits the same rival's leftovers
+    for _ in range(rounds + 1):
+        for name in order.sample(list(contenders), len(contenders)):
             before(name)
             gc.collect()
             settle()

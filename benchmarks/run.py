@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import floors
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -23,11 +24,12 @@ from torch import nn
 
 import portable_ckpt as pc
 
-from harness import Row, check, clear, gpt2, race, sync
+from harness import Row, check, clear, gpt2, race, sync, touch_free_memory
 from peers import LOADERS, SAVERS
 
 CASES = {}
 CLOSE = 1 / 1.15
+ROUNDS = 15
 
 
 def case(function):
@@ -41,21 +43,29 @@ def file_of(name):
 def remove(name):
     path = file_of(name)
     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    if hasattr(os, "sync"):  # or whoever syncs next pays for the removal
+        os.sync()
 
 
-def saving(model, names=SAVERS, rounds=7):
+def saving(model, names=SAVERS, rounds=ROUNDS, **more):
     """Each writes a new file. What an unsynced one leaves to the disk is flushed before the next starts."""
-    savers = {name: partial(SAVERS[name], model, file_of(name)) for name in names}
-    return race(savers, rounds=rounds, before=remove, after=lambda name, _: sync(file_of(name)))
+    savers = {name: partial(SAVERS[name], model, file_of(name)) for name in names} | more
+    return race(
+        savers,
+        rounds=rounds,
+        before=lambda name: (remove(name), touch_free_memory(model)),
+        after=lambda name, _: sync(file_of(name)),
+    )
 
 
-def loading(model, target, names=LOADERS, rounds=7, *, cold=False, **more):
+def loading(model, target, names=LOADERS, rounds=ROUNDS, *, cold=False, **more):
     loaders = {name: partial(LOADERS[name][1], target, file_of(LOADERS[name][0])) for name in names} | more
 
     def before(name):
         clear(target)
         if cold:
             sync(file_of(LOADERS[name][0]), evict=True)
+        touch_free_memory(model)
 
     return race(loaders, rounds=rounds, before=before, after=lambda *_: check(target, model))
 
@@ -75,19 +85,32 @@ def fresh(model, device):
             else {}
         ),
     }
-    return race(loaders, rounds=7, after=lambda _, state: check(state, model))
+    return race(
+        loaders,
+        rounds=ROUNDS,
+        before=lambda _: touch_free_memory(model),
+        after=lambda _, state: check(state, model),
+    )
 
 
 @case
 def main():
     model, target = gpt2(), gpt2()
-    yield Row("`save`, synced and checksummed", saving(model), {"torch": 2.5, "safetensors, synced": 1.4})
-    yield Row("`load_into`, verified", loading(model, target), {"torch": 6, "safetensors": CLOSE})
+    write, read = {}, {}
+    if floors.AVAILABLE:
+        write["bare write and sync"] = partial(
+            floors.write_and_sync, floors.chunks_of(model), "bare write and sync"
+        )
+        read["two bare reads"] = partial(floors.read_twice, floors.chunks_of(target), "bare write and sync")
+    yield Row(
+        "`save`, synced and checksummed", saving(model, **write), {"torch": 2.5, "safetensors, synced": 1.4}
+    )
+    yield Row("`load_into`, verified", loading(model, target, **read), {"torch": 6, "safetensors": CLOSE})
     others = {
         "ours": partial(pc.load_into, target, "ours", verify=False),
         "memory copy": copier(model, target),
     }
-    figures = loading(model, target, ["safetensors"], 11, **others)
+    figures = loading(model, target, ["safetensors"], 31, **others)
     yield Row("`load_into(verify=False)`", figures, {"safetensors": 1, "memory copy": CLOSE})
     yield Row("`load` into fresh tensors", fresh(model, "cpu"), {"torch": 2.5})
     if hasattr(os, "posix_fadvise"):
