@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -273,10 +273,10 @@ def load_hooks(module: nn.Module, *, fsdp: bool = False) -> list[Any]:
     ]
 
 
-def reshard(root: nn.Module) -> None:
+def reshard(modules: Iterable[nn.Module]) -> None:
     """After a forward, `fully_shard` may leave whole parameters in place of the shards that are trained."""
     if any(name in sys.modules for name in _FSDP_MODULES):
-        for module in root.modules():
+        for module in modules:
             for hook in load_hooks(module, fsdp=True) if module._load_state_dict_pre_hooks else ():
                 hook()
 

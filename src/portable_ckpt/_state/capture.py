@@ -74,8 +74,10 @@ class Capture:
             return self._done[id(obj)][1]
         result: Any
         if isinstance(obj, nn.Module):
-            wrappers.refuse_fsdp1(obj)
-            found = self.wrappers[id(obj)] = wrappers.describe(obj)
+            # Only those with children can be wrappers, and keeping the rest would feed the garbage collector.
+            parents = [place for place in wrappers.places(obj) if _compat.children(place.module)]
+            wrappers.refuse_fsdp1(parents)
+            found = self.wrappers[id(obj)] = wrappers.describe(parents)
             result = wrappers.bare_state_dict(obj) if found else obj.state_dict()
         elif stateful:
             self._done[id(obj)] = obj, None  # its state may refer back to it

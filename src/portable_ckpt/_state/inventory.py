@@ -57,9 +57,9 @@ class Inventory:
 
     def __init__(self, model: nn.Module, *, as_one_unit: bool = False) -> None:
         self.model, self.root = model, wrappers.peel(model, loading=True)
-        wrappers.refuse_fsdp1(model)
-        _compat.reshard(model)
         self.places = list(wrappers.places(model, loading=True))
+        wrappers.refuse_fsdp1(self.places)
+        _compat.reshard(place.module for place in self.places)
         self.tensors: dict[str, Tensor] = {}
         self.transient: dict[str, Tensor] = {}
         self.stock: dict[str, Tensor] = {}

@@ -90,7 +90,7 @@ def _materialise(tensor: Tensor, device: torch.device, storages: dict[int, Any],
 
 def settle(model: nn.Module) -> None:
     """Let recurrent layers and `fully_shard` pack their moved weights again, as `Module.to` would."""
-    _compat.reshard(model)
+    _compat.reshard(model.modules())
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -112,10 +112,10 @@ def bare_state_dict(model: nn.Module, *, loading: bool = False) -> dict[str, Any
     return bare
 
 
-def refuse_fsdp1(model: nn.Module) -> None:
+def refuse_fsdp1(layout: Iterable[Place]) -> None:
     """Its parameters are flat shards, and its `state_dict` is collective."""
     if "torch.distributed.fsdp" in sys.modules and any(
-        _compat.FSDP_SEGMENT in _compat.children(m) for m in model.modules()
+        _compat.FSDP_SEGMENT in _compat.children(place.module) for place in layout
     ):
         raise CheckpointError(
             "FullyShardedDataParallel (FSDP1) is not supported. Use fully_shard; or save what "
@@ -123,9 +123,9 @@ def refuse_fsdp1(model: nn.Module) -> None:
         )
 
 
-def describe(model: nn.Module) -> list[tuple[str, str]]:
+def describe(layout: Iterable[Place]) -> list[tuple[str, str]]:
     """Where each wrapper is, and its class."""
-    return [(place.prefix[:-1], type(place.module).__name__) for place in places(model) if place.segment]
+    return [(place.prefix[:-1], type(place.module).__name__) for place in layout if place.segment]
 
 
 def remove_parallel(module: nn.Module, *, and_compiled: bool, name: str = "") -> tuple[nn.Module, list[str]]:
