@@ -5,6 +5,7 @@ torchrun --nproc-per-node 2 examples/resume.py RUN_FOLDER --epochs 5
 """
 
 import argparse
+import gc
 import os
 from pathlib import Path
 
@@ -66,4 +67,5 @@ if __name__ == "__main__":
         dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
         train(options.folder, options.epochs, dist.group.WORLD)
         dist.barrier()  # or gloo may still be releasing the last collective when Python exits, and abort
+        gc.collect()  # DDP lies in a reference cycle, and would keep the group's threads running
         dist.destroy_process_group()
