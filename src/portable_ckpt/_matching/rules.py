@@ -58,6 +58,10 @@ class Rules:
             self._patterns.setdefault(start, []).append((pattern, compiled))
         self._used: set[tuple[str, str]] = set()
 
+    def trial(self) -> Rules:
+        """The same rules, whose matches do not count as these ones'."""
+        return Rules(self.rename, self.ignore)
+
     def renamed(self, key: str) -> str:
         if callable(self.rename):
             new = self.rename(strip(key))

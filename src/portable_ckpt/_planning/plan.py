@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from .. import _compat
@@ -128,19 +130,20 @@ class Plan:
         )
 
     def _compare(self, inventory: Inventory, candidate: weights.Weights) -> Comparison:
-        return ModuleJob(
-            inventory, candidate, Rules(self.rules.rename, self.rules.ignore), self.supply
-        ).comparison
+        return ModuleJob(inventory, candidate, self.rules.trial(), self.supply).comparison
+
+    @functools.cached_property
+    def _memories(self) -> set[int]:
+        modules = (obj for obj in self._objects.values() if isinstance(obj, nn.Module))
+        return {copying.memory_id(tensor) for module in modules for tensor in all_tensors(module)}
 
     def _unalias(self, table: dict[str, Any]) -> None:
         """Clone values that lie in the target's own memory, which an earlier copy might overwrite."""
-        modules = (obj for obj in self._objects.values() if isinstance(obj, nn.Module))
-        storages = {copying.memory_id(tensor) for module in modules for tensor in all_tensors(module)}
         for key, value in table.items():
             if (
                 isinstance(value, Tensor)
-                and not nn.parameter.is_lazy(value)
-                and copying.memory_id(value) in storages
+                and copying.memory_id(value) in self._memories
+                and not is_lazy(value)
             ):
                 table[key] = value.detach().clone()
 

@@ -35,7 +35,7 @@ def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules) -> tuple[Weigh
             for tensors, start in zip(everything, starts)
         )
         return first, second
-    trial = Rules(rules.rename, rules.ignore)
+    trial = rules.trial()
     if len(ours) == 1:
         return ours[0], weights.choose(
             b, starts[1] or None, ours[0].table, rules, lambda w: compare(ours[0], w, trial)

@@ -68,7 +68,7 @@ def choose(
     if len(found) == 1 and not checkpoint.unrecoverable:
         return found[0]
     known = {strip(name) for name in names}
-    trial = Rules(rules.rename, rules.ignore)  # so that the rules do not count these as matches
+    trial = rules.trial()
 
     def shares(weights: Weights) -> bool:
         renamed = map(trial.renamed, weights.table)
