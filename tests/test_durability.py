@@ -327,3 +327,27 @@ def test_weights_in_shared_memory_may_be_trained_by_another_process_during_a_sav
             pc.save_async(weights, "y.pt").result()
             seen.add(max(float(pc.load(f)["large"][0]) for f in ("x.pt", "y.pt", pc.save(weights))))
     """)
+
+
+@posix_only
+def test_a_forked_child_saves_without_openmp_and_logs_a_failure_that_it_never_asks_for():
+    output = python("""
+        import logging, multiprocessing, sys, torch, portable_ckpt as pc
+        logging.basicConfig(stream=sys.stdout)
+        torch.set_num_threads(2)
+        # These start OpenMP's threads, which a child would wait for in vain.
+        state = {"shared": torch.ones(2000, 2000).share_memory_(), "gaps": torch.ones(2000, 2000)[:, ::2]}
+        open("file", "w").close()
+        kept = []
+        def work():
+            pc.save(state, "x.pt"), pc.save(state), pc.save_async(state, "y.pt")
+            kept.extend(pc.save_async(0, f"file/{name}.pt") for name in ("asked", "unasked"))
+            kept[0].exception()
+        child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+        child.start()
+        child.join(60)
+        assert child.exitcode == 0
+    """)
+    assert output.count("failed, unnoticed") == output.count('unasked.pt" failed') == 1
+    for name in ("x.pt", "y.pt"):
+        assert all(tensor.eq(1).all() for tensor in pc.load(name).values())

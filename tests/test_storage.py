@@ -1,10 +1,15 @@
 """Checksums, threads, portable paths, progress, and staging through an accelerator's streams."""
 
+import collections
+import contextlib
 import importlib
 import os
 import sys
 import threading
+import time
+import types
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +18,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import portable_ckpt as pc
-from portable_ckpt._storage import checksums, parallel, reading, sources, staging, system
+from portable_ckpt._storage import checksums, layout, parallel, staging, system
 
 from support import flip_bit, refused, scrambled, tree
 
@@ -86,71 +91,121 @@ def test_a_missing_extra_is_named(monkeypatch):
         pc.save(1, progress=True)
 
 
-class Lazy(staging.Backend):
-    """Streams that do their copies as late as they may, so that a missing wait gives wrong values."""
+class Stream:
+    """It works as late as it may, so that a missing wait gives wrong values."""
 
-    def __init__(self, log):
-        self.log = log
-        log["made in"].add(threading.current_thread())
+    def __init__(self):
+        self.queue, self.lock = collections.deque(), threading.RLock()
 
-    def buffer(self, nbytes):
-        self.log["buffers"].append(nbytes)
-        return super().buffer(nbytes).fill_(0xAB)
+    def record_event(self):
+        def synchronize():
+            with self.lock, torch.inference_mode():
+                while not reached:
+                    self.queue.popleft()()
 
-    def stream(self):
-        self.log["streams"].append(queue := [])
-        return queue
+        reached = []
+        self.queue.append(lambda: reached.append(True))
+        return types.SimpleNamespace(synchronize=synchronize)
 
-    def copy(self, stream, target, source):
-        stream.append(job := (target, source))
-
-        def wait():
-            with torch.inference_mode():
-                while any(queued is job for queued in stream):
-                    torch.Tensor.copy_(*stream.pop(0))
-
-        return wait
+    def wait_event(self, event):
+        self.queue.append(event.synchronize)
 
 
-def test_staging_keeps_order_and_bounds_its_memory(monkeypatch):
-    log = {"buffers": [], "streams": [], "made in": set()}
-    monkeypatch.setattr(staging, "backend_for", lambda device: Lazy(log))
+class Accelerator(threading.local):
+    """Stands in for `torch.cuda`. As there, each thread has a current stream of its own."""
+
+    def __init__(self, streams):
+        self.current, self.streams = Stream(), streams
+
+    def current_stream(self, device):
+        return self.current
+
+    def device(self, device):
+        return contextlib.nullcontext()
+
+    def Stream(self, device):
+        self.streams.append(stream := Stream())
+        return stream
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        before, self.current = self.current, stream
+        yield
+        self.current = before
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Sends the CPU's tensors through the real code for streams."""
+    module, buffers, copy = Accelerator([]), [], torch.Tensor.copy_
+
+    def buffer(_, nbytes):
+        buffers.append(nbytes)
+        return torch.full((nbytes,), 0xAB, dtype=torch.uint8)
+
+    def copy_later(target, source, non_blocking=False):
+        if non_blocking:
+            module.current.queue.append(lambda: copy(target, source))
+        return target if non_blocking else copy(target, source)
+
+    module.buffers = buffers
+    monkeypatch.setattr(torch.Tensor, "copy_", copy_later)
+    monkeypatch.setattr(staging._Streams, "buffer", buffer)
+    monkeypatch.setattr(staging, "backend_for", lambda device: staging._Streams(module, device))
+    return module
+
+
+def test_staging_keeps_order_and_bounds_its_memory(accelerator):
     round_trip()
-    assert len(log["streams"]) >= 4
-    assert not any(log["streams"])  # nothing is left in flight
-    assert len(log["buffers"]) <= 2 * len(log["streams"])
-    assert set(log["buffers"]) == {staging.SLOT}
-    assert log["made in"] == {threading.current_thread()}  # so it is the caller's stream that is waited for
+    assert len(accelerator.streams) >= 4
+    assert not any(stream.queue for stream in accelerator.streams)  # nothing is left in flight
+    assert len(accelerator.buffers) <= 2 * len(accelerator.streams)
+    assert set(accelerator.buffers) == {staging.SLOT}
 
 
-def test_a_backend_without_streams_copies_plainly(monkeypatch):
+def test_transfers_wait_for_the_callers_work(accelerator):
+    def queue_filling(model, value):
+        accelerator.current.queue.append(lambda: model.weight.fill_(value))
+
+    source, model = nn.Linear(2000, 1500), nn.Linear(2000, 1500)
+    queue_filling(source, 1)
+    pc.save(source, "x.pt")
+    queue_filling(source, 2)
+    pc.save_async(source, "y.pt").result()
+    queue_filling(model, 3)
+    pc.load_into(model, "x.pt")
+    accelerator.current.record_event().synchronize()
+    assert (model.weight.unique().tolist(), pc.load("y.pt")["weight"].unique().tolist()) == ([1], [2])
+
+
+@pytest.mark.parametrize("to_file", [True, False])
+def test_a_tensor_gathered_during_a_save_is_waited_for(accelerator, to_file):
+    def gather():
+        whole = torch.zeros(5)
+        accelerator.current.queue.append(lambda: whole.fill_(7))
+        return whole
+
+    state = {
+        "buffer": torch.ones(2),
+        "gathered": layout.Pending((5,), torch.float32, torch.device("cpu"), gather),
+    }
+    pc.save(state, "x.pt") if to_file else Path("x.pt").write_bytes(pc.save(state))
+    assert pc.load("x.pt")["gathered"].tolist() == [7] * 5
+
+
+def test_a_backend_without_streams_copies_plainly_and_one_at_a_time(monkeypatch):
     assert type(staging.backend_for(torch.device("mps"))) is staging.Backend
+    copy, inside, crowds = torch.Tensor.copy_, [], []
+
+    def slow_copy(target, source):
+        inside.append(None)
+        time.sleep(0.002)
+        crowds.append(len(inside))
+        inside.pop()
+        return copy(target, source)
+
     monkeypatch.setattr(staging, "backend_for", lambda device: staging.Backend())
+    monkeypatch.setattr(torch.Tensor, "copy_", slow_copy)
     round_trip()
     refused(nn.Linear(1, 1), "y.pt")
-
-
-def test_tied_weights_are_read_once(monkeypatch):
-    source, model = (
-        tree(a=nn.Linear(300, 300, bias=False), b=nn.Linear(300, 300, bias=False)) for _ in range(2)
-    )
-    source.b.weight, model.b.weight = source.a.weight, model.a.weight
-    data, sizes, read_into = pc.save(source), [], sources.BytesSource.read_into
-    monkeypatch.setattr(
-        sources.BytesSource, "read_into", lambda *args: (sizes.append(len(args[1])), read_into(*args))
-    )
-    pc.load_into(model, data, verify=False)
-    assert_equal(model, source)
-    assert sum(sizes) == model.a.weight.nbytes
-
-
-def test_a_damaged_header_is_refused_before_an_unverified_load_changes_anything():
-    data = pc.save(scrambled(large())).replace(b"archive/data/1", b"archive/dat4/1", 1)
-    with pytest.raises(pc.FormatError, match="header") as caught:
-        pc.load_into(large(), data, verify=False)
-    assert not caught.value.target_changed
-
-
-@given(st.integers(0, 40), st.integers(1, 8))
-def test_taking_turns_leaves_no_chunk_out(count, threads):
-    assert sorted(reading._in_turns(list(range(count)), threads)) == list(range(count))
+    assert max(crowds) == 1

@@ -204,7 +204,8 @@ class Unpickler:
     # --- Objects
 
     def name(self, module: Any, name: Any) -> Any:
-        expect(module, str), expect(name, str)
+        expect(module, str)
+        expect(name, str)
         self.context.budget.spend(len(module) + len(name), "a name")
         if (module, name) in python2.NAME_MAPPING:
             module, name = python2.NAME_MAPPING[module, name]
@@ -216,7 +217,8 @@ class Unpickler:
 
     def call(self, maker: Any, args: Any, kwargs: Any = None, *, new: bool = False) -> None:
         if type(args) is not tuple or type(maker) is not Global:
-            expect(args, tuple), expect(maker, Global, Instance)
+            expect(args, tuple)
+            expect(maker, Global, Instance)
         name = maker.dotted if type(maker) is Global else ""
         entry = self.constructors.get(name)
         if entry is not None and entry.raw:

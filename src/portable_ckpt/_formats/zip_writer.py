@@ -20,9 +20,8 @@ _ALIGNMENT = 64
 _ZIP64 = 45  # the version of the zip specification that has 64-bit sizes
 _EPOCH = 0x21  # 1 January 1980, the earliest date that a zip can hold
 _CRC_AT = 14  # in a member's header
-_PADDINGS = [
-    struct.pack(f"<2sH{size}x", b"FB", size) for size in range(_ALIGNMENT)
-]  # an extra field, as torch's
+# An extra field of each size, as torch writes it.
+_PADDINGS = [struct.pack(f"<2sH{size}x", b"FB", size) for size in range(_ALIGNMENT)]
 
 
 def lay_out(pickled: Pickled, record: manifest.Manifest | None) -> Layout:

@@ -66,9 +66,7 @@ def _truthful(error: BaseException, label: str, changed: bool) -> BaseException:
     verdict = _CHANGED if changed else _UNCHANGED
     passes = (CheckpointError, OSError, MemoryError, torch.cuda.OutOfMemoryError)
     if isinstance(error, Exception) and not isinstance(error, passes):
-        error = CheckpointError(
-            f"Loading {label} failed in the caller's own code ({summarised(error)}). {verdict}"
-        )
+        error = CheckpointError(f"Loading {label} failed ({summarised(error)}). {verdict}")
     elif isinstance(error, OSError) and error.strerror:
         error.strerror += f". {verdict}"
     elif not isinstance(error, SystemExit):

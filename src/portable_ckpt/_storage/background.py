@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import multiprocessing
 import os
 import threading
 import traceback
@@ -30,6 +32,11 @@ class _Outcome(Future[None]):
         self._complaint = weakref.finalize(
             self, log.error, "Saving %s failed, unnoticed:\n%s", label, details
         )
+        if multiprocessing.parent_process() is not None:  # a forked one skips `atexit`, but waits for threads
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(
+                    target=_call_at_exit, args=(self._complaint,), name="portable_ckpt-exit"
+                ).start()
         self.set_exception(error)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
@@ -41,6 +48,12 @@ class _Outcome(Future[None]):
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
         return super().result()
+
+
+def _call_at_exit(complaint: Any) -> None:
+    while complaint.alive and threading.main_thread().is_alive():
+        threading.main_thread().join(0.2)
+    complaint()  # which does nothing if it has been called or withdrawn
 
 
 @dataclass
@@ -135,9 +148,8 @@ _queues: dict[int, _Queue] = {}  # by process: a forked child has its parent's q
 
 def submit(layout: Layout, destination: object, label: str, write: Callable[[], None]) -> Future[None]:
     """Copy the layout's tensors now, and call `write` later."""
-    crc32(
-        b""
-    )  # imports its implementation here: a fork during an import in the worker would inherit its lock
+    # Import the checksum's library now: a fork during an import in the worker would inherit its lock.
+    crc32(b"")
     return _queues.setdefault(os.getpid(), _Queue()).submit(layout, destination, label, write)
 
 

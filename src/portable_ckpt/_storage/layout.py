@@ -18,6 +18,7 @@ from .parallel import run_all, thread_count
 from .staging import SLOT, Staging, staging
 
 _CHUNK = 4 << 20  # one thread's share at a time
+_SERIAL_COPY = 32_767  # elements; for more, `copy_` uses OpenMP, which can hang after a fork
 _QUICK_COPY = 256 << 10  # not worth letting go of the interpreter lock
 
 Part = bytes | memoryview | Tensor
@@ -90,8 +91,9 @@ def parts(payload: Part | Pending, stage: Staging) -> Iterator[tuple[Part, int]]
     """Cut a payload into parts that `fetch` takes, each with its size."""
     if isinstance(payload, Pending):
         for piece in payload.take():
+            stage.catch_up(piece.device)  # the work that makes it has only just been queued
             yield from parts(piece, stage)
-    elif isinstance(payload, Tensor) and not _is_flat(payload, stage):
+    elif isinstance(payload, Tensor) and (not _is_flat(payload, stage) or may_change(payload)):
         for (part,) in pieces.split(payload, limit=SLOT):
             yield pieces.read(part), part.nbytes
     else:
@@ -104,25 +106,30 @@ def fetch(part: Part, stage: Staging) -> memoryview:
     """A part's bytes on the host. They are valid until this thread fetches again."""
     if not isinstance(part, Tensor):
         return memoryview(part)
-    if not _is_flat(part, stage):
-        if stage.serves(part.device) and _compat.has_memory(part) and part.numel():
-            return stage.download(part)
-        part = torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part)
-    return as_buffer(part, part.nbytes)
+    if _is_flat(part, stage):
+        data = as_buffer(part, part.nbytes)
+        return memoryview(bytearray(data)) if may_change(part) else data
+    if not part.numel():
+        return memoryview(b"")
+    if stage.serves(part.device) and _compat.has_memory(part):
+        return stage.download(part)
+    flat = torch.empty(part.shape, dtype=part.dtype, device="cpu")
+    limit = _SERIAL_COPY * part.dtype.itemsize if part.is_cpu else part.nbytes
+    for target, source in pieces.split(flat, part, limit=limit):
+        pieces.read(target).copy_(pieces.read(source))
+    return as_buffer(flat, flat.nbytes)
+
+
+def may_change(payload: Part | Pending) -> bool:
+    """Other processes may be training what is in shared memory, and a checksum must be of the bytes written."""
+    if not isinstance(payload, Tensor) or not payload.is_cpu or not _compat.has_memory(payload):
+        return False
+    return bool(payload.untyped_storage().is_shared())
 
 
 def _is_flat(tensor: Tensor, stage: Staging) -> bool:
-    return tensor.is_cpu and tensor.is_contiguous() and not (stage.serves(CPU) or _may_change(tensor))
-
-
-def _may_change(tensor: Tensor) -> bool:
-    """Other processes may be training what is in shared memory. A checksum must be of the bytes written."""
-    return tensor.is_cpu and _compat.has_memory(tensor) and tensor.untyped_storage().is_shared()
-
-
-def at_rest(part: Part) -> Part:
-    """A part that gives the same bytes each time it is fetched."""
-    return part.clone() if isinstance(part, Tensor) and _may_change(part) else part
+    """Whether its bytes can be read where they lie. Tests have the CPU stand in for an accelerator."""
+    return tensor.is_cpu and tensor.is_contiguous() and not stage.serves(CPU)
 
 
 def detach(layout: Layout, memory: memoryview) -> None:

@@ -121,7 +121,8 @@ class Reader:
             (source, start), size = values.blob.locate(), values.dtype.itemsize
             memory, at = target.untyped_storage(), int(target.storage_offset()) * size
             read = _Read(source, start + values.offset * size, target.nbytes, memory, at, None)
-            reads[_compat.storage_id(memory), at, read.nbytes] = read
+            if reads.setdefault((_compat.storage_id(memory), at, read.nbytes), read) is not read:
+                self.progress.advance(read.nbytes)
             devices.add(target.device)
             if not target.is_inference():  # or a pending backward is silently wrong
                 torch.autograd.graph.increment_version(target)

@@ -26,15 +26,22 @@ Wait = Callable[[], object]
 class Backend:
     """All that staging asks of an accelerator. This one, for those without streams, copies at once."""
 
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # MPS may abort if two threads use it at once
+
     def buffer(self, nbytes: int) -> Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
     def stream(self) -> Any:
         """A new stream, ordered after the work that the caller had queued when the backend was made."""
 
+    def catch_up(self, stream: Any) -> None:
+        """Order a stream after all the work that this thread has queued so far."""
+
     def copy(self, stream: Any, target: Tensor, source: Tensor) -> Wait:
         """Queue a copy. Returns a function that waits for it."""
-        target.copy_(source)
+        with self._lock:
+            target.copy_(source)
         return lambda: None
 
 
@@ -51,6 +58,9 @@ class _Streams(Backend):
         stream = self._module.Stream(self._device)
         stream.wait_event(self._ready)
         return stream
+
+    def catch_up(self, stream: Any) -> None:
+        stream.wait_event(self._module.current_stream(self._device).record_event())
 
     def copy(self, stream: Any, target: Tensor, source: Tensor) -> Wait:
         with self._module.device(self._device), self._module.stream(stream):
@@ -71,6 +81,9 @@ class _Lane:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._stream = backend, backend.stream()
         self._busy: deque[tuple[Tensor, Wait]] = deque()
+
+    def catch_up(self) -> None:
+        self._backend.catch_up(self._stream)
 
     def take(self) -> Tensor:
         if len(self._busy) < _RING:
@@ -100,6 +113,13 @@ class Staging:
 
     def serves(self, device: torch.device) -> bool:
         return bool(self._backends) and device in self._backends
+
+    def catch_up(self, device: torch.device) -> None:
+        """Make this thread's next transfers wait for the work that it has queued since staging began."""
+        if device not in self._backends and (backend := backend_for(device)):
+            self._backends[device] = backend
+        if device in self._backends:
+            self._lane(device).catch_up()
 
     def _lane(self, device: torch.device) -> _Lane:
         key = threading.get_ident(), device

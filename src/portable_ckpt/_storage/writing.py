@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from . import system
 from .checksums import combine, crc32
-from .layout import Layout, Part, Pending, Record, at_rest, fetch, parts
+from .layout import Layout, Part, Pending, Record, fetch, may_change, parts
 from .parallel import run_all, thread_count
 from .progress import Progress
 from .staging import Staging, staging
@@ -34,7 +35,11 @@ def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> No
 
     with staging(layout.devices) as stage:
         for record in layout.records:
-            cut = [(at_rest(part), size) for part, size in parts(record.payload, stage)]
+            if may_change(record.payload):
+                for block in _through_a_file(record, progress):
+                    send(block)
+                continue
+            cut = list(parts(record.payload, stage))
             checked = cut if record.crc_at is not None else ()
             send(record.seal(combine((crc32(fetch(part, stage)), size) for part, size in checked)))
             progress.advance(len(record.header))
@@ -42,6 +47,14 @@ def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> No
                 send(bytes(fetch(part, stage)))  # a copy, as the stream may keep what it is given
                 progress.advance(size)
     send(layout.trailer())
+
+
+def _through_a_file(record: Record, progress: Progress) -> Iterator[bytes]:
+    """A finished record, for a payload that would not be the same if it were read twice."""
+    with tempfile.TemporaryFile() as file:
+        write_to_file(Layout([record]), file.fileno(), progress)
+        file.seek(0)
+        yield from iter(partial(file.read, _BATCH), b"")
 
 
 def write_to_file(layout: Layout, descriptor: int, progress: Progress, start: int = 0) -> int:
