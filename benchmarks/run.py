@@ -76,15 +76,12 @@ def copier(model, target):
 
 
 def fresh(model, device):
-    loaders = {
-        "ours": partial(pc.load, "ours"),
-        "torch": partial(torch.load, "torch", weights_only=True),
-        **(
-            {"safetensors": partial(safetensors.torch.load_file, "safetensors", "cuda")}
-            if device == "cuda"
-            else {}
-        ),
-    }
+    loaders = {"ours": partial(pc.load, "ours"), "torch": partial(torch.load, "torch", weights_only=True)}
+    if device == "cpu":  # these leave the reading to the first use
+        loaders["torch, only mapped"] = partial(loaders["torch"], mmap=True)
+        loaders["safetensors, only mapped"] = partial(safetensors.torch.load_file, "safetensors")
+    else:
+        loaders["safetensors"] = partial(safetensors.torch.load_file, "safetensors", device)
     return race(
         loaders,
         rounds=ROUNDS,
@@ -131,21 +128,31 @@ def background():
     model, target = gpt2(), gpt2()
     contenders = {
         "ours": partial(pc.save_async, model, "ours"),
+        "ours, a first save": partial(pc.save_async, model, "ours"),
         "DCP": lambda: dcp.async_save(model.state_dict(), checkpoint_id="DCP"),
         "memory copy": copier(model, target),
     }
+    if torch.cuda.is_available():  # DCP keeps its copy between saves only in pinned memory
+        writer = dcp.FileSystemWriter("DCP", cache_staged_state_dict=True, overwrite=True)
+        contenders["DCP, cached"] = lambda: dcp.async_save(model.state_dict(), storage_writer=writer)
+
+    def before(name):
+        remove(name.partition(",")[0])
+        if name == "ours, a first save":  # this frees the memory that the last save left for the next
+            pc.save_async(0, "nothing").result()
+        touch_free_memory(model)
 
     def after(name, future):
-        if name in LOADERS:
+        if (owner := name.partition(",")[0]) in LOADERS:
             future.result()
             clear(target)
-            LOADERS[name][1](target, file_of(name))
+            LOADERS[owner][1](target, file_of(owner))
         check(target, model)
 
     yield Row(
         "`save_async`, until it returns",
-        race(contenders, rounds=7, before=remove, after=after),
-        {"DCP": 1, "memory copy": 1 / 1.5},
+        race(contenders, rounds=7, before=before, after=after),
+        {"DCP": 1, "DCP, cached": 1, "memory copy": 1 / 1.5},
     )
 
 
@@ -249,12 +256,18 @@ def memory():
 
 @case
 def large():
-    figures = {}
-    for name, count in (("500 MB", 12), ("ours", 171)):
-        model, target = gpt2(count), gpt2(count)
-        figures[name] = saving(model, ["ours"], 3)["ours"], loading(model, target, ["ours"], 3)["ours"]
-    for index, work in enumerate(("`save`", "`load_into`")):
-        yield Row(f"{work}, 5 GB", {name: pair[index] for name, pair in figures.items()}, {"500 MB": 1 / 13})
+    models = {"ours": gpt2(171), "500 MB": gpt2()}
+    targets = {"ours": gpt2(171), "500 MB": gpt2()}
+    savers = {name: partial(pc.save, model, name) for name, model in models.items()}
+    figures = race(savers, rounds=5, before=lambda name: (remove(name), touch_free_memory(models[name])))
+    yield Row("`save`, 5 GB", figures, {"500 MB": 1 / 13})
+    figures = race(
+        {name: partial(pc.load_into, target, name) for name, target in targets.items()},
+        rounds=5,
+        before=lambda name: clear(targets[name]),
+        after=lambda name, _: check(targets[name], models[name]),
+    )
+    yield Row("`load_into`, 5 GB", figures, {"500 MB": 1 / 13})
 
 
 @case
@@ -307,7 +320,7 @@ def gpu():
 def plot(rows, path):
     from matplotlib import pyplot
 
-    rows = [row for row in rows if len(row.figures) > 3]
+    rows = [row for row in rows if {"torch", "safetensors"} <= row.figures.keys()]
     figure, axes = pyplot.subplots(
         1, len(rows), figsize=(4 * len(rows), 2.6), layout="constrained", squeeze=False
     )
