@@ -85,6 +85,7 @@ class _Pickler(pickle._Pickler):
         self.separated: list[str] = []
         self.dataless: list[str] = []
         self._trail: list[Any] = []
+        self._alive: list[Any] = []  # so that their ids stay theirs
         self._texts: dict[tuple[type, Any], Any] = {}
         self._fragments: dict[bytes, bytes] = {}
 
@@ -152,7 +153,8 @@ class _Pickler(pickle._Pickler):
     def _remember(self, obj: Any) -> bytes:
         """The opcode that puts the value on top of the stack in the memo."""
         index = len(self.memo)
-        self.memo[id(obj)] = index, obj
+        self.memo[id(obj)] = index, None  # a tuple that held it would be work for the garbage collector
+        self._alive.append(obj)
         return opcodes.put(index)
 
     def _save_dict(self, obj: dict[Any, Any]) -> None:
