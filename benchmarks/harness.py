@@ -55,8 +55,9 @@ def sync(path, *, evict=False):
 
 def touch_free_memory(model):
     """A virtual machine hands free memory back to its host, and getting it again can take longer than the work."""
-    nbytes = min(1 << 30, 2 * sum(tensor.nbytes for tensor in model.parameters()))
-    if hasattr(mmap, "MADV_HUGEPAGE") and nbytes > 100e6:
+    wanted = 2 * sum(tensor.nbytes for tensor in model.parameters())
+    if hasattr(mmap, "MADV_HUGEPAGE") and wanted > 100e6:
+        nbytes = min(wanted, os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE // 2)
         with mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE) as memory:
             memory.madvise(mmap.MADV_HUGEPAGE)
             memory[:: mmap.PAGESIZE] = bytes(len(range(0, nbytes, mmap.PAGESIZE)))

@@ -58,6 +58,16 @@ def saving(model, names=SAVERS, rounds=ROUNDS, **more):
     )
 
 
+def write_afresh(model):
+    """A file written into fragmented memory is cached in small pages, which slows those who map it."""
+    for name in SAVERS:
+        remove(name)
+    for name in ("safetensors", *(name for name, _ in LOADERS.values())):
+        if not file_of(name).exists():
+            SAVERS[name](model, file_of(name))
+            sync(file_of(name))
+
+
 def loading(model, target, names=LOADERS, rounds=ROUNDS, *, cold=False, **more):
     loaders = {name: partial(LOADERS[name][1], target, file_of(LOADERS[name][0])) for name in names} | more
 
@@ -102,6 +112,7 @@ def main():
     yield Row(
         "`save`, synced and checksummed", saving(model, **write), {"torch": 2.5, "safetensors, synced": 1.4}
     )
+    write_afresh(model)
     yield Row("`load_into`, verified", loading(model, target, **read), {"torch": 6, "safetensors": CLOSE})
     others = {
         "ours": partial(pc.load_into, target, "ours", verify=False),
@@ -251,7 +262,7 @@ def memory():
     figures = {"ours": in_new_process(PEAK.format(layers=0, statement=command))}
     yield Row("extra peak memory, `convert`, 5 GB", figures, below=300, unit="MB")
     yield Row("extra peak memory, `inspect`, 5 GB", {"ours": peak}, below=20, unit="MB")
-    yield Row("`inspect`, 5 GB", race({"ours": partial(pc.inspect, "ours")}, rounds=7), below=50)
+    yield Row("`inspect`, 5 GB", race({"ours": partial(pc.inspect, "ours")}, rounds=31), below=50)
 
 
 @case
