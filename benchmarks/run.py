@@ -15,7 +15,6 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import floors
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -24,6 +23,7 @@ from torch import nn
 
 import portable_ckpt as pc
 
+import floors
 from harness import Row, check, clear, gpt2, race, sync, touch_free_memory
 from peers import LOADERS, SAVERS
 

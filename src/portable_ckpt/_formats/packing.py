@@ -79,14 +79,15 @@ class Packer:
         self, storage: torch.UntypedStorage, dtype: torch.dtype, device: torch.device
     ) -> tuple[Use, bool]:
         """A new use, and whether it is its record's first."""
-        identity, count = _compat.storage_id(storage), len(self._stored)
+        identity = _compat.storage_id(storage)
         stored = self._stored.get((identity, dtype))
+        first = stored is None
         if stored is None:
-            stored = self._stored[identity, dtype] = Stored(str(count), dtype, device)
+            stored = self._stored[identity, dtype] = Stored(str(len(self._stored)), dtype, device)
             self._storages.append(storage)
         use = Use(stored)
         use.separated = self._dtypes.setdefault(identity, dtype) is not dtype
-        return use, len(self._stored) > count
+        return use, first
 
     def pack(self) -> list[Stored]:
         for stored, (first, uses) in self._waiting.items():

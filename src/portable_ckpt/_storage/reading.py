@@ -98,7 +98,7 @@ class Reader:
         return [blob for blob in blobs if blob.crc is not None and blob not in self._verified]
 
     def verify(self, blobs: Iterable[Blob]) -> None:
-        """Check checksums without keeping the bytes. Remote ones are fetched, whether checked or not."""
+        """Check checksums without keeping the bytes. Every blob is fetched and located, checked or not."""
         blobs = _located(blobs)
         if due := self.unverified(blobs):
             self._scan(dict.fromkeys(due), ())

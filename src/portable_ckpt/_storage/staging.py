@@ -108,17 +108,22 @@ class Staging:
     """Make it in the caller's thread, whose pending work it waits for. Any thread may then use it."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._backends = {device: backend for device in set(devices) if (backend := backend_for(device))}
+        self._backends: dict[torch.device, Backend] = {}
         self._lanes: dict[tuple[int, torch.device], _Lane] = {}
+        for device in set(devices):
+            self._add(device)
+
+    def _add(self, device: torch.device) -> None:
+        if device not in self._backends and (backend := backend_for(device)):
+            self._backends[device] = backend
 
     def serves(self, device: torch.device) -> bool:
         return bool(self._backends) and device in self._backends
 
     def catch_up(self, device: torch.device) -> None:
         """Make this thread's next transfers wait for the work that it has queued since staging began."""
-        if device not in self._backends and (backend := backend_for(device)):
-            self._backends[device] = backend
-        if device in self._backends:
+        self._add(device)
+        if self.serves(device):
             self._lane(device).catch_up()
 
     def _lane(self, device: torch.device) -> _Lane:

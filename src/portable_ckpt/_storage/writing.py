@@ -120,7 +120,7 @@ class _FileWriter:
         for record in records:
             assert not isinstance(record.payload, Pending)
             payload = fetch(record.payload, self._stage)
-            data += record.seal(crc32(payload))
+            data += record.header if record.crc_at is None else record.seal(crc32(payload))
             data += payload
         self._write_back(data, start)
 
