@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from portable_ckpt._storage.memory import as_buffer
 from portable_ckpt._storage.system import reserve, start_writeback
+from portable_ckpt._transfer.memory import as_buffer
 
 AVAILABLE = hasattr(os, "preadv")
 CHUNK, STEP = 8 << 20, 1 << 20

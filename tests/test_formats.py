@@ -19,7 +19,9 @@ import torch
 from torch import nn
 
 import portable_ckpt as pc
-from portable_ckpt._formats import manifest, pickler, zip_writer
+from portable_ckpt._formats import manifest
+from portable_ckpt._formats.kinds import torch_zip_writer
+from portable_ckpt._formats.pickling import pickler
 
 from support import DATA, assert_same, flip_bit, linux_only, posix_only, quietly, refused, specimens, tree
 from support.specimens import SPECIMENS, saved, scripted, state, tarred, unzipped, zipped
@@ -128,7 +130,7 @@ def test_more_entries_than_a_plain_zip_can_count():
 def test_records_beyond_four_gigabytes():
     size = 4 * 2**30 + 64
     huge = torch.zeros(1, dtype=torch.uint8).expand(size)
-    layout = zip_writer.lay_out(
+    layout = torch_zip_writer.lay_out(
         pickler.dump({"huge": torch.empty(size, dtype=torch.uint8), "after": torch.arange(3)}),
         manifest.Manifest(),
     )

@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import portable_ckpt as pc
-from portable_ckpt._storage import checksums, layout, parallel, staging, system
+from portable_ckpt._storage import checksums, system, threads
+from portable_ckpt._transfer import layout, staging
 
 from support import flip_bit, refused, scrambled, tree
 
@@ -67,9 +68,9 @@ def test_without_any_of_linuxs_calls_or_the_fast_extra(monkeypatch):
 
 def test_threads_respect_torchs_count_and_the_affinity(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2}, raising=False)
-    for threads, nbytes, expected in ((1, 1 << 30, 1), (64, 1 << 30, 3), (64, 100, 1)):
-        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        assert parallel.thread_count(nbytes) == expected
+    for count, nbytes, expected in ((1, 1 << 30, 1), (64, 1 << 30, 3), (64, 100, 1)):
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=count: count)
+        assert threads.thread_count(nbytes) == expected
 
 
 @pytest.mark.parametrize("verb", ["save", "load", "load_into"])

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import portable_ckpt as pc
-from portable_ckpt._state import parallel, replicas
+from portable_ckpt._wrap import data_parallel, replicas
 
 from support import Holder, Net, assert_same, python, quietly, tree
 from support.processes import on_ranks
@@ -60,7 +60,7 @@ def check_forwarding(wrapper, model):
 def test_data_parallel_forwards_attributes_and_can_be_copied():
     model = Net().eval()
     model.dim = 64
-    wrapper = parallel.DataParallel(model, [torch.device("cpu", 0)])
+    wrapper = data_parallel.DataParallel(model, [torch.device("cpu", 0)])
     check_forwarding(wrapper, model)
     wrapper.head = nn.Linear(4, 5)
     assert (model.head.out_features, wrapper.training) == (5, False)

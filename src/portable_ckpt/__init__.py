@@ -29,16 +29,16 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
-    from ._diffing import diff
-    from ._inspecting import Summary, inspect
+    from ._diff.api import diff
+    from ._inspect.api import Summary, inspect
     from ._limits import Limits
-    from ._loading import load
+    from ._load import load
+    from ._load_into.api import load_into
     from ._matching.report import Report
     from ._opaque import Opaque
-    from ._restoring import load_into
-    from ._saving import save, save_async
+    from ._save.api import save, save_async
     from ._state.randomness import RandomState
-    from ._wrapping import unwrap, wrap
+    from ._wrap.api import unwrap, wrap
 else:
     # Each name is imported on first use, so that importing us is cheap, and does not import torch.
     _HOMES = {
@@ -46,15 +46,15 @@ else:
         "Opaque": "_opaque",
         "RandomState": "_state.randomness",
         "Report": "_matching.report",
-        "Summary": "_inspecting",
-        "diff": "_diffing",
-        "inspect": "_inspecting",
-        "load": "_loading",
-        "load_into": "_restoring",
-        "save": "_saving",
-        "save_async": "_saving",
-        "unwrap": "_wrapping",
-        "wrap": "_wrapping",
+        "Summary": "_inspect.api",
+        "diff": "_diff.api",
+        "inspect": "_inspect.api",
+        "load": "_load",
+        "load_into": "_load_into.api",
+        "save": "_save.api",
+        "save_async": "_save.api",
+        "unwrap": "_wrap.api",
+        "wrap": "_wrap.api",
     }
 
     def __getattr__(name):

@@ -143,7 +143,7 @@ def _cut(lines: list[str]) -> list[str]:
 
 
 def _inspect(options: argparse.Namespace) -> _Result:
-    from ._inspecting import inspect
+    from ._inspect.api import inspect
 
     def name(dtype: Any) -> str:
         return str(dtype).removeprefix("torch.")
@@ -161,9 +161,9 @@ def _inspect(options: argparse.Namespace) -> _Result:
 
 
 def _diff(options: argparse.Namespace) -> _Result:
-    from ._auditing import differing_values, spelled_key
-    from ._diffing import diff
+    from ._diff.api import diff
     from ._matching.rules import Rules
+    from ._verify import differing_values, spelled_key
 
     a, b, remote, rename = options.a, options.b, options.storage_options, dict(options.rename)
     key = spelled_key([b, a], tuple(options.key), remote)
@@ -194,9 +194,9 @@ def _diff(options: argparse.Namespace) -> _Result:
 
 def _convert(options: argparse.Namespace) -> _Result:
     from ._compat import DTYPES
-    from ._converting import convert
+    from ._convert import convert
     from ._matching.rules import Rules
-    from ._storage.publishing import exists
+    from ._transfer.publishing import exists
 
     floats = {name: dtype for name, dtype in DTYPES.items() if dtype.is_floating_point}
     floats |= {"fp32": floats["float32"], "fp16": floats["float16"], "bf16": floats["bfloat16"]}
@@ -227,7 +227,7 @@ def _convert(options: argparse.Namespace) -> _Result:
 
 
 def _verify(options: argparse.Namespace) -> _Result:
-    from ._auditing import verify
+    from ._verify import verify
 
     status, lines, data = _FINE, [], []
     for file in options.files:

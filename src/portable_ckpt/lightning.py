@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import override
 
 from ._errors import import_extra
-from ._loading import load
-from ._saving import save
+from ._load import load
+from ._save.api import save
 from ._storage import remote
 from ._storage.opening import is_url
 

@@ -83,6 +83,6 @@ def _broadcast(tensors, devices, detach=False):
 
 
 sys.modules["torch.nn.parallel.replicate"]._broadcast_coalesced_reshape = _broadcast
-for _name in ("torch.nn.parallel.data_parallel", "portable_ckpt._state.parallel"):
+for _name in ("torch.nn.parallel.data_parallel", "portable_ckpt._wrap.data_parallel"):
     __import__(_name)
     sys.modules[_name].scatter_kwargs, sys.modules[_name].gather = _scatter, _gather

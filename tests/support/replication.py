@@ -5,7 +5,7 @@ import sys
 import torch
 from torch import nn
 
-from portable_ckpt._state import parallel
+from portable_ckpt._wrap import data_parallel
 
 
 def on_cpu_replicas(monkeypatch, model, *, repaired):
@@ -17,7 +17,9 @@ def on_cpu_replicas(monkeypatch, model, *, repaired):
         ]
 
     monkeypatch.setattr(sys.modules["torch.nn.parallel.replicate"], "_broadcast_coalesced_reshape", broadcast)
-    wrapper = parallel.DataParallel(model, [torch.device("cpu", 0)]) if repaired else nn.DataParallel(model)
+    wrapper = (
+        data_parallel.DataParallel(model, [torch.device("cpu", 0)]) if repaired else nn.DataParallel(model)
+    )
     model.cpu()
     vars(wrapper)["src_device_obj"] = torch.device("cpu")
     return wrapper.replicate(model, [0, 1])

@@ -14,12 +14,13 @@ from .._errors import CheckpointError, FormatError, damaged, dotted, listing, qu
 from .._limits import Limits
 from .._opaque import Opaque
 from .._storage.opening import Files, can_seek, label_of
-from .._storage.reading import ChecksumError
 from .._storage.remote import StorageOptions
 from .._storage.sources import CHANGED
+from .._transfer.reading import ChecksumError
 from .._tree import SCALARS, Blob, Global, Instance, Path, Ref, blobs_in
-from . import numpy_data, pickled_modules, sniffer
-from .contents import Contents, Context
+from . import detect
+from .opened import Contents, Context
+from .pickling import numpy_values, pickled_modules
 from .structure import check_structure
 
 Table = Mapping[Any, Any]
@@ -134,7 +135,7 @@ def as_tensor(node: Any) -> Ref | torch.Tensor | None:
     if isinstance(node, (Ref, torch.Tensor)):
         return node
     if isinstance(node, Instance):
-        return numpy_data.as_tensor(node)
+        return numpy_values.as_tensor(node)
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(node, numpy.ndarray) and node.dtype.kind in "biufc":
         native = node.dtype.newbyteorder("=")
@@ -173,7 +174,7 @@ def open_checkpoint(
             files.callback(lambda: f.seek(position))
         try:
             context = Context(files, limits or Limits(), text)
-            contents = sniffer.open_file(f, context)
+            contents = detect.open_file(f, context)
             if contents.refusal is not None and not partial:
                 raise contents.refusal
             check_structure(contents.root, context.limits)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from . import patterns, renames
+from . import suggest_ignore, suggest_rename
 from .comparison import Comparison
 from .rules import Rename, Rules
 
@@ -33,7 +33,7 @@ def advise(before: Comparison, rules: Rules, compare: Callable[[Rules], Comparis
         if starts[1][0].matched > before.matched:
             advice = Advice(starts[1][0], None, advice.ignore)
     for start, given in starts:
-        for proposal in () if callable(given) else renames.proposals(start):
+        for proposal in () if callable(given) else suggest_rename.proposals(start):
             if given and callable(proposal.rename):
                 continue
             rename = {**given, **proposal.rename} if isinstance(given, Mapping) else proposal.rename  # type: ignore[dict-item]
@@ -48,9 +48,9 @@ def advise(before: Comparison, rules: Rules, compare: Callable[[Rules], Comparis
     after = advice.after
     unwanted = dict.fromkeys([*after.mismatched, *after.missing, *after.unexpected])
     kept = [key for key in after.file if key not in unwanted]
-    extra = patterns.covering(unwanted, kept)
+    extra = suggest_ignore.covering(unwanted, kept)
     if len(extra) > _MOST_PATTERNS and not after.required:
-        advice.lenient, extra = True, patterns.covering(after.mismatched, kept)
+        advice.lenient, extra = True, suggest_ignore.covering(after.mismatched, kept)
     advice.ignore += extra
     advice.possible = after.matched > 0 and len(extra) <= _MOST_PATTERNS
     if advice.possible and extra:  # leaving keys out may upset a module's own loading code
@@ -60,11 +60,15 @@ def advise(before: Comparison, rules: Rules, compare: Callable[[Rules], Comparis
 
 
 def _moves(
-    keys: list[str], proposal: renames.Proposal, after: Comparison
+    keys: list[str], proposal: suggest_rename.Proposal, after: Comparison
 ) -> dict[tuple[str, str], list[str]]:
     rules = Rules(proposal.rename)
-    anywhere = isinstance(proposal.rename, renames.Substitution)
-    pairs = proposal.rename.segments if isinstance(proposal.rename, renames.Substitution) else proposal.rename
+    anywhere = isinstance(proposal.rename, suggest_rename.Substitution)
+    pairs = (
+        proposal.rename.segments
+        if isinstance(proposal.rename, suggest_rename.Substitution)
+        else proposal.rename
+    )
     ordered = sorted(pairs, key=len, reverse=True)
     moves = defaultdict(list)
     for key in keys:

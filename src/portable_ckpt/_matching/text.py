@@ -14,7 +14,7 @@ from .._tree import Shape
 from .advice import Advice
 from .comparison import Comparison
 from .folding import fold
-from .renames import Substitution
+from .suggest_rename import Substitution
 
 _WIDTH = 110
 _INDENT = " " * 14

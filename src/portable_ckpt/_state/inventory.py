@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _compat
+from .._load_into.copy_checks import memory_id
 from .._tree import Ref, Shape
 from . import wrappers
-from .copying import memory_id
 
 
 def shape_of(value: Any) -> Shape | None:

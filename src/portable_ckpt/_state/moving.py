@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from .. import _compat, _devices
 from .._errors import DeviceError
-from .._storage.memory import view_storage
+from .._load_into.copy_checks import identity
+from .._transfer.memory import view_storage
 from . import wrappers
-from .copying import identity
 
 Undo = list[Callable[[], None]]
 

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from .._errors import FormatError, import_extra, summarised, truncated
-from .parallel import run_all
 from .sources import CHANGED, read_bytes
+from .threads import run_all
 
 StorageOptions = Mapping[str, Any] | None
 

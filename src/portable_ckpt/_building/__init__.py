@@ -1,0 +1,1 @@
+"""Turning the tree of an open checkpoint into real objects."""

@@ -1,0 +1,105 @@
+"""Bringing a tree's storages into memory, each on the device where it belongs."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from .. import _compat, _devices
+from .._storage.sources import FileSource, outermost
+from .._transfer.pieces import needs_swap
+from .._transfer.reading import Reader
+from .._tree import Blob, TiledRef, blobs_in
+
+MapLocation = _devices.DeviceLike | Mapping[Any, Any] | Callable[[Any, str], Any] | None
+
+
+class Placement:
+    def __init__(self, reader: Reader, map_location: MapLocation = "cpu", *, mapped: bool = False) -> None:
+        self.reader, self._mapped = reader, mapped
+        self._callback = map_location if callable(map_location) else None
+        self._everything: torch.device | None = None
+        self._chosen: dict[str, Any] = {}
+        self._maps: dict[FileSource, mmap.mmap] = {}
+        if isinstance(map_location, Mapping):
+            self._chosen = {str(saved): wanted for saved, wanted in map_location.items()}
+        elif map_location is not None and not callable(map_location):
+            cpu = map_location == "cpu"
+            self._everything = _devices.CPU if cpu else _devices.resolve(map_location, self._machine)
+
+    @functools.cached_property
+    def _machine(self) -> _devices.Machine:
+        return _devices.this_machine()
+
+    def device_for(self, saved: str) -> torch.device:
+        if self._everything is not None:
+            return self._everything
+        if saved in self._chosen:
+            return _devices.resolve(self._chosen[saved], self._machine)
+        return _devices.CPU if saved == "cpu" else _devices.remap(saved, self._machine)
+
+    def storages(self, blobs: Mapping[Blob, torch.dtype]) -> dict[Blob, torch.UntypedStorage]:
+        """Each blob's storage. Its dtype says how to swap its bytes, should they need it."""
+        devices = {saved: self.device_for(saved) for saved in {blob.device for blob in blobs}}
+        wanted = [blob for blob in blobs if devices[blob.device].type != "meta"]
+        self.reader.progress.expect(sum(blob.nbytes for blob in wanted))
+        storages = {}
+        if self._mapped:
+            storages = {blob: s for blob in wanted if (s := self._map(blob, blobs[blob])) is not None}
+            self.reader.verify(storages)
+        unread = (blob for blob in wanted if blob not in storages)
+        # What needs work on the CPU stops there first. The rest goes straight to its device.
+        storages |= self.reader.load(
+            {
+                blob: _devices.CPU if self._callback or needs_swap(blob) else devices[blob.device]
+                for blob in unread
+            }
+        )
+        for blob, dtype in blobs.items():
+            device = devices[blob.device]
+            if blob not in storages:
+                storages[blob] = torch.UntypedStorage(blob.nbytes, device="meta")
+                continue
+            if needs_swap(blob):
+                storages[blob].byteswap(dtype)
+            if self._callback and (moved := self._callback(storages[blob], blob.device)) is not None:
+                if not isinstance(moved, (torch.UntypedStorage, torch.TypedStorage)):
+                    raise TypeError(f"A map_location function returns a storage or None, not {moved!r}.")
+                storages[blob] = _compat.untyped(moved)[0]
+            elif device is not _devices.CPU and storages[blob].device != device:
+                storages[blob] = torch.UntypedStorage(blob.nbytes, device=device).copy_(storages[blob])
+        return storages
+
+    def assemble(self, ref: TiledRef) -> torch.Tensor:
+        self.reader.verify(blobs_in(ref))
+        tensor = torch.empty(
+            ref.shape, dtype=ref.dtype, device="cpu" if self._callback else self.device_for(ref.device)
+        )
+        if not tensor.is_meta:
+            self.reader.fill([(tensor, ref)])
+        if self._callback:
+            moved = self._callback(tensor.untyped_storage(), ref.device)
+            tensor = tensor.to(self.device_for(ref.device) if moved is None else moved.device)
+        return tensor
+
+    def _map(self, blob: Blob, dtype: torch.dtype) -> torch.UntypedStorage | None:
+        """A private mapping of the blob, or None where its bytes in the file are not usable as they lie."""
+        source, start = outermost(*blob.locate())
+        if not isinstance(source, FileSource) or not source.mappable:
+            return None
+        start = source.start + start
+        if start % dtype.itemsize or not blob.nbytes or needs_swap(blob):
+            return None
+        if source not in self._maps:
+            if sys.platform == "linux":  # without this flag, a file larger than memory cannot be mapped
+                flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
+                self._maps[source] = mmap.mmap(source.descriptor, 0, flags)
+            else:
+                self._maps[source] = mmap.mmap(source.descriptor, 0, access=mmap.ACCESS_COPY)
+        memory = torch.frombuffer(self._maps[source], dtype=torch.uint8, count=blob.nbytes, offset=start)
+        return memory.untyped_storage()

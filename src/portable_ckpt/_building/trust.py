@@ -1,0 +1,80 @@
+"""Which of the classes that a file names may be used, and what they are here."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from .._errors import CheckpointError, listing, printable, summarised
+from .._formats.pickling.allowed import is_allowed
+from .._tree import Global
+
+Classes = Iterable[Any] | Mapping[str, Any]
+
+
+def _full_name(cls: Any) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+@functools.cache
+def torch_layers() -> dict[str, type]:
+    members = vars(torch.nn).values()
+    return {_full_name(c): c for c in members if isinstance(c, type) and issubclass(c, torch.nn.Module)}
+
+
+class Trust:
+    def __init__(self, classes: Classes, named: Iterable[Global], *, everything: bool = False) -> None:
+        self.everything = everything
+        self._known: dict[str, Any] = {}
+        registered: list[Any] = torch.serialization.get_safe_globals()
+        for entry in registered:
+            cls, name = entry if isinstance(entry, tuple) else (entry, _full_name(entry))
+            self._known[name] = cls
+        given = [classes] if callable(classes) else classes
+        for cls in given.values() if isinstance(given, Mapping) else (given := list(given)):
+            if not callable(cls) or not hasattr(cls, "__qualname__"):
+                raise TypeError(f'classes takes classes, or {{"old.module.Name": cls}}, not {cls!r}.')
+        if isinstance(given, Mapping):
+            self._known |= {_full_name(cls): cls for cls in given.values()} | dict(given)
+        elif given:
+            self._find_by_name(list(given), named)
+
+    def _find_by_name(self, classes: list[Any], named: Iterable[Global]) -> None:
+        exact = {_full_name(cls): cls for cls in classes}
+        self._known |= exact
+        in_file = defaultdict(list)
+        for name in named:
+            if name.module.partition(".")[0] != "torch" and not is_allowed(name.dotted):
+                in_file[name.name.rpartition(".")[2]].append(name.dotted)
+        for short, names in in_file.items():
+            candidates = [cls for cls in exact.values() if cls.__name__ == short]
+            if not candidates or all(name in exact for name in names):
+                continue
+            if len(names) > 1 or len(candidates) > 1:
+                raise CheckpointError(
+                    f"The name {short} is not enough to choose a class for {listing(names)}. Say which is "
+                    f'which: classes={{"{printable(names[0])}": {short}}}.'
+                )
+            self._known[names[0]] = candidates[0]
+
+    def __contains__(self, name: Global) -> bool:
+        return self.everything or name.dotted in self._known
+
+    def __getitem__(self, name: Global) -> Any:
+        if name.dotted in self._known:
+            return self._known[name.dotted]
+        if not self.everything:
+            raise KeyError(name)
+        try:
+            return functools.reduce(getattr, name.name.split("."), importlib.import_module(name.module))
+        except (ImportError, AttributeError) as error:
+            raise CheckpointError(
+                f"The checkpoint needs {printable(name.dotted)}, which is not here ({summarised(error)}). If "
+                f"it has moved, pass it: classes=[{printable(name.name)}]. For the weights alone, leave out "
+                "weights_only=False."
+            ) from error

@@ -1,0 +1,1 @@
+"""`diff`: comparing any two of module, mapping and file."""

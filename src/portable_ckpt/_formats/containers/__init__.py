@@ -1,0 +1,1 @@
+"""Zip, tar and compression, whatever they hold."""

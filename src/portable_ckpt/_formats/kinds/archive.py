@@ -1,0 +1,84 @@
+"""A zip or tar of other files, as Stable Baselines 3 and SageMaker write: a dict of the checkpoints in it."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Callable, Mapping
+
+from ..._errors import FormatError, damaged, listing, quoted
+from ..._storage.sources import Window
+from ..._transfer.reading import ChecksumError, Reader
+from ..._tree import Blob, Source
+from .. import diagnosis
+from ..opened import Contents, Context
+from . import huggingface
+
+# Names decide nothing but whether skipping a member is worth a word.
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".tar", ".zip", ".tgz", ".tar.gz")
+
+
+class Unreadable(FormatError):
+    """A member that is in a general format, such as a pickle, and may never have been a checkpoint."""
+
+
+def open_archive(
+    kind: str,
+    members: Mapping[str, Blob],
+    end: int,
+    context: Context,
+    open_member: Callable[[Source], Contents | None],
+) -> Contents:
+    """`open_member` gives None for a file that is no checkpoint."""
+    if refusal := diagnosis.of_archive(members.keys()):
+        raise refusal
+    contents = Contents(f"{kind} of checkpoints", {}, end)
+    found: dict[str, Contents] = {}
+    indexes: dict[str, Source] = {}
+    for name, blob in members.items():
+        source, inner, reason = Window(*blob.locate(), blob.nbytes), None, None
+        try:
+            inner = open_member(source)
+        except Unreadable as error:
+            reason = error
+        except FormatError as error:
+            raise FormatError(f"in its member {quoted(name)}: {error}") from error.__cause__
+        if blob.crc is not None and not (inner and inner.checksummed):
+            try:  # only this covers it, or tells that it was a checkpoint before the damage
+                Reader(verify=True).verify([blob])
+            except ChecksumError:
+                raise damaged(f"the checksum of its member {quoted(name)} is wrong") from None
+        if inner is not None and inner.refusal is None:
+            inner.checksummed = inner.checksummed or blob.crc is not None
+            found[name] = inner
+        elif huggingface.matches(source):
+            indexes[name] = source
+        elif inner or reason or (name.endswith(_CHECKPOINT_SUFFIXES) and not is_junk(name)):
+            why = inner.refusal if inner else reason or "it is no checkpoint, or is an archive itself"
+            contents.caveats.append(f"its member {quoted(name)} is left out ({why})")
+    for name, index in indexes.items():
+        found[name] = huggingface.open_index(index, context, _taking(found, posixpath.dirname(name)))
+    if not found:
+        raise FormatError(
+            f"it is a {kind} with no checkpoint directly in it. It holds: {listing(members) or 'nothing'}. "
+            f"Unpack it, and load the file that has the weights. {' '.join(contents.caveats[:1])}".strip()
+        )
+    contents.checksummed = all(inner.checksummed for inner in found.values())
+    for name, inner in found.items():
+        contents.root[name] = inner.root
+        contents.caveats += inner.caveats
+        contents.manifest.adopt(inner.manifest, name)
+    return contents
+
+
+def is_junk(name: str) -> bool:
+    """What macOS adds to an archive."""
+    return name.startswith("__MACOSX/") or posixpath.basename(name).startswith(("._", ".DS_Store"))
+
+
+def _taking(found: dict[str, Contents], folder: str) -> Callable[[str], Contents]:
+    def take(name: str) -> Contents:
+        if (shard := found.pop(posixpath.join(folder, name), None)) is None:
+            raise FileNotFoundError(name)
+        return shard
+
+    return take

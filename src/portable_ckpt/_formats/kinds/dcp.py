@@ -1,0 +1,200 @@
+"""A folder of `torch.distributed.checkpoint`: `.metadata`, and files of small torch zips, one for each chunk.
+
+torch's own reader runs code from `.metadata` and from every value that is no tensor, and checks no checksum.
+Here both go through our unpickler, and each chunk's zip is opened, and checked, only when it is needed.
+
+The format flattens nesting and loses integer keys, so our own folders add an outline: an ordinary checkpoint
+of the whole object, with a marker in place of each tensor.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import math
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..._errors import FormatError, damaged, quoted
+from ..._limits import exceeded
+from ..._storage.checksums import crc32
+from ..._storage.folders import contained
+from ..._storage.sources import Window
+from ..._tree import Blob, Instance, Source, TensorRef, Tile, TiledRef, walk
+from ..containers import zip_index
+from ..opened import Contents, Context
+from ..pickling import torch_values
+from ..pickling.unpickler import Unpickler
+from ..structure import check_structure
+from . import torch_zip
+
+FORMAT = "sharded folder"
+METADATA = ".metadata"
+MARKER = "portable_ckpt.tensor"
+OUTLINE_SUFFIX = ".outline.pt"
+OUR_FILE = re.compile(r"([0-9a-f]{12})(_\d+\.distcp|\.outline\.pt)")  # the id makes names unique to one save
+
+
+def matches(folder: str) -> bool:
+    return os.path.isfile(os.path.join(folder, METADATA))
+
+
+def open_folder(folder: str, context: Context) -> Contents:
+    @functools.cache
+    def file(name: str) -> Source:
+        try:
+            return context.open_beside(contained(folder, name))
+        except FileNotFoundError:
+            raise FormatError(
+                f"its file {quoted(name)} is missing, or the folder was replaced while it was read."
+            ) from None
+
+    def stored(info: dict[str, Any]) -> Contents:
+        if info.get("transform_descriptors"):
+            raise FormatError(
+                "it was written through an extension, such as compression, that is not supported."
+            )
+        source, start, size = (
+            file(info["relative_path"]),
+            torch_values.index(info["offset"]),
+            torch_values.index(info["length"]),
+        )
+        torch_values.require(
+            start + size <= source.size, f"its file {quoted(info['relative_path'])} is too short"
+        )
+        return _open_zip(Window(source, start, size), context)
+
+    data = zip_index.read_whole(Blob(file(METADATA), 0, file(METADATA).size), METADATA, context)
+    known = dict(context.names)
+    metadata = Unpickler(io.BytesIO(data), len(data), context).load()
+    context.names = known  # the format's own classes say nothing about the checkpoint
+    check_structure(metadata, context.limits)
+    try:
+        places = {_index(key.state): info.state for key, info in metadata.state["storage_data"].items()}
+        items = metadata.state["state_dict_metadata"]
+        refs = {
+            name: _tiled(name, item, places, stored, context) for name, item in items.items() if item.state
+        }
+        saves = {found[1] for info in places.values() if (found := OUR_FILE.fullmatch(info["relative_path"]))}
+        if not places:
+            saves = {found[1] for name in os.listdir(folder) if (found := OUR_FILE.fullmatch(name))}
+        if saves:
+            return _ours(_open_zip(file(min(saves) + OUTLINE_SUFFIX), context), refs, crc32(data))
+        paths = metadata.state.get("planner_data") or {}
+        root: dict[Any, Any] = {}
+        for name in items:
+            _place(
+                root,
+                paths.get(name, (name,)),
+                refs[name] if name in refs else stored(places[name, None]).root,
+                context,
+            )
+    except FormatError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise damaged(f"its {METADATA} is malformed") from error
+    return Contents(FORMAT, root, 0)  # its chunks' checksums are checked, but its metadata has none
+
+
+def _open_zip(source: Source, context: Context) -> Contents:
+    members, end = zip_index.read_directory(source, context)
+    top = torch_zip.top_folder(members)
+    if top is None:
+        raise damaged("a chunk is no torch zip")
+    return torch_zip.open_records(torch_zip.Records(members, top, context), end)
+
+
+def _index(state: dict[str, Any]) -> tuple[str, tuple[int, ...] | None]:
+    torch_values.require(type(state["fqn"]) is str, "a chunk has no name")
+    return state["fqn"], None if state.get("offset") is None else torch_values.sizes(state["offset"])
+
+
+def _tiled(
+    name: str, item: Instance, places: dict[Any, Any], stored: Callable[[Any], Contents], context: Context
+) -> TiledRef:
+    properties = item.state["properties"].state
+    dtype = properties[0] if isinstance(properties, tuple) else properties["dtype"]
+    torch_values.require(type(dtype) is torch.dtype, "a tensor has no dtype")
+    shape, tiles, stored_size = torch_values.sizes(item.state["size"]), [], 0
+
+    def chunk(info: dict[str, Any], sizes: tuple[int, ...]) -> TensorRef:
+        try:
+            ref = stored(info).root
+        except (KeyError, TypeError, AttributeError) as error:
+            raise damaged(f"its {METADATA} is malformed") from error
+        torch_values.require(
+            type(ref) is TensorRef and (ref.shape, ref.dtype) == (sizes, dtype),
+            f"a chunk of {quoted(name)} is wrong",
+        )
+        return ref  # type: ignore[no-any-return]
+
+    context.count(len(item.state["chunks"]))
+    for described in item.state["chunks"]:
+        offsets, sizes = (
+            torch_values.sizes(described.state["offsets"]),
+            torch_values.sizes(described.state["sizes"]),
+        )
+        inside = all(start + size <= whole for start, size, whole in zip(offsets, sizes, shape, strict=True))
+        if math.prod(sizes):  # uneven sharding leaves some ranks nothing
+            torch_values.require(inside, f"a chunk of {quoted(name)} lies outside it")
+            stored_size += torch_values.index(places[name, offsets]["length"])
+            tiles.append(
+                Tile(offsets, sizes, functools.cache(functools.partial(chunk, places[name, offsets], sizes)))
+            )
+    if sum(math.prod(tile.sizes) for tile in tiles) != math.prod(shape) or _overlap(tiles, context):
+        raise damaged(f"the chunks of {quoted(name)} do not cover it exactly")
+    context.budget.check(math.prod(shape) * dtype.itemsize - stored_size, "a tensor")
+    return TiledRef(dtype, shape, tiles=tuple(tiles))
+
+
+def _overlap(tiles: list[Tile], context: Context) -> bool:
+    """Sweep along the dimension that is cut most often, comparing only the tiles that reach that far."""
+    if len(tiles) < 2 or not tiles[0].offsets:
+        return len(tiles) > 1
+    dim = max(range(len(tiles[0].offsets)), key=lambda dim: len({tile.offsets[dim] for tile in tiles}))
+    active: list[Tile] = []
+    for tile in sorted(tiles, key=lambda tile: tile.offsets[dim]):
+        active = [other for other in active if other.offsets[dim] + other.sizes[dim] > tile.offsets[dim]]
+        context.budget.spend(len(active), "its list of chunks")
+        for other in active:
+            if all(
+                a < b + m and b < a + n
+                for a, n, b, m in zip(tile.offsets, tile.sizes, other.offsets, other.sizes)
+            ):
+                return True
+        active.append(tile)
+    return False
+
+
+def _ours(outline: Contents, refs: dict[str, TiledRef], crc: int) -> Contents:
+    if outline.root["metadata_crc32"] != crc:
+        raise damaged(f"the checksum of its {METADATA} is wrong")
+    for node in list(walk(outline.root)):
+        for key, value in list(
+            node.items() if isinstance(node, dict) else enumerate(node) if type(node) is list else ()
+        ):
+            if type(value) is tuple and len(value) == 3 and value[0] == MARKER:
+                node[key] = ref = refs[value[1]]
+                ref.device = torch_values.device_tag(value[2])
+    return Contents(FORMAT, outline.root["state"], 0, True, outline.manifest)
+
+
+def _place(root: Any, path: Any, value: Any, context: Context) -> None:
+    """Undo the flattening: a number in a path is a position in a list."""
+    if len(path) > context.limits.depth:
+        raise exceeded(context.limits, "depth", "it is nested too deeply")
+    node = root
+    for depth, key in enumerate(path):
+        torch_values.require(type(key) in (str, int), "a path is malformed")
+        if type(node) is list:
+            context.count(max(0, torch_values.index(key) + 1 - len(node)))
+            node += [None] * (key + 1 - len(node))
+        if depth == len(path) - 1:
+            node[key] = value
+        elif (node[key] if type(node) is list else node.get(key)) is None:
+            node[key] = [] if type(path[depth + 1]) is int else {}
+        node = node[key]

@@ -1,0 +1,70 @@
+"""A Hugging Face index, `*.index.json`, with the shards beside it."""
+
+from __future__ import annotations
+
+import json
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from ... import _compat
+from ..._errors import FormatError, damaged, quoted
+from ..._limits import exceeded
+from ..._tree import Source
+from ..opened import Contents, Context
+
+# In the order in which transformers, diffusers and peft look for them.
+WEIGHT_FILES = [
+    f"{name}{index}"
+    for stem, pickled in (
+        ("model", "pytorch_model"),
+        *[(s, s) for s in ("diffusion_pytorch_model", "adapter_model")],
+    )
+    for name in (f"{stem}.safetensors", f"{pickled}.bin")
+    for index in ("", ".index.json")
+]
+
+
+def matches(source: Source) -> bool:
+    return source.read(0, 64).removeprefix(b"\xef\xbb\xbf").lstrip()[
+        :1
+    ] == b"{" and b'"weight_map"' in source.read(0, 1 << 16)
+
+
+def open_index(source: Source, context: Context, open_shard: Callable[[str], Contents]) -> Contents:
+    if source.size > context.limits.pickle_bytes:
+        raise exceeded(context.limits, "pickle_bytes", "its index is too large")
+    try:
+        homes = json.loads(source.read(0, source.size))["weight_map"]
+        names = list(dict.fromkeys(homes.values()))
+        if not all(isinstance(name, str) for name in names):
+            raise TypeError
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise damaged("its index is not valid JSON with a weight_map") from error
+
+    shards: dict[str, Contents] = {}
+    for name in names:
+        try:
+            shards[name] = open_shard(name)
+        except FileNotFoundError as error:
+            raise FormatError(
+                f"its shard {quoted(name)} is missing. Download the whole folder again."
+            ) from error
+        except FormatError as error:
+            raise FormatError(f"in its shard {quoted(name)}: {error}") from error.__cause__
+        if not isinstance(shards[name].root, dict):
+            raise damaged(f"its shard {quoted(name)} is no dict of tensors")
+
+    state: OrderedDict[str, Any] = OrderedDict()
+    for key, name in homes.items():
+        if key not in shards[name].root:
+            raise damaged(f"its index puts {quoted(key)} in {quoted(name)}, where it is not")
+        state[key] = shards[name].root[key]
+    for shard in shards.values():  # transformers also loads what the index forgot to list
+        state.update((key, value) for key, value in shard.root.items() if key not in state)
+        if isinstance(versions := getattr(shard.root, _compat.METADATA, None), dict):
+            vars(state).setdefault(_compat.METADATA, {}).update(versions)
+    kinds = " and ".join(dict.fromkeys(shard.format for shard in shards.values())) or "no"
+    return Contents(
+        f"index of {kinds} shards", state, source.size, all(s.checksummed for s in shards.values())
+    )

@@ -1,0 +1,187 @@
+"""safetensors: the length of a JSON header, the header, then each tensor's bytes. It has no checksums.
+
+It cannot express ties, so as the `safetensors` package does, we store a tied tensor under its first name
+only. Our record in the header brings back the other names.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _compat
+from ..._errors import USE_A_GROUP, CheckpointError, FormatError, damaged, quoted, truncated
+from ..._limits import exceeded
+from ..._transfer.layout import Layout, Pending, Record
+from ..._tree import Blob, Source, StorageRef, TensorRef, contiguous_strides
+from ..manifest import Manifest
+from ..opened import Contents, Context
+from ..pickling import torch_values
+
+_NAMES = {
+    "BOOL": "bool", "U8": "uint8", "U16": "uint16", "U32": "uint32", "U64": "uint64",
+    "I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64",
+    "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz", "F4": "float4_e2m1fn_x2",
+}  # fmt: skip
+_DTYPES = {code: _compat.DTYPES[name] for code, name in _NAMES.items() if name in _compat.DTYPES}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_PACKED = "F4"  # torch counts pairs in the last dimension, and safetensors counts values
+_HEADER_METADATA, _OURS = "__metadata__", "portable_ckpt"
+
+
+def matches(head: bytes) -> bool:
+    return head[5:8] == b"\0\0\0" and head[8:].lstrip()[:2] in (b"{", b'{"', b"{}", b"{ ", b"{\n")
+
+
+def open_safetensors(source: Source, context: Context) -> Contents:
+    start = 8 + int.from_bytes(source.read(0, 8), "little")
+    if start > source.size:
+        raise truncated(start - source.size, at_least=True)
+    if start > context.limits.pickle_bytes:
+        raise exceeded(context.limits, "pickle_bytes", "its header is too large")
+    text = source.read(8, start - 8)
+    context.count(text.count(b"{") + text.count(b"["))
+    try:
+        header = json.loads(text, object_pairs_hook=_unique)
+        labels = header.pop(_HEADER_METADATA, None) or {}
+        record = labels.get(_OURS)
+        manifest = Manifest() if record is None else Manifest.parse(record)
+        refs = {name: _describe(name, entry, source, start, manifest) for name, entry in header.items()}
+    except FormatError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise damaged("its safetensors header is malformed") from error
+
+    end = start
+    for blob in sorted((ref.blob for ref in refs.values()), key=lambda blob: (blob.offset, blob.nbytes)):
+        if blob.offset != end:
+            raise damaged("its tensors overlap, or have gaps between them")
+        end += blob.nbytes
+    if end > source.size:
+        raise truncated(end - source.size)
+    if end < source.size and not matches(source.read(end, 16)):  # with no checksum, this is the only sign
+        raise damaged(
+            f"it is {source.size - end:,} bytes longer than its header says, as after a text-mode transfer"
+        )
+    return Contents(
+        "safetensors",
+        _with_ties(refs, manifest),
+        end,
+        manifest=manifest,
+        labels=sorted(labels.keys() - {"format", _OURS}),
+    )
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(result := dict(pairs)) != len(pairs):
+        raise damaged("its header has a key twice")
+    return result
+
+
+def _describe(name: str, entry: Any, source: Source, start: int, manifest: Manifest) -> TensorRef:
+    if entry["dtype"] not in _DTYPES:
+        raise FormatError(
+            f"tensor {quoted(name)} has the dtype {quoted(entry['dtype'])}, which this torch lacks."
+        )
+    dtype, shape = _DTYPES[entry["dtype"]], torch_values.sizes(entry["shape"])
+    if entry["dtype"] == _PACKED:
+        shape = (*shape[:-1], shape[-1] // 2)
+    begin, end = torch_values.sizes(entry["data_offsets"])
+    if end - begin != math.prod(shape) * dtype.itemsize:
+        raise damaged(f"the size of tensor {quoted(name)} does not fit its shape")
+    blob = Blob(source, start + begin, end - begin, device=manifest.devices.get(name, "cpu"))
+    return torch_values.view(StorageRef(blob, dtype, math.prod(shape)), 0, shape, contiguous_strides(shape))
+
+
+def _with_ties(refs: dict[str, TensorRef], manifest: Manifest) -> dict[str, Any]:
+    names = list(refs)
+    for position, alias, name in manifest.ties:
+        if name not in refs or alias in refs:
+            raise damaged(f"its tie between {quoted(alias)} and {quoted(name)} is wrong")
+        refs[alias] = replace(refs[name])
+        names.insert(min(position, len(names)), alias)
+    if manifest.versions is None:
+        return {name: refs[name] for name in names}
+    state = OrderedDict((name, refs[name]) for name in names)
+    setattr(state, _compat.METADATA, manifest.versions)
+    return state
+
+
+def lay_out(state: Any, manifest: Manifest) -> tuple[Layout, list[str]]:
+    """The file, and the keys that shared only a part of their memory, and so are stored apart."""
+    if sys.byteorder != "little":
+        raise CheckpointError("safetensors can be written only on a little-endian machine.")
+    if not isinstance(state, Mapping):
+        raise CheckpointError(
+            f"safetensors holds a module or a dict of tensors, not a {type(state).__name__}."
+        )
+    stored: dict[str, Tensor | Pending] = {}
+    firsts: dict[tuple[Any, ...], str] = {}
+    ties, separated, storages = [], [], set()
+    for position, (name, tensor) in enumerate(state.items()):
+        _check(name, tensor)
+        if isinstance(tensor, Pending):
+            if (first := firsts.setdefault((id(tensor),), name)) != name:
+                ties.append((position, name, first))
+                continue
+        elif _compat.has_memory(tensor) and tensor.numel():
+            storage = _compat.storage_id(tensor.untyped_storage())
+            view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj())
+            if (first := firsts.setdefault((storage, *view, tensor.is_neg()), name)) != name:
+                ties.append((position, name, first))
+                continue
+            separated += [name] * (storage in storages)
+            storages.add(storage)
+        stored[name] = tensor
+
+    offsets, end = {}, 0
+    for name in sorted(stored, key=lambda name: -stored[name].dtype.itemsize):  # so that each is aligned
+        offsets[name] = [end, end := end + stored[name].nbytes]
+    devices = {name: str(tensor.device) for name, tensor in stored.items() if tensor.device.type != "cpu"}
+    record = replace(manifest, devices=devices, ties=ties, versions=getattr(state, _compat.METADATA, None))
+    header: dict[str, Any] = {_HEADER_METADATA: {"format": "pt", _OURS: record.encode().decode()}}
+    for name, tensor in stored.items():
+        code, shape = _CODES[tensor.dtype], list(tensor.shape)
+        shape[-1:] = [size * (2 if code == _PACKED else 1) for size in shape[-1:]]
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": offsets[name]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    payloads = [
+        t.detach().resolve_conj().resolve_neg() if isinstance(t, Tensor) else t
+        for t in map(stored.__getitem__, offsets)
+    ]
+    records = [Record(len(text).to_bytes(8, "little") + text, 8 + len(text))]
+    return Layout(records + [Record(payload, payload.nbytes) for payload in payloads]), separated
+
+
+def _check(name: Any, tensor: Any) -> None:
+    if not isinstance(name, str) or name == _HEADER_METADATA:
+        what = "not a name that it allows"
+    elif isinstance(tensor, Pending) and tensor.dtype in _CODES:
+        return
+    elif _compat.is_dtensor(tensor):
+        raise CheckpointError(f"{quoted(name)} is sharded across processes. {USE_A_GROUP}")
+    elif not isinstance(tensor, Tensor):
+        what = f"a {type(tensor).__name__}"
+    elif torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or _compat.is_freed(tensor):
+        raise CheckpointError(f"{quoted(name)} holds no data, being on meta or not yet initialised.")
+    elif not _compat.has_memory(tensor) and (tensor.is_cpu or tensor.layout != torch.strided):
+        what = "not a plain dense tensor"
+    elif tensor.dtype not in _CODES or (_CODES[tensor.dtype] == _PACKED and not tensor.dim()):
+        what = f"of the dtype {tensor.dtype}"
+    else:
+        return
+    raise CheckpointError(
+        f"safetensors holds only a flat dict of dense tensors, and {quoted(name)} is {what}. Save the model "
+        "alone, or use a path that ends in .pt."
+    )

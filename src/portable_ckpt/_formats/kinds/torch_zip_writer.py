@@ -1,0 +1,75 @@
+"""Laying out torch's zip format: uncompressed, aligned for mapping, and with no dates."""
+
+from __future__ import annotations
+
+import struct
+import sys
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+
+from ..._devices import CPU
+from ..._transfer.layout import Layout, Pending, Record
+from .. import manifest
+from ..containers import zip_index as zips
+from ..pickling.pickler import Pickled
+
+_TOP = b"archive/"
+_ALIGNMENT = 64
+_ZIP64 = 45  # the version of the zip specification that has 64-bit sizes
+_EPOCH = 0x21  # 1 January 1980, the earliest date that a zip can hold
+_CRC_AT = 14  # in a member's header
+# An extra field of each size, as torch writes it.
+_PADDINGS = [struct.pack(f"<2sH{size}x", b"FB", size) for size in range(_ALIGNMENT)]
+
+
+def lay_out(pickled: Pickled, record: manifest.Manifest | None) -> Layout:
+    devices = {stored.key: str(stored.device) for stored in pickled.storages if stored.device != CPU}
+    # `.format_version` is left out: with it, torch may compute offsets from its own writer's padding.
+    payloads: dict[str, bytes | Tensor | Pending] = {
+        "data.pkl": pickled.data,
+        "byteorder": sys.byteorder.encode(),
+        "version": b"3\n",
+        **({} if record is None else {manifest.NAME: replace(record, devices=devices).encode()}),
+        **{f"data/{stored.key}": stored.payload for stored in pickled.storages},
+    }
+    names = [_TOP + name.encode() for name in payloads]
+    records, position = [], 0
+    for name, payload in zip(names, payloads.values()):
+        nbytes = len(payload) if isinstance(payload, bytes) else payload.nbytes
+        header = _header(name, nbytes, position)
+        records.append(Record(payload, nbytes, header, _CRC_AT))
+        position += len(header) + nbytes
+    return Layout(records, partial(_directory, names, records))
+
+
+def _header(name: bytes, nbytes: int, position: int) -> bytes:
+    size, extra = nbytes, b""
+    if nbytes >= zips.OVERFLOW:
+        size, extra = zips.OVERFLOW, struct.pack("<HHQQ", 1, 16, nbytes, nbytes)
+    extra += _PADDINGS[-(position + zips.LOCAL.size + len(name) + len(extra) + 4) % _ALIGNMENT]
+    fixed = zips.LOCAL.pack(zips.LOCAL_MAGIC, _ZIP64, 0, 0, 0, _EPOCH, 0, size, size, len(name), len(extra))
+    return fixed + name + extra
+
+
+def _directory(names: list[bytes], records: list[Record]) -> bytes:
+    entries, start = [], 0
+    for name, record in zip(names, records):
+        offset, start = start, start + len(record.header) + record.nbytes
+        extra, size = b"", record.nbytes
+        if size >= zips.OVERFLOW or offset >= zips.OVERFLOW:
+            extra = struct.pack("<HHQQQ", 1, 24, size, size, offset)
+            size = offset = zips.OVERFLOW
+        fields = (_ZIP64, _ZIP64, 0, 0, 0, _EPOCH, record.crc, size, size, len(name), len(extra), 0, 0, 0, 0)
+        entries.append(zips.CENTRAL.pack(zips.CENTRAL_MAGIC, *fields, offset) + name + extra)
+    directory, count = b"".join(entries), len(records)
+    size, short_count = len(directory), min(count, 0xFFFF)
+    return b"".join([
+        directory,
+        zips.END64.pack(zips.END64_MAGIC, zips.END64.size - 12, _ZIP64, _ZIP64, 0, 0, count, count, size, start),
+        zips.LOCATOR.pack(zips.LOCATOR_MAGIC, 0, start + size, 1),
+        zips.END.pack(
+            zips.END_MAGIC, 0, 0, short_count, short_count, min(size, zips.OVERFLOW), min(start, zips.OVERFLOW), 0
+        ),
+    ])  # fmt: skip

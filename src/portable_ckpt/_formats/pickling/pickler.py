@@ -1,0 +1,241 @@
+"""Pickling as torch does, but with the same bytes every time, and with every tensor on the CPU."""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import _compat
+from ..._errors import USE_A_GROUP, CheckpointError, dotted, listing, printable, quoted, summarised
+from ..._opaque import WAYS_TO_TRUST, Opaque
+from ..._transfer.layout import Pending
+from ..._tree import Shape
+from . import opcodes
+from .allowed import is_allowed
+from .storage_records import Packer, Stored, Use
+
+_NUMBERS = frozenset({int, float, bool, type(None)})
+_LONG_TEXT = 1 << 16
+_NAMED_IN_ERRORS = 6
+_TAKEN = (0, None)  # fills a place in the memo that no object's id leads to
+
+_STORAGE_CLASSES: dict[torch.dtype | None, bytes] = {
+    dtype: opcodes.name("torch", name) for dtype, name in _compat.STORAGE_CLASSES.items()
+}
+_UNTYPED = opcodes.name("torch.storage", "UntypedStorage")
+_REBUILD_V2 = opcodes.name("torch._utils", "_rebuild_tensor_v2")
+_REBUILD_V3 = opcodes.name("torch._utils", "_rebuild_tensor_v3")
+_ORDERED_DICT = opcodes.name("collections", "OrderedDict")
+_STORAGE, _CPU = opcodes.text("storage"), opcodes.text("cpu")
+
+
+@dataclass
+class Pickled:
+    data: bytes
+    storages: list[Stored]
+    foreign: dict[str, None] = field(default_factory=dict)  # classes that a default load leaves opaque
+    separated: list[str] = field(default_factory=list)  # keys that no longer share their storage
+
+
+def dump(obj: Any, protocol: int = 2, substitute: Callable[[nn.Module], nn.Module] | None = None) -> Pickled:
+    pickler = _Pickler(protocol, substitute)
+    try:
+        pickler.save(obj)
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            f"{quoted(pickler.key())} cannot be pickled ({summarised(error)}). Leave it out, or "
+            "replace it with plain data."
+        ) from error
+    if pickler.dataless:
+        keys = listing(pickler.dataless, _NAMED_IN_ERRORS)
+        raise CheckpointError(
+            f"some tensors hold no data, being on meta or not yet initialised: {keys}. Load or initialise "
+            "them first, or leave them out."
+        )
+    storages = pickler.packer.pack()
+    chunks = [_locate(chunk) if isinstance(chunk, Use) else chunk for chunk in pickler.chunks]
+    data = b"".join([pickle.PROTO, bytes([pickler.proto]), *chunks, pickle.STOP])
+    return Pickled(data, storages, pickler.foreign, pickler.separated)
+
+
+class _Pickler(pickle._Pickler):
+    """The pure-Python pickler, as the C one offers no hook for strings and sets."""
+
+    memo: dict[int, tuple[int, Any]]  # by id; its length is the next index
+    proto: int
+
+    def __init__(self, protocol: int, substitute: Callable[[nn.Module], nn.Module] | None) -> None:
+        super().__init__(io.BytesIO(), protocol)
+        # Where a view lies in its record is known only once all of that storage's users are.
+        self.chunks: list[bytes | Use] = []
+        self.write = self.chunks.append
+        self._write_large_bytes = lambda header, data: self.chunks.extend((header, bytes(data)))
+        self.substitute = substitute
+        self.packer = Packer()
+        self.foreign: dict[str, None] = {}
+        self.separated: list[str] = []
+        self.dataless: list[str] = []
+        self._trail: list[Any] = []
+        self._alive: list[Any] = []  # so that their ids stay theirs
+        self._texts: dict[tuple[type, Any], Any] = {}
+        self._fragments: dict[bytes, bytes] = {}
+
+    def key(self) -> str:
+        """Where in the saved object the pickler is."""
+        keys = []
+        for parent, child in zip(self._trail, self._trail[1:]):
+            if isinstance(parent, (Mapping, list, tuple)):
+                pairs = parent.items() if isinstance(parent, Mapping) else enumerate(parent)
+                keys += [key for key, value in pairs if value is child][:1]
+        return dotted(key for key in keys if key not in _compat.MEMBER_TABLES) or "the object"
+
+    def save(self, obj: Any, save_persistent_id: bool = True) -> None:
+        cls = type(obj)
+        if cls is str and len(obj) < _LONG_TEXT:  # equal strings are one entry, one object or not
+            return self.chunks.append(self._shared(opcodes.text(obj)))
+        if cls is int and 0 <= obj < 256:
+            return self.chunks.append(opcodes.natural(obj))
+        if cls is str or (cls is bytes and obj):
+            return super().save(self._texts.setdefault((cls, obj), obj))  # type: ignore[misc,no-any-return]
+        if cls in _NUMBERS or id(obj) in self.memo:
+            return super().save(obj)  # type: ignore[misc,no-any-return]
+        self._trail.append(obj)
+        if cls is dict:
+            self._save_dict(obj)
+        elif isinstance(obj, Tensor):
+            self._save_tensor(obj)
+        elif cls is Pending:
+            self._save_dense(obj, obj)
+        elif isinstance(obj, (torch.TypedStorage, torch.UntypedStorage)):
+            storage, dtype = _compat.untyped(obj)
+            self.chunks.append(self._storage_id(dtype))
+            self._add_use(self.packer.add_storage(storage, dtype))
+        elif cls in (set, frozenset):
+            self.save_reduce(cls, (sorted(obj, key=_order),), obj=obj)  # type: ignore[attr-defined]
+        elif cls is bytes:  # torch's restricted unpickler refuses the usual spelling of b""
+            self.chunks.append(self._shared(opcodes.name("_codecs", "encode")))
+            self.chunks.append(opcodes.text("") + opcodes.text("latin1") + pickle.TUPLE2 + pickle.REDUCE)
+        elif cls is Opaque:
+            raise CheckpointError(
+                f"{quoted(self.key())} is an Opaque, which only stands in for a {printable(obj.class_name)}. "
+                f"Leave it out, or get the real object when you load it: {WAYS_TO_TRUST}."
+            )
+        elif self.substitute and isinstance(obj, nn.Module) and (inner := self.substitute(obj)) is not obj:
+            self.save(inner)
+        else:
+            super().save(obj)  # type: ignore[misc]
+        self._trail.pop()
+        return None
+
+    def save_global(self, obj: Any, name: str | None = None) -> None:
+        full = f"{pickle.whichmodule(obj, name or obj.__qualname__)}.{name or obj.__qualname__}"  # type: ignore[attr-defined]
+        if not is_allowed(full) and not full.startswith("copyreg."):
+            self.foreign[full] = None
+        super().save_global(obj, name)  # type: ignore[misc]
+
+    def _shared(self, spelling: bytes) -> bytes:
+        """For opcodes that push one value: those that also remember it, or that fetch it from the memo."""
+        if (known := self._fragments.get(spelling)) is not None:
+            return known
+        index = len(self.memo)
+        self.memo[~index], self._fragments[spelling] = _TAKEN, opcodes.get(index)
+        return spelling + opcodes.put(index)
+
+    def _remember(self, obj: Any) -> bytes:
+        """The opcode that puts the value on top of the stack in the memo."""
+        index = len(self.memo)
+        self.memo[id(obj)] = index, None  # a tuple that held it would be work for the garbage collector
+        self._alive.append(obj)
+        return opcodes.put(index)
+
+    def _save_dict(self, obj: dict[Any, Any]) -> None:
+        """A state dict's metadata has a dict of one entry for each module, so that case is kept short."""
+        if len(obj) != 1:
+            return self.save_dict(obj)  # type: ignore[attr-defined,no-any-return]
+        self.chunks.append(pickle.EMPTY_DICT + self._remember(obj))
+        ((key, value),) = obj.items()
+        self.save(key)
+        self.save(value)
+        return self.chunks.append(pickle.SETITEM)
+
+    def _storage_id(self, dtype: torch.dtype | None) -> bytes:
+        """The start of a storage's persistent id. `_locate` gives the rest."""
+        return pickle.MARK + self._shared(_STORAGE) + self._shared(_STORAGE_CLASSES.get(dtype, _UNTYPED))
+
+    def _add_use(self, use: Use) -> None:
+        self.chunks.append(_locate(use) if use.final else use)
+        if use.separated:
+            self.separated.append(self.key() if len(self.separated) < _NAMED_IN_ERRORS else "")
+
+    def _save_tensor(self, tensor: Tensor) -> None:
+        plain = type(tensor) is Tensor and not vars(tensor) and _compat.has_memory(tensor)
+        if plain and not tensor.is_meta and tensor.data_ptr():
+            return self._save_dense(tensor, tensor)
+        if _compat.is_dtensor(tensor):
+            raise CheckpointError(
+                f"{quoted(self.key())} is sharded across processes, and this one holds only a part of it. "
+                f"{USE_A_GROUP}"
+            )
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta or _compat.is_freed(tensor):
+            self.dataless.append(self.key() if len(self.dataless) < _NAMED_IN_ERRORS else "")
+        elif _compat.has_dispatch(tensor) and not tensor.is_cpu and type(moved := tensor.cpu()) is Tensor:
+            self._save_dense(moved, tensor)  # a backend whose tensors have no storage
+        elif plain:
+            self._save_dense(tensor, tensor)
+        else:  # torch reduces it to plain tensors and storages, which come back here
+            self.save_reduce(*tensor.__reduce_ex__(self.proto), obj=tensor)  # type: ignore[attr-defined]
+        return None
+
+    def _save_dense(self, tensor: Tensor | Pending, original: Tensor | Pending) -> None:
+        dtype, shared = tensor.dtype, self._shared
+        classic = dtype in _STORAGE_CLASSES
+        self.chunks.append(
+            shared(_REBUILD_V2 if classic else _REBUILD_V3) + pickle.MARK + self._storage_id(dtype)
+        )
+        if isinstance(tensor, Pending):
+            self._add_use(self.packer.add_pending(tensor))
+        else:
+            self._add_use(self.packer.add_tensor(tensor, original.device))
+        requires_grad = pickle.NEWTRUE if getattr(original, "requires_grad", False) else pickle.NEWFALSE
+        self.chunks.append(requires_grad + shared(_ORDERED_DICT) + opcodes.CALL_WITH_NOTHING)
+        if not classic:
+            self.save(dtype)
+        if isinstance(tensor, Tensor) and (tensor.is_conj() or tensor.is_neg()):
+            self.save(
+                {name: True for name, on in (("conj", tensor.is_conj()), ("neg", tensor.is_neg())) if on}
+            )
+        self.chunks.append(opcodes.CALL_WITH_MARKED + self._remember(original))
+
+
+def _order(value: Any) -> tuple[str, Any]:
+    """An order for a set's members that does not depend on the hash seed."""
+    if isinstance(value, (tuple, frozenset)):
+        members = [_order(member) for member in value]
+        return type(value).__name__, members if isinstance(value, tuple) else sorted(members)
+    if " at 0x" in repr(value):
+        return type(value).__name__, repr(getattr(value, "__dict__", ""))
+    return type(value).__name__, repr(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _geometry(numel: int, offset: int, shape: Shape | None, strides: Shape) -> bytes:
+    storage = _CPU + opcodes.natural(numel) + pickle.TUPLE + pickle.BINPERSID
+    return (
+        storage
+        if shape is None
+        else storage + opcodes.natural(offset) + opcodes.naturals(shape) + opcodes.naturals(strides)
+    )
+
+
+def _locate(use: Use) -> bytes:
+    """The rest of a storage's persistent id, and the geometry of the tensor on it."""
+    return opcodes.text(use.stored.key) + _geometry(use.stored.numel, use.offset, use.shape, use.strides)

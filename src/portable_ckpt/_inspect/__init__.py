@@ -1,0 +1,1 @@
+"""`inspect`: describing a file from its index."""

@@ -1,0 +1,148 @@
+"""`load`."""
+
+from __future__ import annotations
+
+import pickle
+from typing import Any
+
+import torch
+
+from ._building.builder import Builder
+from ._building.devices import MapLocation, Placement
+from ._building.trust import Classes, Trust
+from ._errors import CheckpointError, dotted, listing, summarised, warn
+from ._formats.checkpoint import Checkpoint, as_path, open_checkpoint
+from ._formats.kinds import torchscript
+from ._limits import Limits
+from ._opaque import WAYS_TO_TRUST
+from ._state.moving import retarget
+from ._storage.opening import Readable
+from ._storage.progress import ProgressOption, reporting
+from ._storage.remote import StorageOptions
+from ._storage.sources import as_stream
+from ._transfer.reading import Reader
+from ._tree import Path, Source, blobs_in
+
+
+def load(
+    f: Readable,
+    map_location: MapLocation = None,
+    pickle_module: Any = None,
+    *,
+    weights_only: bool | None = True,
+    mmap: bool | None = False,
+    key: Any = None,
+    classes: Classes = (),
+    verify: bool = True,
+    progress: ProgressOption = None,
+    limits: Limits | None = None,
+    storage_options: StorageOptions = None,
+    **pickle_load_args: Any,
+) -> Any:
+    """Read a checkpoint, whatever wrote it, without running its code.
+
+    Tensors and plain data come back real. A pickled module comes back as its state dict, and any
+    other object as an `Opaque`, each with a warning.
+
+    Args:
+        f: A path, a URL, `bytes` or a binary file. The format is told from the content.
+        map_location: As in `torch.load`, or `"auto"`. By default a tensor goes to the device that it
+            was saved from, or if that is absent here, to the nearest one that is present.
+        pickle_module: For `torch.load`'s sake. Only `pickle` is accepted.
+        weights_only: `False` trusts the file: it may import and run anything.
+        mmap: Map tensors from the file instead of reading them, where the format allows.
+        key: Return only this entry, and read only its tensors. A tuple is a path.
+        classes: Classes to trust, found by name wherever they lived when saved, or
+            `{"old.module.Name": cls}`.
+        verify: Check the checksums of tensor data, where the format has them.
+        progress: `True` for a bar, or a function of the bytes `(done, total)`.
+        limits: What the file may make this call spend.
+        storage_options: For fsspec, if a file is a URL.
+        **pickle_load_args: `encoding` and `errors`, for text written by Python 2. Rarely needed.
+
+    Raises:
+        FormatError: The file is damaged, over a limit, or no checkpoint.
+        DeviceError: `map_location` names a device that is absent.
+
+    Example:
+        >>> save({"weights": torch.ones(2), "epoch": 3}, "last.pt")
+        >>> load("last.pt", "cpu")
+        {'weights': tensor([1., 1.]), 'epoch': 3}
+        >>> load("last.pt", key="epoch")
+        3
+    """
+    text = _check_torch_options(pickle_module, pickle_load_args)
+    trusted = weights_only is not None and not weights_only
+    with reporting(progress, "loading") as counter:
+        placement = Placement(Reader(verify=verify, progress=counter), map_location, mapped=bool(mmap))
+        with open_checkpoint(
+            f, limits, storage_options=storage_options, text=text, partial=trusted
+        ) as checkpoint:
+            contents = checkpoint.contents
+            if trusted and key is None and contents.format.startswith(torchscript.FORMAT) and contents.source:
+                return _script_module(checkpoint, contents.source, placement)
+            if contents.refusal is not None:
+                raise contents.refusal
+            builder = Builder(
+                checkpoint, placement, Trust(classes, checkpoint.context.names, everything=trusted)
+            )
+            result = builder.build(checkpoint.select(as_path(key)))
+            checkpoint.context.files.check_unchanged()
+    for wrapper in builder.data_parallel:
+        retarget(wrapper, placement.device_for)
+    _warn_of_stand_ins(checkpoint.label, builder)
+    if contents.caveats:
+        warn(f"Not all of {checkpoint.label} was read: {'; '.join(contents.caveats[:3])}.")
+    if trusted:
+        _warn_of_states(checkpoint, as_path(key))
+    return result
+
+
+def _script_module(checkpoint: Checkpoint, source: Source, placement: Placement) -> Any:
+    """What `torch.load` gives for TorchScript, if the file may run code."""
+    placement.reader.verify(checkpoint.contents.members)  # torch checks no checksum
+    saved = min((blob.device for blob in blobs_in(checkpoint.root)), default="cpu")
+    try:
+        return torch.jit.load(as_stream(source), placement.device_for(saved))
+    except RuntimeError as error:
+        raise CheckpointError(
+            f"torch cannot build the TorchScript module in {checkpoint.label} ({summarised(error)}). For its "
+            "weights, leave out weights_only=False."
+        ) from error
+
+
+def _warn_of_stand_ins(label: str, builder: Builder) -> None:
+    parts = [
+        f"{what}: {listing(names)}"
+        for what, names in (
+            ("pickled modules, returned as state dicts of their parameters and buffers", builder.flattened),
+            ("subclasses of dict, returned as plain ones", builder.simplified),
+            ("objects that were left Opaque", builder.opaque),
+        )
+        if names
+    ]
+    if parts:
+        warn(f"{label} holds {'; and '.join(parts)}. To get a real object, {WAYS_TO_TRUST}.")
+
+
+def _warn_of_states(checkpoint: Checkpoint, path: Path) -> None:
+    """A caller who passes weights_only=False may expect the module that was given to `save`."""
+    saved = [at for at in checkpoint.contents.manifest.modules if at[: len(path)] == path]
+    if saved:
+        names = listing([dotted(at) or "the model" for at in saved])
+        warn(
+            f"{checkpoint.label} holds only the state dict of {names}, not the module. Build the module and "
+            "use load_into, or save it with pickle_modules=True."
+        )
+
+
+def _check_torch_options(module: Any, options: dict[str, Any]) -> tuple[str, str] | None:
+    if module not in (pickle, None):
+        raise ValueError(
+            "pickle_module is not supported. For a file written with dill, pass weights_only=False."
+        )
+    if not options.pop("fix_imports", True):
+        raise ValueError("fix_imports=False is not supported: Python 2's names are always translated.")
+    if unknown := options.keys() - {"encoding", "errors"}:
+        raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
+    return (options.get("encoding", "utf-8"), options.get("errors", "strict")) if options else None

@@ -1,0 +1,1 @@
+"""`load_into`: planning a load in full, then carrying it out."""

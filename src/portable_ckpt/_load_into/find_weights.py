@@ -1,0 +1,108 @@
+"""Finding the part of a checkpoint that holds a target's weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .. import _compat
+from .._errors import MismatchError, counted
+from .._formats.checkpoint import Checkpoint, as_key, as_tensor
+from .._formats.kinds import torchscript
+from .._formats.pickling.pickled_modules import is_module
+from .._matching.comparison import Comparison
+from .._matching.report import Report
+from .._matching.rules import Rules, strip
+from .._matching.text import source
+from .._state.inventory import shape_of
+from .._tree import SCALARS, Instance, Path
+
+_LISTED = 8
+
+
+@dataclass
+class Weights:
+    """A candidate: an entry of the checkpoint with tensors under names."""
+
+    path: Path
+    table: dict[str, Any]
+    metadata: Any = None
+    from_module: bool = False  # so its versions are those of today's classes, as unpickling would find
+    rivalled: bool = False  # another candidate has some of the same keys
+
+
+def candidates(checkpoint: Checkpoint, start: Path) -> list[Weights]:
+    """Every candidate at or below `start`. With no tensors anywhere, `start` itself."""
+    found, fallback = [], Weights(start, {})
+    for path, node, entries in checkpoint.descend(start):
+        table, tensors = {}, False
+        for key, value in entries.items():
+            if type(key) is str:
+                tensor = None if type(value) in SCALARS else as_tensor(value)
+                table[key] = value if tensor is None else tensor
+                tensors = tensors or tensor is not None or key.endswith(_compat.EXTRA_STATE)
+        attributes = node.state if isinstance(node, Instance) else getattr(node, "__dict__", None)
+        metadata = attributes.get(_compat.METADATA) if isinstance(attributes, Mapping) else None
+        if tensors:
+            whole = is_module(node) or checkpoint.contents.format.startswith(torchscript.FORMAT)
+            found.append(Weights(path, table, metadata, whole))
+        elif path == start:
+            fallback = Weights(path, table, metadata)
+    return found or [fallback]
+
+
+def choose(
+    checkpoint: Checkpoint,
+    start: Path | None,
+    names: Collection[str],
+    rules: Rules,
+    compare: Callable[[Weights], Comparison],
+    *,
+    has_hooks: bool = False,
+    entry: Path = (),
+) -> Weights:
+    """The only candidate that fits completely, else the only one that shares a key, else the largest."""
+    found = candidates(checkpoint, start or ())
+    if len(found) == 1 and not checkpoint.unrecoverable:
+        return found[0]
+    known = {strip(name) for name in names}
+    trial = rules.trial()
+
+    def shares(weights: Weights) -> bool:
+        renamed = map(trial.renamed, weights.table)
+        return any(strip(name) in known and not trial.ignores(strip(name)) for name in renamed)
+
+    sharing = [weights for weights in found if shares(weights)]
+    if sharing and sharing[0].path == start:  # the caller chose it
+        sharing = sharing[:1]
+    # A load hook may accept keys that the model does not have.
+    others = sorted(
+        (w for w in found if not any(w is s for s in sharing[:_LISTED])), key=elements, reverse=True
+    )
+    hopeful = [*sharing, *(w for w in others[:_LISTED] if has_hooks and not shares(w))]
+    if len(hopeful) > 1 or checkpoint.unrecoverable:
+        complete = [weights for weights in hopeful if compare(weights).ok]
+        if not complete and checkpoint.unrecoverable:
+            raise checkpoint.unrecoverable[0]
+        sharing = complete or sharing
+    if len(sharing) > 1:
+        options = ({as_key(entry): as_key(w.path)} if entry else as_key(w.path) for w in sharing[:_LISTED])
+        lines = [f"  key={source(key)}  ({counted(_size(w), 'tensor')})" for key, w in zip(options, sharing)]
+        lines += [f"  and {len(sharing) - _LISTED:,} more"] * (len(sharing) > _LISTED)
+        head = f"{checkpoint.label} holds {len(sharing)} sets of weights that could be meant. Choose one:"
+        text = "\n".join([head, *lines, "Nothing was changed."])
+        raise MismatchError(text, Report(missing_keys=list(names), _text=text))
+    chosen = sharing[0] if sharing else max(found, key=elements)
+    keys = {strip(key) for key in chosen.table}
+    chosen.rivalled = any(strip(key) in keys for w in found if w is not chosen for key in w.table)
+    return chosen
+
+
+def elements(weights: Weights) -> int:
+    return sum(math.prod(shape_of(value) or ()) for value in weights.table.values())
+
+
+def _size(weights: Weights) -> int:
+    return sum(as_tensor(value) is not None for value in weights.table.values())

@@ -1,0 +1,1 @@
+"""`save` and `save_async`: capture, rewrite, lay out, publish."""

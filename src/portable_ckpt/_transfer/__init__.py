@@ -1,0 +1,1 @@
+"""Moving tensors to and from bytes, on any device. Knows no format."""

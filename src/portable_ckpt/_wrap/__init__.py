@@ -1,0 +1,1 @@
+"""`wrap` and `unwrap`: running one model on any devices."""
