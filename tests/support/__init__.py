@@ -173,7 +173,10 @@ def flip_bit(path, member="data/0", at=0):
 
 
 def environment(**extra):
-    path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    folders = {
+        str(path.parent) for path in (ROOT / "tests").rglob("test_*.py")
+    }  # so that tests can be imported
+    path = os.pathsep.join([str(ROOT / "tests"), *sorted(folders), os.environ.get("PYTHONPATH", "")])
     return {**os.environ, "PYTHONPATH": path, **extra}
 
 

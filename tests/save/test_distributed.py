@@ -186,7 +186,7 @@ def test_no_damaged_byte_in_a_folder_gives_wrong_weights():
 def test_a_killed_sharded_save_leaves_the_old_or_the_new():
     python("""
         import os, random, signal, time, torch, portable_ckpt as pc
-        from test_durability import read_version, version
+        from support.versions import read_version, version
         torch.set_num_threads(1)
         versions, rng, seen = [version(0, 99), version(1, 99)], random.Random(0), set()
         pc.save(versions[0], "x", sharded=True)

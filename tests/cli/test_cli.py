@@ -1,43 +1,24 @@
-import json
-import os
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 from torch import nn
 
 import portable_ckpt as pc
-from portable_ckpt.cli import main
 
 from support import (
     SAMPLES,
     Net,
-    assert_reproduces,
-    assert_same,
     flip_bit,
     posix_only,
     python,
-    scrambled,
-    specimens,
     tree,
 )
-from support.specimens import SPECIMENS
 
 OLD = SAMPLES / "py27-torch1.0.0"
-
-
-@pytest.fixture
-def run(capsys):
-    def call(*arguments, status=0):
-        assert main([str(argument) for argument in arguments]) == status
-        output = capsys.readouterr()
-        return json.loads(output.out) if "--json" in arguments else output.out + output.err
-
-    return call
 
 
 def test_both_spellings_work_and_help_does_not_import_torch():
@@ -91,63 +72,6 @@ def test_diff(run):
     assert run(*arguments, "--values", "--json", status=1)["values"]["bn.running_mean"]["largest"] is None
 
 
-@pytest.mark.parametrize("name", SPECIMENS)
-@pytest.mark.parametrize("out", ["out.pt", "out.safetensors"])
-def test_every_format_converts(run, name, out):
-    SPECIMENS[name]("in")
-    run("convert", "in", out)
-    run("verify", "in", out, "--finite")
-    pc.load_into(model := specimens.model(), out)
-    assert_same(model, specimens.state())
-
-
-def test_convert_says_what_it_left_out_and_needs_force(run):
-    text = run("convert", OLD / "training.pth.tar", "out.safetensors")
-    assert "left out optimizer" in text
-    model = Net()
-    model.load_state_dict(safetensors.torch.load_file("out.safetensors"))
-    assert_reproduces(model, OLD)
-    assert "--force" in run("convert", OLD / "state_dict.pt", "out.safetensors", status=2)
-    run("convert", OLD / "state_dict.pt", "out.safetensors", "--force")
-    SPECIMENS["beside a class and a config object"]("in")
-    assert list(run("convert", "in", "out.pt", "--json")["left_out"]) == ["optimizer", "config"]
-    assert list(torch.load("out.pt", weights_only=True)) == ["state_dict"]
-
-
-def test_convert_with_every_option(run):
-    model = tree(net=scrambled(Net()), big=torch.randn(2500, 2500).t())
-    model.tied = model.net.conv
-    pc.save({"model": Net(), "ema": model}, "in.pt")
-    assert "--key model, --key ema" in run("convert", "in.pt", "out.safetensors", status=2)
-    run("convert", "in.pt", "out.pt", "--key=ema", "--rename=net.=", "--ignore=head.*", "--dtype=bfloat16")
-    loaded = torch.load("out.pt", weights_only=True)
-    assert_same(
-        [loaded["big"], loaded["bn.num_batches_tracked"]],
-        [model.big.bfloat16(), model.net.bn.num_batches_tracked],
-    )
-    assert "head.bias" not in loaded
-    assert loaded["tied.bias"] is loaded["conv.bias"]
-    pc.save({"w": torch.tensor([1e6])}, "in.pt")
-    assert "overflow" in run("convert", "in.pt", "never.pt", "--dtype=float16", status=2)
-    assert not os.path.exists("never.pt")
-
-
-def test_a_converted_run_still_resumes_by_name(run):
-    def state(*names):
-        model = tree(**{name: nn.Linear(2, 2) for name in names})
-        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
-
-    source, target = state("a", "b"), state("b", "c")
-    source["model"].a(torch.ones(2)).sum().backward()
-    source["optimizer"].step()
-    pc.save(source, "in.pt")
-    run("convert", "in.pt", "out.pt", "--rename=a=c")
-    pc.load_into(target, "out.pt")
-    assert_same(
-        target["optimizer"].state[target["model"].c.bias], source["optimizer"].state[source["model"].a.bias]
-    )
-
-
 def test_verify(run):
     for name in ("good.pt", "bad.pt"):
         pc.save({"w": torch.tensor([1.0, float("inf")])}, name)
@@ -193,29 +117,6 @@ def test_progress_shows_on_a_terminal_only():
                    "os.system('stty cols 80 rows 24'); main(['verify', 'x.pt'])"], stdin_read=lambda _: b"")
     """)
     assert "verifying: 100%" in output
-
-
-def test_convert_tells_weights_from_what_lies_beside_them(run):
-    one = torch.ones(2)
-    torch.save({"module.a.w": one, "scaler": {"scale": torch.tensor(1.0), "more": one.clone()}}, "in.pt")
-    assert "left out scaler" in run("convert", "in.pt", "out.safetensors")
-    assert list(pc.load("out.safetensors")) == ["a.w"]
-
-    state = {
-        "model": {"w": one},
-        "ema": {"w": 2 * one},
-        "optimizer": {"m": {"w": 3 * one}},
-        "best": {"score": torch.tensor(0.1)},
-    }
-    torch.save(state, "in.pt")
-    run("convert", "in.pt", "out.pt", "--dtype=fp16", "--ignore=ema.*")
-    assert_same(pc.load("out.pt"), state | {"model": {"w": one.half()}, "ema": {}})
-
-    torch.save([one], "list.pt")
-    run("convert", "list.pt", "half.pt", "--dtype=fp16")
-    assert_same(pc.load("half.pt"), [one.half()])
-    safetensors.torch.save_file({"w": one}, "lora", {"alpha": "8"})
-    assert "alpha" in run("convert", "lora", "lora.pt")
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,11 @@
 """Nothing is lost: crashes, full disks, races and interruptions, with real processes."""
 
 import errno
-import logging
 import os
 import signal
 import stat
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -16,24 +14,15 @@ from torch import nn
 
 import portable_ckpt as pc
 
-from support import assert_same, environment, linux_only, posix_only, python, scrambled
-
-
-def version(number, size=1_100_000):
-    return {"number": number, "a": torch.full((size,), float(number)), "b": torch.full((9,), float(number))}
-
-
-def read_version(path="x.pt"):
-    state = pc.load(path)
-    assert state["a"].min() == state["a"].max() == state["b"][0] == state["number"]
-    return state["number"]
+from support import assert_same, environment, linux_only, posix_only, python
+from support.versions import read_version, version
 
 
 @posix_only
 def test_a_save_killed_at_any_moment_leaves_one_whole_checkpoint():
     output = python("""
         import os, random, signal, time, torch, portable_ckpt as pc
-        from test_durability import read_version, version
+        from support.versions import read_version, version
         torch.set_num_threads(1)
         versions, rng, seen, interrupted = [version(0), version(1)], random.Random(0), set(), 0
         start = time.perf_counter()
@@ -110,7 +99,7 @@ def test_a_full_disk(tmp_path):
 def test_a_quota_a_read_only_folder_and_a_read_only_file():
     python("""
         import os, resource, shutil, tempfile, pytest, portable_ckpt as pc
-        from test_durability import read_version, version
+        from support.versions import read_version, version
         pc.load(pc.save(version(0)))  # import everything while it can still be read
         if os.getuid() == 0:
             os.setuid(65534)
@@ -220,134 +209,3 @@ def test_a_folder_as_the_destination_is_refused():
     os.mkdir("run")
     with pytest.raises(OSError, match="run"):
         pc.save(1, "run")
-
-
-# --- save_async
-
-
-def test_training_may_go_on_at_once_and_saves_land_in_order(tmp_path):
-    gate, state = threading.Event(), version(1)
-    first = pc.save_async(state, "x.pt", progress=lambda *_: gate.wait())
-    state["a"].zero_()
-    first.add_done_callback(lambda _: os.link(tmp_path / "x.pt", tmp_path / "first.pt"))
-    second = pc.save_async(version(2), tmp_path / "x.pt")
-    os.mkdir("elsewhere")
-    os.chdir("elsewhere")
-    assert not first.done()
-    threading.Timer(0.2, gate.set).start()
-    pc.save(version(3), "../x.pt")  # waits for its turn
-    assert second.result() is None
-    assert (read_version("../first.pt"), read_version("../x.pt")) == (1, 3)
-
-
-def test_an_asynchronous_save_writes_the_same_bytes():
-    state = {
-        "model": scrambled(nn.Linear(900, 900)),
-        "gaps": torch.randn(900, 900)[:, ::2],
-        "none": torch.ones(0),
-    }
-    for _ in range(2):  # the second reuses the first's memory
-        pc.save_async(state, "x.pt").result()
-        assert Path("x.pt").read_bytes() == pc.save(state)
-
-
-def test_a_third_save_waits_for_room():
-    gate = threading.Event()
-    futures = [pc.save_async(version(n), "x.pt", progress=lambda *_: gate.wait()) for n in range(2)]
-    third = threading.Thread(target=lambda: futures.append(pc.save_async(version(2), "x.pt")))
-    third.start()
-    third.join(0.3)
-    waited = third.is_alive()
-    gate.set()
-    third.join()
-    assert (waited, [future.result() for future in futures], read_version()) == (True, [None] * 3, 2)
-
-
-def test_a_failure_reaches_the_caller_through_the_future(caplog):
-    Path("file").touch()
-    with caplog.at_level(logging.ERROR, "portable_ckpt"), pytest.raises(OSError, match="file"):
-        pc.save_async(1, "file/x.pt").result()
-    assert not caplog.records
-
-
-def test_at_exit_saves_finish_and_unnoticed_failures_are_logged():
-    output = python("""
-        import atexit, logging, sys, time, portable_ckpt as pc
-        logging.basicConfig(stream=sys.stdout)
-        open("file", "w").close()
-        atexit.register(pc.save_async, 2, "late.pt")
-        kept = pc.save_async(0, "file/kept.pt")
-        pc.save_async(0, "file/dropped.pt")
-        pc.save_async(1, "x.pt", progress=lambda *_: time.sleep(0.3))
-    """)
-    assert (pc.load("x.pt"), pc.load("late.pt")) == (1, 2)
-    assert output.count("failed, unnoticed") == 2
-
-
-@posix_only
-def test_a_forked_child_saves_while_its_parent_does():
-    python("""
-        import multiprocessing, threading, portable_ckpt as pc
-        from test_durability import version
-        gate, state = threading.Event(), version(2)
-        pending = [pc.save_async(version(1), "x.pt", progress=lambda *_: gate.wait()) for _ in range(2)]
-        child = multiprocessing.get_context("fork").Process(target=pc.save_async, args=(state, "child.pt"))
-        child.start()
-        child.join(60)
-        gate.set()
-        assert child.exitcode == 0
-    """)
-    assert (read_version("x.pt"), read_version("child.pt")) == (1, 2)
-
-
-def test_a_callback_may_save_again():
-    gate, later = threading.Event(), []
-    first = pc.save_async(0, "x.pt", progress=lambda *_: gate.wait())
-    second = pc.save_async(1, "x.pt")
-    first.add_done_callback(lambda _: later.extend(pc.save_async(n, "x.pt") for n in (2, 3)))
-    gate.set()
-    second.result(60), later[-1].result(60)
-    assert pc.load("x.pt") == 3
-
-
-@posix_only
-def test_weights_in_shared_memory_may_be_trained_by_another_process_during_a_save():
-    python("""
-        import multiprocessing, torch, portable_ckpt as pc
-        torch.set_num_threads(1)
-        weights = {"large": torch.zeros(3_000_000).share_memory_(), "small": torch.zeros(60_000).share_memory_()}
-        def train():
-            while True:
-                for tensor in weights.values():
-                    tensor.add_(1)
-        multiprocessing.get_context("fork").Process(target=train, daemon=True).start()
-        seen = set()
-        while len(seen) < 20:
-            pc.save(weights, "x.pt")
-            pc.save_async(weights, "y.pt").result()
-            seen.add(max(float(pc.load(f)["large"][0]) for f in ("x.pt", "y.pt", pc.save(weights))))
-    """)
-
-
-@posix_only
-def test_a_forked_child_saves_without_openmp_and_logs_a_failure_that_it_never_asks_for():
-    output = python("""
-        import logging, multiprocessing, sys, torch, portable_ckpt as pc
-        logging.basicConfig(stream=sys.stdout)
-        torch.set_num_threads(2)
-        # These start OpenMP's threads, which a child would wait for in vain.
-        state = {"shared": torch.ones(2000, 2000).share_memory_(), "gaps": torch.ones(2000, 2000)[:, ::2]}
-        open("file", "w").close()
-        kept = []
-        def work():
-            pc.save(state, "x.pt"), pc.save(state), pc.save_async(state, "y.pt")
-            kept.extend(pc.save_async(0, f"file/{name}.pt") for name in ("asked", "unasked"))
-            kept[0].exception()
-        child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
-        child.start()
-        child.join(60)
-        assert child.exitcode == 0
-    """)
-    assert output.count("failed, unnoticed") == output.count('unasked.pt" failed') == 1
-    for name in ("x.pt", "y.pt"):
-        assert all(tensor.eq(1).all() for tensor in pc.load(name).values())
