@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from . import _old_names  # noqa: F401 (makes them importable)
 from ._errors import CheckpointError, CheckpointWarning, DeviceError, FormatError, MismatchError
 from ._version import __version__
 

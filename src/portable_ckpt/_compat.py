@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._tree import extent
+
 # --- Tensors and storages
 
 DTYPES: dict[str, torch.dtype] = {
@@ -20,6 +22,7 @@ STORAGE_CLASSES: dict[torch.dtype, str] = dict(torch.storage._dtype_to_storage_t
 LEGACY_TENSOR_CLASSES: dict[str, Any] = {
     f"{cls.__module__}.{cls.__name__}": cls for cls in torch._tensor_classes
 }
+REBUILD_PARAMETER = torch._utils._rebuild_parameter
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 
@@ -48,9 +51,30 @@ def has_memory(tensor: Tensor) -> bool:
     )
 
 
-def is_freed(tensor: Tensor) -> bool:
-    """Whether its storage was resized to nothing, as sharding libraries do. Touching it would crash."""
-    return has_memory(tensor) and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+def holds_no_data(tensor: Tensor) -> bool:
+    """Whether it is on `meta`, not yet initialised, or has lost its memory."""
+    return nn.parameter.is_lazy(tensor) or tensor.is_meta or (has_memory(tensor) and is_unbacked(tensor))
+
+
+def is_unbacked(tensor: Tensor) -> bool:
+    """For a tensor that `has_memory`: whether touching its bytes would crash.
+
+    Sharding libraries shrink a storage under its tensors, and torch's efficient zeros never had one.
+    """
+    if not (count := tensor.numel() if tensor.is_contiguous() else extent(tensor.shape, tensor.stride())):
+        return False
+    needed = (tensor.storage_offset() + count) * tensor.itemsize
+    return bool(tensor._is_zerotensor() or tensor.untyped_storage().nbytes() < needed)
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor]:
+    """The parts of a tensor that is no plain memory."""
+    if has_dispatch(tensor):
+        names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else vars(tensor)
+        return [part for name in names if isinstance(part := getattr(tensor, name), Tensor)]
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    return [] if tensor.layout is torch.strided and not tensor.is_nested else [tensor.detach().values()]
 
 
 def has_dispatch(tensor: Tensor) -> bool:
@@ -112,11 +136,40 @@ def local_part(tensor: Tensor) -> Tensor:
     return part
 
 
-def local_offsets(tensor: Any) -> tuple[int, ...]:
-    """Where that part lies in the whole, as `torch.distributed.checkpoint` works it out."""
+def sharding_of(tensor: Any) -> tuple[Any, ...]:
+    """Equal for DTensors that are spread over the ranks in the same way."""
+    return tensor.device_mesh, tuple(tensor.placements)
+
+
+def mesh_ranks(tensor: Any) -> tuple[int, ...]:
+    """The global ranks that a DTensor is spread over."""
+    return tuple(tensor.device_mesh.mesh.flatten().tolist())
+
+
+def local_offsets(tensor: Any) -> tuple[int, ...] | None:
+    """Where that part lies in the whole, or None if it is no block of it, such as a term of a sum."""
     from torch.distributed.checkpoint.planner_helpers import _create_chunk_from_dtensor
 
-    return tuple(_create_chunk_from_dtensor(tensor).offsets)
+    if any(placement.is_partial() for placement in tensor.placements):
+        return None
+    if not local_part(tensor).numel():
+        return (0,) * len(tensor.shape)
+    chunk = _create_chunk_from_dtensor(tensor)
+    offsets: tuple[int, ...] = tuple(chunk.offsets)
+    if tuple(chunk.sizes) != tuple(local_part(tensor).shape):  # made by `from_local`, from uneven parts
+        return None
+    if all(type(placement).__name__ in ("Shard", "Replicate") for placement in tensor.placements):
+        return offsets
+    # A strided shard is a block only under FSDP2 with tensor parallelism. Shard the indices, and see.
+    mesh = tensor.device_mesh
+    for dim, size in enumerate(tensor.shape):
+        indices = torch.arange(size, device="cpu").view([-1 if d == dim else 1 for d in range(tensor.dim())])
+        for axis, (placement, position) in enumerate(zip(tensor.placements, mesh.get_coordinate())):
+            if getattr(placement, "dim", None) == dim:
+                indices = placement._split_tensor(indices, mesh.size(axis), with_padding=False)[0][position]
+        if indices.flatten().tolist() != list(range(offsets[dim], offsets[dim] + chunk.sizes[dim])):
+            return None
+    return offsets
 
 
 def replicated_like(sharded: Any, tensor: Tensor) -> Tensor:
@@ -129,11 +182,12 @@ def is_zero(value: object) -> bool:
     return _is_instance(value, "ZeroRedundancyOptimizer", "torch.distributed.optim")
 
 
-def dcp_save(state: dict[str, Any], writer: Any, planner: Any, group: Any) -> None:
-    """The public `save` cannot, in every release, be told to leave the default group alone."""
-    from torch.distributed.checkpoint.state_dict_saver import _save_state_dict
+def stamp_dcp_version(metadata: Any) -> None:
+    """Newer releases record the version of the folder's format, and their readers look for it."""
+    from torch.distributed.checkpoint import filesystem
 
-    _save_state_dict(state, writer, process_group=group, no_dist=group is None, planner=planner)
+    if hasattr(filesystem, "CURRENT_DCP_VERSION"):
+        metadata.version = filesystem.CURRENT_DCP_VERSION
 
 
 def dcp_storage_info(name: str, offset: int, length: int) -> Any:
@@ -262,6 +316,30 @@ def has_loading_code(module: nn.Module) -> bool:
         or ((module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks) and load_hooks(module))
         or "_load_from_state_dict" in vars(module)
     )
+
+
+def may_change_state(module: nn.Module) -> bool:
+    """Whether code of its own gets the saved keys and values before torch copies them."""
+    own = {id(hook) for hook in load_hooks(module)}
+    return (
+        any(id(getattr(hook, "hook", hook)) in own for hook in module._load_state_dict_pre_hooks.values())
+        or type(module)._load_from_state_dict not in _STOCK_LOADERS
+        or "_load_from_state_dict" in vars(module)
+    )
+
+
+def loading_methods(module: nn.Module) -> list[Any]:
+    return [type(module)._load_from_state_dict, type(module).set_extra_state, type(module).load_state_dict]
+
+
+def optimizer_load_hooks(optimizer: Any) -> list[Any]:
+    tables = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks")
+    return [hook for table in tables for hook in getattr(optimizer, table, {}).values()]
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """A count of the changes made to a tensor in place, if it keeps one."""
+    return None if tensor.is_inference() else int(tensor._version)
 
 
 def load_hooks(module: nn.Module, *, fsdp: bool = False) -> list[Any]:

@@ -11,13 +11,22 @@ import sys
 import warnings
 from collections.abc import Collection, Iterable
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+_Class = TypeVar("_Class", bound=type)
 
 log = logging.getLogger("portable_ckpt")
 
 USE_A_GROUP = "Call save on every rank, with group=torch.distributed.group.WORLD."
 
 
+def public(cls: _Class) -> _Class:
+    """Make tracebacks and users' pickles spell a class by its public name, which never moves."""
+    cls.__module__ = "portable_ckpt"
+    return cls
+
+
+@public
 class CheckpointError(RuntimeError):
     """The base of this library's errors.
 
@@ -28,6 +37,7 @@ class CheckpointError(RuntimeError):
     target_changed: bool = False
 
 
+@public
 class FormatError(CheckpointError):
     """The file is damaged, is over a limit, or is no checkpoint."""
 
@@ -35,10 +45,12 @@ class FormatError(CheckpointError):
     _names_file = False  # inner code gives only the cause, and the file's name is added once
 
 
+@public
 class DeviceError(CheckpointError):
     """The requested device is absent, or contradicts the model or the process group."""
 
 
+@public
 class MismatchError(CheckpointError):
     """The checkpoint does not fit the target.
 
@@ -51,12 +63,9 @@ class MismatchError(CheckpointError):
         self.report = report
 
 
+@public
 class CheckpointWarning(UserWarning):
     """The call succeeded, but its result may not be what the caller expects."""
-
-
-for _public in (CheckpointError, FormatError, DeviceError, MismatchError, CheckpointWarning):
-    _public.__module__ = "portable_ckpt"  # as tracebacks should spell it
 
 
 def _damage(message: str) -> FormatError:
@@ -72,6 +81,13 @@ def damaged(cause: str) -> FormatError:
 def truncated(missing: int | None = None, *, at_least: bool = False) -> FormatError:
     amount = "its end is" if missing is None else f"{'at least ' * at_least}{missing:,} bytes are"
     return _damage(f"it is truncated: {amount} missing. Copy or download it again.")
+
+
+def within(error: FormatError, where: str) -> FormatError:
+    """The error of one part of a checkpoint, as an error of the whole."""
+    outer = FormatError(f"{where}: {error}")
+    outer._damaged = error._damaged
+    return outer
 
 
 def warn(message: str) -> None:
@@ -112,8 +128,8 @@ def dotted(path: Iterable[object]) -> str:
     return ".".join(map(str, path))
 
 
-def listing(names: Collection[str], limit: int = 6) -> str:
-    shown = ", ".join(printable(name) for name in itertools.islice(names, limit))
+def listing(names: Collection[Any], limit: int = 6) -> str:
+    shown = ", ".join(printable(str(name)) for name in itertools.islice(names, limit))
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
 
 

@@ -1,14 +1,13 @@
 """Bounds on what a file may make a reader spend."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, fields
 
-from ._errors import FormatError
+from ._errors import FormatError, public
 
 _FREE_EXPANSION = 256 << 20  # a small file of zeros compresses a thousandfold, and is no threat
 
 
+@public
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     """What one call may spend on a file. The defaults are well above real checkpoints.

@@ -12,7 +12,7 @@ from ._building.devices import MapLocation, Placement
 from ._building.trust import Classes, Trust
 from ._errors import CheckpointError, dotted, listing, summarised, warn
 from ._formats.checkpoint import Checkpoint, as_path, open_checkpoint
-from ._formats.kinds import torchscript
+from ._formats.opened import Kind
 from ._limits import Limits
 from ._opaque import WAYS_TO_TRUST
 from ._state.moving import retarget
@@ -20,8 +20,7 @@ from ._storage.opening import Readable
 from ._storage.progress import ProgressOption, reporting
 from ._storage.remote import StorageOptions
 from ._storage.sources import as_stream
-from ._transfer.reading import Reader
-from ._tree import Path, Source, blobs_in
+from ._tree import KeyPath, Source, blobs_in
 
 
 def load(
@@ -73,21 +72,22 @@ def load(
     """
     text = _check_torch_options(pickle_module, pickle_load_args)
     trusted = weights_only is not None and not weights_only
-    with reporting(progress, "loading") as counter:
-        placement = Placement(Reader(verify=verify, progress=counter), map_location, mapped=bool(mmap))
-        with open_checkpoint(
-            f, limits, storage_options=storage_options, text=text, partial=trusted
-        ) as checkpoint:
-            contents = checkpoint.contents
-            if trusted and key is None and contents.format.startswith(torchscript.FORMAT) and contents.source:
-                return _script_module(checkpoint, contents.source, placement)
-            if contents.refusal is not None:
-                raise contents.refusal
-            builder = Builder(
-                checkpoint, placement, Trust(classes, checkpoint.context.names, everything=trusted)
-            )
-            result = builder.build(checkpoint.select(as_path(key)))
-            checkpoint.context.files.check_unchanged()
+    with (
+        reporting(progress, "loading") as counter,
+        open_checkpoint(
+            f, limits, storage_options=storage_options, text=text, partial=trusted, verify=verify
+        ) as checkpoint,
+    ):
+        checkpoint.reader.progress = counter
+        placement = Placement(checkpoint.reader, map_location, mapped=bool(mmap))
+        checkpoint.enter_sole_member([as_path(key)])
+        contents = checkpoint.contents
+        if trusted and key is None and contents.kind is Kind.TORCHSCRIPT and contents.source:
+            return _script_module(checkpoint, contents.source, placement)
+        if contents.refusal is not None:
+            raise contents.refusal
+        builder = Builder(checkpoint, placement, Trust(classes, checkpoint.context.names, everything=trusted))
+        result = builder.build(checkpoint.select(as_path(key)))
     for wrapper in builder.data_parallel:
         retarget(wrapper, placement.device_for)
     _warn_of_stand_ins(checkpoint.label, builder)
@@ -125,7 +125,7 @@ def _warn_of_stand_ins(label: str, builder: Builder) -> None:
         warn(f"{label} holds {'; and '.join(parts)}. To get a real object, {WAYS_TO_TRUST}.")
 
 
-def _warn_of_states(checkpoint: Checkpoint, path: Path) -> None:
+def _warn_of_states(checkpoint: Checkpoint, path: KeyPath) -> None:
     """A caller who passes weights_only=False may expect the module that was given to `save`."""
     saved = [at for at in checkpoint.contents.manifest.modules if at[: len(path)] == path]
     if saved:

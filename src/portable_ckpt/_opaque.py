@@ -1,10 +1,8 @@
 """The stand-in for an object whose class was not trusted."""
 
-from __future__ import annotations
-
 from typing import Any, NoReturn
 
-from ._errors import CheckpointError, printable
+from ._errors import CheckpointError, printable, public
 
 WAYS_TO_TRUST = "pass its class in classes=[...], or weights_only=False if you trust the file"
 
@@ -13,6 +11,7 @@ class _NoSuchAttribute(CheckpointError, AttributeError):
     """Also an AttributeError, so that `hasattr`, debuggers and `copy` can probe an `Opaque`."""
 
 
+@public
 class Opaque:
     """An object from a file, left inert because building it would run its class's code.
 

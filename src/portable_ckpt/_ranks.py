@@ -3,12 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
+from ._devices import rank_and_size
 from ._errors import CheckpointError, DeviceError, FormatError, MismatchError, listing
+
+BY_RANK = "portable_ckpt.by_rank"  # the only key of a dict that holds one value for each rank that saved
+
+
+def by_rank(node: Any) -> Mapping[int, Any] | None:
+    """Each rank's value, if a node of a checkpoint holds one for each."""
+    values = node.get(BY_RANK) if type(node) is dict and len(node) == 1 else None
+    return values if isinstance(values, dict) and values else None
+
+
+def own_value(node: Any) -> Any:
+    """This rank's value if the node holds one for each rank, and else the node. New ranks take turns."""
+    if (values := by_rank(node)) is None:
+        return node
+    rank, _ = rank_and_size()
+    return values[rank] if rank in values else list(values.values())[rank % len(values)]
 
 
 class Ranks:
@@ -23,6 +40,10 @@ class Ranks:
         self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
 
     @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
     def members(self) -> list[int]:
         """The global ranks."""
         return [] if self.group is None else dist.get_process_group_ranks(self.group)
@@ -35,9 +56,38 @@ class Ranks:
         dist.all_gather_object(values, value, self.group)
         return values
 
+    def collect(self, value: Any) -> list[Any]:
+        """Every rank's value on the first rank, and an empty list on the others."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size if self.is_first else []
+        dist.gather_object(value, values or None, self.members[0], self.group)
+        return values
+
+    def deal(self, values: Sequence[Any]) -> Any:
+        """This rank's item of the list that the first rank passes."""
+        if self.size == 1:
+            return values[0]
+        own: list[Any] = [None]
+        dist.scatter_object_list(own, list(values) if self.is_first else None, self.members[0], self.group)
+        return own[0]
+
+    def from_first(self, value: Any) -> Any:
+        """The first rank's value, on every rank."""
+        return self.deal([value] * self.size)
+
+    def odd_one_out(self, value: Any) -> tuple[int, Any, Any] | None:
+        """The first global rank whose value is not the first rank's, its value, and the first rank's."""
+        values = self.gather(value)
+        odd = (index for index, other in enumerate(values) if other != values[0])
+        return next(((self.members[index], values[index], values[0]) for index in odd), None)
+
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """Leave the block when every rank does, and raise on all if any raised. It must hold no collective."""
+        """Leave the block when every rank does, and raise on all if any raised.
+
+        The block must make no collective call that a failure would skip.
+        """
         if self.group is None:
             yield
             return
@@ -53,7 +103,7 @@ class Ranks:
         if failure is not None and not isinstance(failure, Exception):
             raise failure
         kind, text, report = accounts[self.rank] or next(iter(failed.values()))
-        message = f"Failed on rank{'s' * (len(failed) > 1)} {listing([str(rank) for rank in failed])}: {text}"
+        message = f"Failed on rank{'s' if len(failed) > 1 else ''} {listing([str(rank) for rank in failed])}: {text}"
         agreed = MismatchError(message, report) if kind is MismatchError else kind(message)
         vars(agreed)["_names_file"] = True
         raise agreed from failure

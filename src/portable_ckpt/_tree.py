@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
 
 Shape = tuple[int, ...]
-Path = tuple[Any, ...]
+KeyPath = tuple[Any, ...]  # the keys and positions that lead from the top of a checkpoint to one entry
 
 
 class Source(Protocol):
@@ -28,6 +28,9 @@ class Source(Protocol):
 
     def read(self, offset: int, nbytes: int) -> bytes:
         """Return that many bytes, or as many as there are."""
+
+    def changed(self) -> bool:
+        """Whether what has been read may be a mixture of two versions."""
 
 
 @dataclass(slots=True, eq=False)
@@ -77,8 +80,33 @@ class Ref:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+@dataclass(slots=True, eq=False)
+class Lazy(Ref):
+    """A dense tensor whose values are not in memory yet. Only a `Reader` gives them, and it verifies them."""
+
+    def narrow(self, dim: int, start: int, length: int) -> Lazy:
+        """A slice, as by `Tensor.narrow`."""
+        raise NotImplementedError
+
+    def blobs(self) -> Iterable[Blob]:
+        """The bytes that its values come from."""
+        raise NotImplementedError
+
+    def view_key(self) -> Hashable:
+        """Equal for lazy tensors that are tied."""
+        raise NotImplementedError
+
+    @property
+    def device(self) -> str:
+        """Where it was when it was saved."""
+        return "cpu"
+
+    def _narrowed(self, dim: int, length: int) -> Shape:
+        return (*self.shape[:dim], length, *self.shape[dim + 1 :])
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
-class TensorRef(Ref):
+class TensorRef(Lazy):
     """A strided tensor, known to lie within its blob."""
 
     blob: Blob
@@ -87,15 +115,28 @@ class TensorRef(Ref):
     neg: bool = False
 
     def narrow(self, dim: int, start: int, length: int) -> TensorRef:
-        shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
-        return replace(self, shape=shape, offset=self.offset + start * self.strides[dim])
+        return replace(
+            self, shape=self._narrowed(dim, length), offset=self.offset + start * self.strides[dim]
+        )
+
+    def blobs(self) -> Iterable[Blob]:
+        return (self.blob,)
+
+    def view_key(self) -> Hashable:
+        return self.blob, self.offset, self.shape, self.strides, self.dtype, self.conj, self.neg
+
+    @property
+    def device(self) -> str:
+        return self.blob.device
 
 
 @dataclass(frozen=True, slots=True)
 class Tile:
+    """One block of a `TiledRef`."""
+
     offsets: Shape
     sizes: Shape
-    open: Callable[[], TensorRef]  # finding its bytes takes a read
+    open: Callable[[], Lazy]  # finding its bytes may take a read
 
     def narrow(self, dim: int, start: int, length: int) -> Tile | None:
         """Its share of a slice of the whole, placed within that slice."""
@@ -108,15 +149,25 @@ class Tile:
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class TiledRef(Ref):
-    """A tensor that was saved in shards, which are known to cover it exactly."""
+class TiledRef(Lazy):
+    """A tensor made of blocks that are known to cover it exactly: saved shards, or a concatenation."""
 
     tiles: tuple[Tile, ...]
-    device: str = "cpu"
+    saved_on: str = "cpu"
 
     def narrow(self, dim: int, start: int, length: int) -> TiledRef:
         tiles = tuple(part for tile in self.tiles if (part := tile.narrow(dim, start, length)))
-        return replace(self, shape=(*self.shape[:dim], length, *self.shape[dim + 1 :]), tiles=tiles)
+        return replace(self, shape=self._narrowed(dim, length), tiles=tiles)
+
+    def blobs(self) -> Iterable[Blob]:
+        return [blob for tile in self.tiles for blob in tile.open().blobs()]
+
+    def view_key(self) -> Hashable:
+        return self.tiles or id(self), self.shape, self.dtype
+
+    @property
+    def device(self) -> str:
+        return self.saved_on
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -230,12 +281,12 @@ def walk(root: Any) -> Iterator[Any]:
 
 
 def blobs_in(root: Any) -> set[Blob]:
-    blobs = set()
+    blobs: set[Blob] = set()
     for node in walk(root):
-        if isinstance(node, (TensorRef, StorageRef)):
+        if isinstance(node, Lazy):
+            blobs.update(node.blobs())
+        elif isinstance(node, StorageRef):
             blobs.add(node.blob)
-        elif isinstance(node, TiledRef):
-            blobs.update(tile.open().blob for tile in node.tiles)
     return blobs
 
 
@@ -243,6 +294,5 @@ def stored_bytes(root: Any) -> int:
     """The size of the tensor data, counting what is shared once, and reading nothing."""
     nodes = list(walk(root))
     blobs = {node.blob for node in nodes if isinstance(node, (TensorRef, StorageRef))}
-    return sum(blob.nbytes for blob in blobs) + sum(
-        node.nbytes for node in nodes if isinstance(node, TiledRef)
-    )
+    tiled = {node.view_key(): node.nbytes for node in nodes if isinstance(node, TiledRef)}
+    return sum(blob.nbytes for blob in blobs) + sum(tiled.values())

@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._building.values import CheckpointSupply
+from ._building.values import Supply, Unusable
 from ._diff import tables
-from ._errors import dotted
-from ._formats.checkpoint import open_checkpoint
-from ._load_into.copy_checks import Unusable
+from ._formats.checkpoint import names_of, open_checkpoint
 from ._matching.rules import Rules
 from ._storage.progress import ProgressOption, reporting
 from ._storage.remote import StorageOptions
 from ._transfer import pieces
-from ._tree import CompositeRef, Path, Ref, blobs_in
+from ._tree import CompositeRef, KeyPath, Lazy, Ref, blobs_in
 
 
 @dataclass
 class Verified:
+    """What `verify` found in a sound file."""
+
     tensors: int
     checksummed: bool
     not_finite: dict[str, int]  # how many values of each tensor
@@ -32,6 +32,8 @@ class Verified:
 
 @dataclass
 class Difference:
+    """How many values of two tensors differ, and by how much at most."""
+
     differing: int
     total: int
     largest: float
@@ -39,42 +41,43 @@ class Difference:
 
 def verify(f: str, *, finite: bool, progress: ProgressOption, storage_options: StorageOptions) -> Verified:
     with open_checkpoint(f, storage_options=storage_options) as checkpoint:
-        supply, tensors = CheckpointSupply(checkpoint), checkpoint.tensors()
+        supply, tensors = Supply(checkpoint), checkpoint.tensors()
         blobs = blobs_in(checkpoint.root) | set(checkpoint.contents.members)
         with reporting(progress, "verifying") as counter, supply.reader.reporting(counter):
             counter.expect(sum(blob.nbytes for blob in supply.reader.unverified(blobs)))
             supply.reader.verify(blobs)
         not_finite: dict[str, int] = {}
-        for path, ref in tensors.items():
+        for path, name in names_of(tensors).items():
+            ref = tensors[path]
             inexact = finite and (ref.dtype.is_floating_point or ref.dtype.is_complex)
             if inexact or isinstance(ref, CompositeRef):  # assembling one checks its structure
                 count = sum(int((~piece.isfinite()).sum()) for (piece,) in _numbers((supply, ref)))
-                not_finite |= {dotted(path): count} if inexact and count else {}
-        checkpoint.context.files.check_unchanged()
+                if inexact and count:
+                    not_finite[name] = count
         return Verified(
             len(tensors), checkpoint.contents.checksummed, not_finite, checkpoint.contents.caveats
         )
 
 
-def spelled_key(files: list[str], key: Path, storage_options: StorageOptions) -> Path | None:
+def spelled_key(files: list[str], key: KeyPath, storage_options: StorageOptions) -> KeyPath | None:
     """A key from the command line, with numbers where the files have them."""
     for f in files if any(str(part).isdecimal() for part in key) else ():
         with open_checkpoint(f, storage_options=storage_options) as checkpoint:
+            checkpoint.enter_sole_member([key])
             if checkpoint.has(path := checkpoint.spelled(key)):
                 return path
     return key or None
 
 
 def differing_values(
-    a: str, b: str, key: Path | None, rules: Rules, storage_options: StorageOptions
+    a: str, b: str, key: KeyPath | None, rules: Rules, storage_options: StorageOptions
 ) -> dict[str, Difference]:
     """For the tensors that `diff` pairs up. NaN equals NaN."""
     found: dict[str, Difference] = {}
     with open_checkpoint(a, storage_options=storage_options) as first:
-        supply = CheckpointSupply(first)
-        supply.reader.verify(blobs_in(first.select(key if key and first.has(key) else ())))
+        supply = Supply(first)
         with open_checkpoint(b, storage_options=storage_options) as second:
-            other = CheckpointSupply(second)
+            other = Supply(second)
             ours, theirs, _ = tables.matched_values(*tables.pair_up(first, second, key, rules), rules)
             for name, x, y in _pairs(ours, theirs):
                 difference = Difference(0, math.prod(x.shape), 0.0)
@@ -89,7 +92,8 @@ def differing_values(
                         )
                         difference.differing += count
                         difference.largest = max(difference.largest, float(gaps.max()))
-                found |= {name: difference} if difference.differing else {}
+                if difference.differing:
+                    found[name] = difference
     return found
 
 
@@ -102,21 +106,20 @@ def _pairs(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[tuple[str, 
             yield name, x, y
 
 
-def _numbers(*tensors: tuple[CheckpointSupply, Any]) -> Iterator[tuple[Tensor, ...]]:
+def _numbers(*tensors: tuple[Supply, Any]) -> Iterator[tuple[Tensor, ...]]:
     """Matching pieces of each tensor, in dtypes that have the usual operators."""
-    values = []
-    for supply, ref in tensors:
+    for supply, ref in tensors:  # an expanded or sparse tensor may stand for any number of values
         supply.checkpoint.context.budget.check(math.prod(ref.shape), "a tensor")
-        supply.reader.verify(blobs_in(ref))
-        try:
-            values.append(ref if isinstance(ref, pieces.STORED) else _dense(supply.realise(ref)))
-        except Unusable:  # saved from meta
-            return
-    for parts in pieces.in_pieces(*values):
-        yield tuple(map(_computable, parts))
+    try:
+        values = [ref if isinstance(ref, Lazy) else _dense(supply, ref) for supply, ref in tensors]
+    except Unusable:  # saved from meta
+        return
+    for parts in pieces.split(*values):
+        yield tuple(_computable(supply.reader.read(part)) for (supply, _), part in zip(tensors, parts))
 
 
-def _dense(tensor: Tensor) -> Tensor:
+def _dense(supply: Supply, ref: Ref) -> Tensor:
+    tensor: Tensor = supply.materialise(ref)
     if tensor.is_nested:
         return tensor.values()
     return tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()

@@ -194,7 +194,7 @@ def _diff(options: argparse.Namespace) -> _Result:
 
 def _convert(options: argparse.Namespace) -> _Result:
     from ._compat import DTYPES
-    from ._convert import convert
+    from ._convert.api import convert
     from ._matching.rules import Rules
     from ._transfer.publishing import exists
 
@@ -204,7 +204,7 @@ def _convert(options: argparse.Namespace) -> _Result:
         raise ValueError(
             f"--dtype {options.dtype} is no floating-point dtype. Choose from: {listing(floats, 30)}."
         )
-    if options.destination.endswith(("/", ".onnx", ".gguf", ".h5", ".npz")):
+    if options.destination.lower().endswith(("/", ".onnx", ".gguf", ".h5", ".npz")):
         raise ValueError(
             f"OUT is a file in torch's format, or one ending in .safetensors, not {options.destination}."
         )

@@ -130,7 +130,7 @@ def test_more_entries_than_a_plain_zip_can_count():
 def test_records_beyond_four_gigabytes():
     size = 4 * 2**30 + 64
     huge = torch.zeros(1, dtype=torch.uint8).expand(size)
-    layout = torch_zip_writer.lay_out(
+    layout = torch_zip_writer.zip_of(
         pickler.dump({"huge": torch.empty(size, dtype=torch.uint8), "after": torch.arange(3)}),
         manifest.Manifest(),
     )

@@ -19,7 +19,7 @@ from torch import nn
 
 import portable_ckpt as pc
 from portable_ckpt._storage import checksums, system, threads
-from portable_ckpt._transfer import layout, staging
+from portable_ckpt._transfer import lazy, staging
 
 from support import flip_bit, refused, scrambled, tree
 
@@ -188,7 +188,7 @@ def test_a_tensor_gathered_during_a_save_is_waited_for(accelerator, to_file):
 
     state = {
         "buffer": torch.ones(2),
-        "gathered": layout.Pending((5,), torch.float32, torch.device("cpu"), gather),
+        "gathered": lazy.Gathered(torch.float32, (5,), gather=gather, local=None, home=torch.device("cpu")),
     }
     pc.save(state, "x.pt") if to_file else Path("x.pt").write_bytes(pc.save(state))
     assert pc.load("x.pt")["gathered"].tolist() == [7] * 5

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import nn
 from .. import _compat
 from .._errors import CheckpointError, damaged, printable, summarised
 from .._formats.checkpoint import Checkpoint
+from .._formats.opened import Kind
 from .._formats.pickling import pickled_modules
 from .._formats.pickling.allowed import CLASS_VALUES, CONSTRUCTORS, Deferred, is_allowed
 from .._formats.pickling.stdlib_values import plain_attributes
@@ -29,9 +30,19 @@ _FAILED = object()
 
 
 class Builder:
-    """Builds parts of one checkpoint. What two parts share, their objects share."""
+    """Builds parts of one checkpoint. What two parts share, their objects share.
 
-    def __init__(self, checkpoint: Checkpoint, placement: Placement, trust: Trust) -> None:
+    `tensors`, if given, makes each tensor from its description, and the builder reads none.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        placement: Placement,
+        trust: Trust,
+        tensors: Callable[[Ref], Any] | None = None,
+    ) -> None:
+        self._tensors = tensors
         self._checkpoint, self._placement, self._trust = checkpoint, placement, trust
         self._built: dict[int, Any] = {}
         self._nodes: list[Any] = []  # kept alive, so that their ids stay theirs
@@ -44,7 +55,7 @@ class Builder:
         self.data_parallel: list[nn.DataParallel[Any]] = []
 
     def build(self, root: Any) -> Any:
-        if self._checkpoint.contents.format == "memory":
+        if self._checkpoint.contents.kind is Kind.MEMORY:
             return root
         self._read(root)
         value = self._run(root)
@@ -53,7 +64,8 @@ class Builder:
         return value
 
     def _read(self, root: Any) -> None:
-        refs = (node for node in self._walk(root) if isinstance(node, (TensorRef, StorageRef)))
+        kinds = StorageRef if self._tensors else (TensorRef, StorageRef)
+        refs = (node for node in self._walk(root) if isinstance(node, kinds))
         if blobs := {ref.blob: ref.dtype for ref in refs if ref.blob not in self._storages}:
             self._storages |= self._placement.storages(blobs)
 
@@ -147,6 +159,8 @@ class Builder:
     # --- Tensors
 
     def _tensor(self, ref: Ref) -> _Steps:
+        if self._tensors is not None:
+            return self._keep(ref, self._tensors(ref))
         parts = (yield from self._all(ref.parts)) if isinstance(ref, CompositeRef) else ()
         tensor = self._checked(self._plain_tensor, ref, parts)
         if ref.subclass is not None and ref.subclass in self._trust:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import mmap
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -14,17 +14,20 @@ from .. import _compat, _devices
 from .._storage.sources import FileSource, outermost
 from .._transfer.pieces import needs_swap
 from .._transfer.reading import Reader
-from .._tree import Blob, TiledRef, blobs_in
+from .._tree import Blob, TiledRef
 
 MapLocation = _devices.DeviceLike | Mapping[Any, Any] | Callable[[Any, str], Any] | None
 
 
 class Placement:
+    """The caller's `map_location`, applied as the storages of one checkpoint are read."""
+
     def __init__(self, reader: Reader, map_location: MapLocation = "cpu", *, mapped: bool = False) -> None:
         self.reader, self._mapped = reader, mapped
         self._callback = map_location if callable(map_location) else None
         self._everything: torch.device | None = None
         self._chosen: dict[str, Any] = {}
+        self._assembled: dict[Hashable, torch.Tensor] = {}
         self._maps: dict[FileSource, mmap.mmap] = {}
         if isinstance(map_location, Mapping):
             self._chosen = {str(saved): wanted for saved, wanted in map_location.items()}
@@ -76,10 +79,14 @@ class Placement:
         return storages
 
     def assemble(self, ref: TiledRef) -> torch.Tensor:
-        self.reader.verify(blobs_in(ref))
-        tensor = torch.empty(
-            ref.shape, dtype=ref.dtype, device="cpu" if self._callback else self.device_for(ref.device)
-        )
+        """A tensor from its shards. Tied ones share their memory."""
+        if (tie := ref.view_key()) not in self._assembled:
+            self._assembled[tie] = self._assemble(ref)
+        return self._assembled[tie].detach()
+
+    def _assemble(self, ref: TiledRef) -> torch.Tensor:
+        device = _devices.CPU if self._callback else self.device_for(ref.device)
+        tensor = self.reader.empty_for(ref, ref.dtype, device)
         if not tensor.is_meta:
             self.reader.fill([(tensor, ref)])
         if self._callback:
@@ -90,7 +97,7 @@ class Placement:
     def _map(self, blob: Blob, dtype: torch.dtype) -> torch.UntypedStorage | None:
         """A private mapping of the blob, or None where its bytes in the file are not usable as they lie."""
         source, start = outermost(*blob.locate())
-        if not isinstance(source, FileSource) or not source.mappable:
+        if not isinstance(source, FileSource) or source.is_spool:
             return None
         start = source.start + start
         if start % dtype.itemsize or not blob.nbytes or needs_swap(blob):

@@ -3,61 +3,70 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _compat
 from .._errors import listing
 from .._formats.checkpoint import Checkpoint
-from .._load_into.copy_checks import Unusable
+from .._formats.opened import Kind
 from .._opaque import WAYS_TO_TRUST, Opaque
-from .._transfer import pieces
-from .._transfer.reading import Reader
-from .._tree import SCALARS, Ref, blobs_in, walk
+from .._tree import SCALARS, Lazy, Ref, walk
 from .builder import Builder
 from .devices import Placement
 from .trust import Classes, Trust
 
 
+class Unusable(Exception):
+    """A value of the checkpoint cannot be handed to a target. The message says why."""
+
+
 @dataclass
 class Live:
-    """A value among a checkpoint's that is not from it, but is the target's own."""
+    """A value that stands among a checkpoint's, but is the target's own."""
 
     value: Any
 
 
-class CheckpointSupply:
-    def __init__(self, checkpoint: Checkpoint, *, classes: Classes = (), verify: bool = True) -> None:
-        self.checkpoint = checkpoint
-        self.reader = Reader(verify=verify)
+class Supply:
+    """Makes real objects from the nodes of one checkpoint, with the classes that the caller trusts."""
+
+    def __init__(self, checkpoint: Checkpoint, *, classes: Classes = ()) -> None:
+        self.checkpoint, self.reader = checkpoint, checkpoint.reader
         self._trust = Trust(classes, checkpoint.context.names)
 
-    def builder(self) -> Builder:
-        return Builder(self.checkpoint, Placement(self.reader), self._trust)
+    def builder(self, tensors: Callable[[Ref], Any] | None = None) -> Builder:
+        return Builder(self.checkpoint, Placement(self.reader), self._trust, tensors)
 
-    def realise(self, node: Any) -> Any:
+    def materialise(self, node: Any, tensors: Callable[[Ref], Any] | None = None) -> Any:
+        """A real, verified object on the CPU that nothing else refers to, or raise `Unusable`.
+
+        `tensors`, if given, makes the tensors inside it.
+        """
         if type(node) in SCALARS:
             return node
         if isinstance(node, Live):
             return copy.deepcopy(node.value)
-        if isinstance(node, pieces.STORED):
-            self.checkpoint.context.budget.check(node.nbytes, "a tensor")
-            self.reader.verify(blobs_in(node))
-            return pieces.read(node)
+        if isinstance(node, Lazy):
+            return self.reader.read(node)
         parts = list(walk(node))
-        if any(type(part) is Ref or (isinstance(part, Tensor) and part.is_meta) for part in parts):
+        if any(
+            type(part) is Ref or (isinstance(part, Tensor) and _compat.holds_no_data(part)) for part in parts
+        ):
             raise Unusable("was saved from meta, with no data")
         opaque = [part.class_name for part in parts if isinstance(part, Opaque)]
-        if self.checkpoint.contents.format == "memory":
+        if self.checkpoint.contents.kind is Kind.MEMORY:
             with torch.no_grad():
                 memo = {
                     id(part): part.detach().to("cpu", copy=True) for part in parts if isinstance(part, Tensor)
                 }
             value = None if opaque else copy.deepcopy(node, memo)
         else:
-            builder = self.builder()
+            builder = self.builder(tensors)
             value = builder.build(node)
             opaque = [*builder.opaque, *builder.simplified, *builder.flattened]
         if opaque:

@@ -7,12 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from .._building.values import CheckpointSupply
+from .._building.values import Supply
 from .._limits import Limits
 from .._load_into import report_text
+from .._load_into.arguments import as_argument, is_target, open_any
 from .._load_into.plan import Plan
-from .._load_into.sources import as_argument, open_any
-from .._load_into.targets import is_target
 from .._matching.report import Report
 from .._matching.rules import Ignore, Rename, Rules
 from .._matching.text import Call, Sides
@@ -57,7 +56,7 @@ def diff(
         shapes_only = isinstance(b, nn.Module) and any(parameter.is_meta for parameter in b.parameters())
         if is_target(a) and not shapes_only:
             call = report_text.call_to_load(a, b, limits=limits, storage_options=storage_options)
-            plan = Plan(a, CheckpointSupply(second), rules, key)
+            plan = Plan(a, Supply(second), rules, key)
             plan.check_values()
             return plan.report(report_text.Wording(second.label, call, key), plan.extra(call.positional[1]))
         with open_any(a, limits, storage_options=storage_options, rewind=True) as first:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._errors import dotted
-from .._formats.checkpoint import Checkpoint, as_path, as_tensor
+from .._formats.checkpoint import Checkpoint, as_path, as_tensor, names_of
 from .._load_into import find_weights
 from .._load_into.find_weights import Weights
 from .._matching import keys
@@ -18,6 +17,9 @@ from .._state.inventory import shape_of
 def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules) -> tuple[Weights, Weights]:
     """The weights to compare. Where both hold several sets, all of them, each under its path."""
     path = as_path(key)
+    for checkpoint, other in ((a, b), (b, a)):
+        entries = other.root if isinstance(other.root, dict) else ()
+        checkpoint.enter_sole_member([path] if path else [(name,) for name in entries])
     starts = [path if checkpoint.has(path) else () for checkpoint in (a, b)]
     if path and not any(starts):
         b.select(path)
@@ -30,9 +32,12 @@ def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules) -> tuple[Weigh
     )  # a bare tensor, or a list
     beyond = [len(tensors) > size for tensors, size in zip(everything, sizes)]
     if unnamed or all(beyond) or (same_layout and any(beyond)):
+        below = [
+            {path[len(at) :]: node for path, node in each.items()} for each, at in zip(everything, starts)
+        ]
+        spelled = names_of(*below)
         first, second = (
-            Weights((), {dotted(path[len(start) :]) or "tensor": node for path, node in tensors.items()})
-            for tensors, start in zip(everything, starts)
+            Weights((), {spelled[path] or "tensor": each[path] for path in each}) for each in below
         )
         return first, second
     trial = rules.trial()

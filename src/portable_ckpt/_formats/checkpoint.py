@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections import OrderedDict, deque
-from collections.abc import Iterator, Mapping
+from collections import Counter, OrderedDict, deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,27 +17,44 @@ from .._opaque import Opaque
 from .._storage.opening import Files, can_seek, label_of
 from .._storage.remote import StorageOptions
 from .._storage.sources import CHANGED
-from .._transfer.reading import ChecksumError
-from .._tree import SCALARS, Blob, Global, Instance, Path, Ref, blobs_in
+from .._transfer.reading import ChecksumError, Reader
+from .._tree import SCALARS, Blob, Global, Instance, KeyPath, Ref, blobs_in
 from . import detect
-from .opened import Contents, Context
+from .opened import Contents, Context, Kind, check_structure
 from .pickling import numpy_values, pickled_modules
-from .structure import check_structure
 
 Table = Mapping[Any, Any]
 
 
 class Checkpoint:
-    def __init__(self, label: str, contents: Contents, context: Context) -> None:
+    """An open file, or a nest of live objects, seen as a tree whose entries have paths.
+
+    Attributes:
+        label: How messages refer to it.
+        reader: The way to the values of its tensors.
+        unrecoverable: Why `descend` skipped each pickled module that it did.
+    """
+
+    def __init__(self, label: str, contents: Contents, context: Context, *, verify: bool = True) -> None:
         self.label, self.contents, self.context = label, contents, context
         self.root = contents.root
-        self.unrecoverable: list[FormatError] = []  # why `descend` skipped each module that it did
+        self.reader = Reader(context.budget, verify=verify)
+        self.unrecoverable: list[FormatError] = []
         self._flattened: dict[int, OrderedDict[str, Any]] = {}
+        self._numbered: dict[int, tuple[Any, Table]] = {}  # by id, each list and its entries
 
     @classmethod
     def in_memory(cls, root: Any, label: str = "the checkpoint") -> Checkpoint:
         """Real objects can be looked into like a tree, with real tensors for leaves."""
-        return cls(label, Contents("memory", root, 0), Context(Files(), Limits()))
+        return cls(label, Contents(Kind.MEMORY, root), Context(Files(), Limits()))
+
+    def enter_sole_member(self, paths: Iterable[KeyPath]) -> None:
+        """Make an archive of one checkpoint stand for it, if the caller asks for entries that only it can have."""
+        inner, names = self.contents.sole_member, {path[0] for path in paths if path}
+        if inner is not None and names and not names & self.root.keys():
+            outer = self.contents
+            self.contents = replace(inner, caveats=outer.caveats, checksummed=outer.checksummed)
+            self.root = inner.root
 
     def state_dict(self, module: Instance) -> OrderedDict[str, Any]:
         if id(module) not in self._flattened:
@@ -48,12 +66,12 @@ class Checkpoint:
         if isinstance(node, Mapping):
             return node
         if isinstance(node, (list, tuple)):
-            return dict(enumerate(node))
+            return self._by_position(node)
         if isinstance(node, Instance):
             if pickled_modules.is_module(node):
                 return self.state_dict(node)
             if node.items or node.elements:
-                return node.items or dict(enumerate(node.elements))
+                return node.items or self._by_position(node.elements)
             if type(node.state) is tuple and len(node.state) == 2 and isinstance(node.state[1], dict):
                 return node.state[1]  # a class with slots
         if isinstance(node, Opaque) and isinstance(node.contents, dict):
@@ -70,17 +88,22 @@ class Checkpoint:
             return node.args[-1]  # a subclass of dict that is made from its items
         return dict(enumerate(node.args)) or None  # a named tuple
 
-    def has(self, path: Path) -> bool:
+    def _by_position(self, items: Sequence[Any]) -> Table:
+        if id(items) not in self._numbered:
+            self._numbered[id(items)] = items, dict(enumerate(items))
+        return self._numbered[id(items)][1]
+
+    def has(self, path: KeyPath) -> bool:
         return not path or (self.has(path[:-1]) and path[-1] in (self.entries(self.select(path[:-1])) or ()))
 
-    def spelled(self, words: Path) -> Path:
+    def spelled(self, words: KeyPath) -> KeyPath:
         """A path that was typed, with a number in place of each word that names one."""
-        path: Path = ()
+        path: KeyPath = ()
         for word in words:
             path = (*path, int(word) if word.isdecimal() and not self.has((*path, word)) else word)
         return path
 
-    def select(self, path: Path) -> Any:
+    def select(self, path: KeyPath) -> Any:
         node = self.root
         for depth, key in enumerate(path):
             entries = self.entries(node) or {}
@@ -93,7 +116,7 @@ class Checkpoint:
             node = entries[key]
         return node
 
-    def descend(self, start: Path = ()) -> Iterator[tuple[Path, Any, Table]]:
+    def descend(self, start: KeyPath = ()) -> Iterator[tuple[KeyPath, Any, Table]]:
         """Each node that has entries, once, shallowest first."""
         queue = deque([(start, self.select(start))])
         seen = {id(queue[0][1])}
@@ -113,7 +136,7 @@ class Checkpoint:
                     seen.add(id(child))
                     queue.append(((*path, key), child))
 
-    def tensors(self, start: Path = ()) -> dict[Path, Ref | torch.Tensor]:
+    def tensors(self, start: KeyPath = ()) -> dict[KeyPath, Ref | torch.Tensor]:
         """Every tensor that has a path."""
         if (root := as_tensor(self.select(start))) is not None:
             return {start: root}
@@ -122,7 +145,7 @@ class Checkpoint:
             for path, _, entries in self.descend(start)
             for key, child in entries.items()
             if type(child) not in SCALARS
-            and type(key) in SCALARS
+            and (type(key) in SCALARS or type(key) is tuple)
             and (tensor := as_tensor(child)) is not None
         }
 
@@ -143,11 +166,21 @@ def as_tensor(node: Any) -> Ref | torch.Tensor | None:
     return None
 
 
-def as_path(key: Any) -> Path:
+def names_of(*tables: Collection[KeyPath]) -> dict[KeyPath, str]:
+    """A name for each path: its dotted form, unless two paths of one table share that, as `"a.b"` and `a`, `b` do."""
+    clashes = {name for paths in tables for name, count in Counter(map(dotted, paths)).items() if count > 1}
+    return {
+        path: "".join(f"[{key!r}]" for key in path) if (name := dotted(path)) in clashes else name
+        for paths in tables
+        for path in paths
+    }
+
+
+def as_path(key: Any) -> KeyPath:
     return () if key is None else tuple(key) if isinstance(key, (tuple, list)) else (key,)
 
 
-def as_key(path: Path) -> Any:
+def as_key(path: KeyPath) -> Any:
     """The `key=` that names a path."""
     return path[0] if len(path) == 1 and not isinstance(path[0], tuple) else path
 
@@ -160,6 +193,7 @@ def open_checkpoint(
     text: tuple[str, str] | None = None,
     partial: bool = False,
     rewind: bool = False,
+    verify: bool = True,
     storage_options: StorageOptions = None,
 ) -> Iterator[Checkpoint]:
     """Open a file as a tree. A `FormatError` from within the block gets the file's name.
@@ -179,7 +213,7 @@ def open_checkpoint(
                 raise contents.refusal
             check_structure(contents.root, context.limits)
             files.check_unchanged()
-            checkpoint = Checkpoint(label, contents, context)
+            checkpoint = Checkpoint(label, contents, context, verify=verify)
             yield checkpoint
             if position is not None and not rewind:
                 position += contents.end

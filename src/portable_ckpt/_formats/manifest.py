@@ -7,13 +7,14 @@ golden file for the new one to the tests. A new field that older readers may ski
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from .._errors import FormatError, damaged
-from .._tree import Path
+from .._tree import KeyPath
 from .._version import __version__
 
 VERSION = 1
@@ -22,21 +23,47 @@ NAME = "portable_ckpt.json"
 
 @dataclass
 class Manifest:
+    """What `save` knew about the objects that it was given, and that their state does not show."""
+
     version: int | None = None  # None: the file is not ours
     written_by: str = ""
     devices: dict[str, str] = field(default_factory=dict)  # by storage key; the CPU is left out
-    modules: dict[Path, str] = field(default_factory=dict)  # the class of each entry that was a module
-    wrappers: dict[Path, list[tuple[str, str]]] = field(default_factory=dict)  # (where, class) of each
-    objects: dict[Path, str] = field(default_factory=dict)  # the class of each other entry that had state
-    optimizers: dict[Path, list[list[Path | None]]] = field(default_factory=dict)  # names, by group
+    modules: dict[KeyPath, str] = field(default_factory=dict)  # the class of each entry that was a module
+    wrappers: dict[KeyPath, list[tuple[str, str]]] = field(default_factory=dict)  # (where, class) of each
+    objects: dict[KeyPath, str] = field(default_factory=dict)  # the class of each other entry that had state
+    optimizers: dict[KeyPath, list[list[KeyPath | None]]] = field(default_factory=dict)  # names, by group
     # For safetensors, which cannot express these itself:
     ties: list[tuple[int, str, str]] = field(default_factory=list)  # position, alias, stored name
     versions: Any = None  # the state dict's `_metadata`
 
-    def adopt(self, inner: Manifest, key: str) -> None:
-        """Take in the manifest of a checkpoint that has become the entry `key`."""
-        self.modules |= {(key, *path): name for path, name in inner.modules.items()}
-        self.wrappers |= {(key, *path): names for path, names in inner.wrappers.items()}
+    def adopt(self, inner: Manifest, at: KeyPath) -> None:
+        """Take in the manifest of a checkpoint that has become the entry `at`."""
+        moved = inner.with_paths(lambda path: (*at, *path))
+        self.modules |= moved.modules
+        self.wrappers |= moved.wrappers
+        self.objects |= moved.objects
+        self.optimizers |= moved.optimizers
+
+    def within(self, start: KeyPath) -> Manifest:
+        """The manifest of one entry, taken out as a checkpoint of its own."""
+        return self.with_paths(lambda path: path[len(start) :] if path[: len(start)] == start else None)
+
+    def with_paths(self, move: Callable[[KeyPath], KeyPath | None]) -> Manifest:
+        """A manifest of the same entries and parameters, each where `move` puts it, or left out for None."""
+
+        def moved(table: dict[KeyPath, Any]) -> dict[KeyPath, Any]:
+            return {new: value for path, value in table.items() if (new := move(path)) is not None}
+
+        optimizers = {
+            path: [[name and move(name) for name in group] for group in groups]
+            for path, groups in moved(self.optimizers).items()
+        }
+        return Manifest(
+            modules=moved(self.modules),
+            wrappers=moved(self.wrappers),
+            objects=moved(self.objects),
+            optimizers=optimizers,
+        )
 
     def encode(self) -> bytes:
         record: dict[str, Any] = {
@@ -90,7 +117,7 @@ class Manifest:
             raise damaged(f"its record {NAME} cannot be read") from error
 
 
-def _path(keys: Any) -> Path:
+def _path(keys: Any) -> KeyPath:
     path = tuple(_path(key) if isinstance(key, list) else key for key in keys)
     hash(path)
     return path

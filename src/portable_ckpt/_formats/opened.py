@@ -1,33 +1,73 @@
-"""What a format is given to open a file, and what it gives back."""
+"""What a format is given to open a file, what it gives back, and the limits on both."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import enum
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._errors import FormatError
 from .._limits import Budget, Limits, exceeded
 from .._storage.opening import Files
-from .._tree import Blob, Global, Source
+from .._tree import SCALARS, Blob, Global, Instance, KeyPath, Source, TensorRef, children
 from .manifest import Manifest
 
 _STEPS_PER_OBJECT = 6  # a tensor takes about 30 opcodes and 6 objects
 _COLLISIONS = 64
 
 
+Members = Mapping[str, Blob]  # the files of a zip, a tar or a folder, by name
+
+
+class Kind(enum.Enum):
+    """A kind of checkpoint. The value is what `inspect` calls it."""
+
+    TORCH_ZIP = "torch zip"
+    TORCH_STREAM = "torch stream"
+    TORCH_TAR = "torch tar"
+    TORCHSCRIPT = "TorchScript"
+    PICKLE = "pickle"
+    SAFETENSORS = "safetensors"
+    SHARDED = "sharded folder"
+    INDEX = "index of shards"
+    ARCHIVE = "archive of checkpoints"
+    MEMORY = "memory"  # no file, but live objects
+
+
 @dataclass
 class Contents:
-    format: str
+    """What a file turned out to hold: its tree, and what is known about it."""
+
+    kind: Kind
     root: Any
-    end: int  # where the checkpoint stops: a stream may hold another after it
+    end: int = 0  # where the checkpoint stops: a stream may hold another after it
     checksummed: bool = False
     manifest: Manifest = field(default_factory=Manifest)
+    title: str = ""  # what to call it, if there is more to say than its kind
+    packing: list[str] = field(
+        default_factory=list
+    )  # how it differs from its kind's usual file, as "in gzip"
     source: Source | None = None  # its bytes, out of any compression
     members: Collection[Blob] = ()  # of a TorchScript archive, all of them
+    scripts: list[KeyPath] = field(default_factory=list)  # the entries that were TorchScript modules
     labels: Collection[str] = ()  # the names of free text that the tree has no place for
     caveats: list[str] = field(default_factory=list)  # what the tree leaves out
     refusal: FormatError | None = None  # why the tree is empty, though the file is sound
+    index_crc: int | None = None  # of a sharded folder's metadata, which tells one folder from another
+    sole_member: Contents | None = None  # of an archive that holds just one checkpoint
+
+    @property
+    def description(self) -> str:
+        return ", ".join([self.title or self.kind.value, *self.packing])
+
+    def adopt(self, inner: Contents, at: KeyPath) -> None:
+        """Take in all that is known about a checkpoint that has become the entry `at` of this one."""
+        self.manifest.adopt(inner.manifest, at)
+        self.members = [*self.members, *inner.members] if inner.members else self.members
+        self.scripts += [(*at, *path) for path in inner.scripts]
+        self.labels = [*self.labels, *(label for label in inner.labels if label not in self.labels)]
+        self.caveats += inner.caveats
 
 
 class Context:
@@ -74,3 +114,33 @@ class Context:
             alike.add(key)
             if len(alike) > _COLLISIONS:
                 self.count(len(alike) * _COLLISIONS)
+
+
+def check_structure(root: Any, limits: Limits) -> None:
+    """Refuse a tree that is too deep, or that repeats its parts so often that printing it would hang."""
+    sizes = {id(root): 1}  # how many nodes each would be, written out; a cycle counts once
+    stack = [(root, iter(children(root)))]
+    totals = [1]
+    while stack:
+        node, rest = stack[-1]
+        for child in rest:
+            if type(child) in SCALARS or (type(child) is TensorRef and child.attributes is None):
+                totals[-1] += 1
+            elif id(child) in sizes:
+                totals[-1] += sizes[id(child)]
+            else:
+                if len(stack) >= limits.depth:
+                    raise exceeded(limits, "depth", "it is nested too deeply")
+                sizes[id(child)] = 1
+                stack.append((child, iter(children(child))))
+                totals.append(1)
+                break
+        else:
+            stack.pop()
+            total = totals.pop()
+            if total > limits.objects * limits.expansion:
+                raise exceeded(limits, "expansion", "its shared references expand to too many objects")
+            # Objects often form dense graphs, which nobody writes out, so only containers add up.
+            sizes[id(node)] = 1 if isinstance(node, Instance) else total
+            if totals:
+                totals[-1] += sizes[id(node)]

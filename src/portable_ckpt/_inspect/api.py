@@ -1,7 +1,5 @@
 """`inspect`."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,27 +9,30 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _compat
-from .._errors import counted, dotted, listing, printable
-from .._formats.checkpoint import Checkpoint, as_tensor, open_checkpoint
+from .._errors import counted, listing, printable, public
+from .._formats.checkpoint import Checkpoint, as_tensor, names_of, open_checkpoint
 from .._formats.pickling import pickled_modules
 from .._formats.pickling.allowed import is_allowed
 from .._limits import Limits
 from .._matching.folding import fold
 from .._storage.opening import Readable
 from .._storage.remote import StorageOptions
-from .._tree import SCALARS, Instance, Ref, Shape, TensorRef, TiledRef, blobs_in, stored_bytes, walk
+from .._tree import SCALARS, Instance, Lazy, Ref, Shape, blobs_in, stored_bytes, walk
 from .plain_torch import why_torch_refuses
 
 _ROWS = 20
 
 
 class TensorInfo(NamedTuple):
+    """One tensor of a checkpoint, as it was saved."""
+
     shape: Shape
     dtype: torch.dtype
     device: str
     nbytes: int
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Summary:
     """What a checkpoint holds. Print it for an overview.
@@ -124,7 +125,7 @@ def inspect(f: Readable, *, limits: Limits | None = None, storage_options: Stora
     """
     with open_checkpoint(f, limits, storage_options=storage_options, partial=True, rewind=True) as checkpoint:
         contents, tensors = checkpoint.contents, checkpoint.tensors()
-        infos = {dotted(path): _info(ref) for path, ref in tensors.items()}
+        infos = {name: _info(tensors[path]) for path, name in names_of(tensors).items()}
         entries = (
             {} if checkpoint.unrecoverable and not tensors else checkpoint.entries(checkpoint.root) or {}
         )
@@ -135,7 +136,7 @@ def inspect(f: Readable, *, limits: Limits | None = None, storage_options: Stora
             *map(str, filter(None, [contents.refusal, *checkpoint.unrecoverable[:1]])),
         ]
         return Summary(
-            contents.format,
+            contents.description,
             MappingProxyType({
                 key if type(key) in SCALARS else type(key).__name__: _describe(checkpoint, key, node, per_entry[key])
                 for key, node in entries.items()
@@ -153,9 +154,9 @@ def inspect(f: Readable, *, limits: Limits | None = None, storage_options: Stora
 
 
 def _info(ref: Any) -> TensorInfo:
-    if isinstance(ref, TiledRef):
+    if isinstance(ref, Lazy):
         return TensorInfo(ref.shape, ref.dtype, ref.device, ref.nbytes)
-    blob = ref.blob if isinstance(ref, TensorRef) else next(iter(blobs_in(ref)), None)
+    blob = next(iter(blobs_in(ref)), None)
     return TensorInfo(ref.shape, ref.dtype, blob.device if blob else "meta", ref.nbytes)
 
 

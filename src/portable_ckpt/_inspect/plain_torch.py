@@ -7,20 +7,22 @@ from typing import Any
 from .. import _compat
 from .._errors import listing
 from .._formats.checkpoint import Checkpoint
+from .._formats.opened import Kind
 from .._storage.opening import path_of
 from .._tree import Instance, StorageRef, TensorRef, walk
 
 
 def why_torch_refuses(checkpoint: Checkpoint, f: Any) -> str | None:
     contents, context = checkpoint.contents, checkpoint.context
+    kind = None if contents.packing else contents.kind
     if (path_of(f) or "").endswith(".safetensors") and _compat.loads_safetensors_by_name():
-        return None if contents.format == "safetensors" else "its name says safetensors"
-    if contents.format in ("torch tar", "TorchScript"):
+        return None if kind is Kind.SAFETENSORS else "its name says safetensors"
+    if kind in (Kind.TORCH_TAR, Kind.TORCHSCRIPT):
         return (
             None if _compat.runs_code_regardless() else "it reads this format only if the file may run code"
         )
-    if contents.format not in ("torch zip", "torch stream"):
-        return f"it does not read this format ({contents.format})"
+    if kind not in (Kind.TORCH_ZIP, Kind.TORCH_STREAM):
+        return f"it does not read this format ({contents.description})"
     if context.protocol > 3 or context.rare_opcodes:
         return "its restricted unpickler does not know all of the pickle's opcodes"
     allowed = _compat.weights_only_names()

@@ -12,7 +12,7 @@ from torch import nn
 
 from .. import _devices
 from .._building.trust import Classes
-from .._building.values import CheckpointSupply
+from .._building.values import Supply
 from .._errors import DeviceError, MismatchError, log, warn
 from .._limits import Limits
 from .._matching.report import Report
@@ -20,12 +20,13 @@ from .._matching.rules import Ignore, Rename, Rules
 from .._ranks import Ranks
 from .._state.capture import Stateful
 from .._storage.opening import Readable
-from .._storage.progress import Progress, ProgressOption, reporting
+from .._storage.progress import ProgressOption, reporting
 from .._storage.remote import StorageOptions
+from .arguments import leaves, open_any
+from .commit import commit
 from .plan import Plan
 from .report_text import Wording, call_to_load
-from .sources import open_any
-from .targets import leaves
+from .verifying import Verification
 
 
 def load_into(
@@ -82,7 +83,7 @@ def load_into(
     """
     ranks = Ranks(group)
     with contextlib.ExitStack() as held:
-        with ranks.together(), contextlib.ExitStack() as opened:
+        with ranks.together(), _closed_on_failure(held) as opened:
             dict(leaves(target))  # refuse a wrong target before opening anything
             rules, place = Rules(rename, ignore), _resolve(device)
             classes = list(classes) if isinstance(classes, Iterator) else classes
@@ -98,15 +99,22 @@ def load_into(
                 storage_options=storage_options,
             )
             counter = opened.enter_context(reporting(progress, "loading"))
-            checkpoint = opened.enter_context(open_any(f, limits, storage_options=storage_options))
-            plan = Plan(target, CheckpointSupply(checkpoint, classes=classes, verify=verify), rules, key)
-            subject = "The model" if isinstance(target, nn.Module) else "The target"
-            wording = Wording(checkpoint.label, call, key, f"{subject} was not changed.")
-            if place is not None:
-                plan.check_device(place)
-            report = _check(plan, wording, counter, ranks, strict=strict)
-            held.push(opened.pop_all())
-        plan.commit(place, counter, ranks)
+            checkpoint = opened.enter_context(
+                open_any(f, limits, verify=verify, storage_options=storage_options)
+            )
+            plan = Plan(target, Supply(checkpoint, classes=classes), rules, key)
+            plan.check_target(place)
+            verification = Verification(plan.present, checkpoint)
+        verification.agree(ranks, proceeds=plan.allows(strict=strict))
+        subject = "The model" if isinstance(target, nn.Module) else "The target"
+        verdict = _Verdict(plan, Wording(checkpoint.label, call, key, f"{subject} was not changed."), strict)
+        with ranks.together(), _closed_on_failure(held):
+            if plan.allows(strict=strict):
+                verification.run(counter)
+            verdict.before_loading()
+        jobs = list(plan.present.values())
+        commit(jobs, plan.supply, place, counter, ranks, verdict.after_untried_code, verdict.wording.verdict)
+    report = verdict.report
     log.info("%s", report)
     return report
 
@@ -118,17 +126,45 @@ def _resolve(device: _devices.DeviceLike | None) -> torch.device | None:
     return place
 
 
-def _check(plan: Plan, wording: Wording, progress: Progress, ranks: Ranks, *, strict: bool) -> Report:
-    """Raise all that can be raised, warnings included, while the target is still as it was."""
-    if plan.allows(strict=strict):
-        plan.verify(progress, ranks)
-    plan.check_values()
-    if not plan.allows(strict=strict):
-        refusal = plan.report(wording)
-        raise MismatchError(str(refusal), refusal)
-    report = plan.report(
-        replace(wording, verdict="What matches was loaded."), plan.extra(wording.call.positional[1])
-    )
-    for text in plan.warnings + [str(report)] * (not report.ok):
-        warn(text)
-    return report
+@contextlib.contextmanager
+def _closed_on_failure(held: contextlib.ExitStack) -> Iterator[contextlib.ExitStack]:
+    """Close the file if the block fails. That adds its name to the error, before other ranks hear of it."""
+    with held.pop_all() as opened:
+        yield opened
+        held.push(opened.pop_all())
+
+
+class _Verdict:
+    """Decides whether a plan may be carried out, and makes the report or the error."""
+
+    def __init__(self, plan: Plan, wording: Wording, strict: bool) -> None:
+        self._plan, self.wording, self._strict = plan, wording, strict
+        self.report = Report()
+
+    def before_loading(self) -> None:
+        """Raise all that can be raised, warnings included, while the target is still as it was."""
+        plan = self._plan
+        plan.check_values()
+        self._refuse_mismatch()
+        self.report = Report(extra=plan.extra(self.wording.call.positional[1]))
+        for text in plan.warnings:
+            warn(text)
+        if not any(job.untried for job in plan.modules.values()):
+            self._conclude()
+
+    def after_untried_code(self) -> None:
+        self._plan.review_untried()
+        self._refuse_mismatch()
+        self._conclude()
+
+    def _refuse_mismatch(self) -> None:
+        if not self._plan.allows(strict=self._strict):
+            refusal = self._plan.report(self.wording)
+            raise MismatchError(str(refusal), refusal)
+
+    def _conclude(self) -> None:
+        self.report = self._plan.report(
+            replace(self.wording, verdict="What matches was loaded."), self.report.extra
+        )
+        if not self.report.ok:
+            warn(str(self.report))

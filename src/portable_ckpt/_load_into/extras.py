@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from .._building.values import CheckpointSupply
+from .._building.values import Supply
 from .._errors import quoted
 from .._formats.checkpoint import Checkpoint
 from .._matching.report import Extra, Unread
 from .._matching.text import source
-from .._tree import SCALARS, Path, stored_bytes
+from .._tree import SCALARS, KeyPath, stored_bytes
 
 _LARGEST = 8_000_000  # bytes of tensors in an entry that is read without being asked for
 
 
-def read_extra(supply: CheckpointSupply, taken: Mapping[Path, Mapping[str, Any]], file: str) -> Extra:
+def read_extra(supply: Supply, taken: Mapping[KeyPath, Mapping[str, Any]], file: str) -> Extra:
     """`taken` holds the entries that were loaded, each with the side data that lay among its weights."""
     checkpoint, builder = supply.checkpoint, supply.builder()
     entries = {}
@@ -31,12 +32,15 @@ def read_extra(supply: CheckpointSupply, taken: Mapping[Path, Mapping[str, Any]]
     return Extra(entries)
 
 
-def _rest(checkpoint: Checkpoint, node: Any, taken: Mapping[Path, Mapping[str, Any]]) -> dict[Any, Any]:
+def _rest(checkpoint: Checkpoint, node: Any, taken: Mapping[KeyPath, Mapping[str, Any]]) -> dict[Any, Any]:
     if () in taken:
         return dict(taken[()])
     rest = {}
+    by_entry: dict[Any, dict[KeyPath, Mapping[str, Any]]] = defaultdict(dict)
+    for path, kept in taken.items():
+        by_entry[path[0]][path[1:]] = kept
     for key, child in (checkpoint.entries(node) or {}).items():
-        below = {path[1:]: kept for path, kept in taken.items() if path[0] == key}
+        below = by_entry.get(key)
         if not below:
             rest[key] = child
         elif remainder := _rest(checkpoint, child, below):

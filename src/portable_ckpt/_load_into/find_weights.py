@@ -10,14 +10,14 @@ from typing import Any
 from .. import _compat
 from .._errors import MismatchError, counted
 from .._formats.checkpoint import Checkpoint, as_key, as_tensor
-from .._formats.kinds import torchscript
 from .._formats.pickling.pickled_modules import is_module
 from .._matching.comparison import Comparison
 from .._matching.report import Report
 from .._matching.rules import Rules, strip
 from .._matching.text import source
+from .._ranks import own_value
 from .._state.inventory import shape_of
-from .._tree import SCALARS, Instance, Path
+from .._tree import SCALARS, Instance, KeyPath
 
 _LISTED = 8
 
@@ -26,27 +26,28 @@ _LISTED = 8
 class Weights:
     """A candidate: an entry of the checkpoint with tensors under names."""
 
-    path: Path
+    path: KeyPath
     table: dict[str, Any]
     metadata: Any = None
     from_module: bool = False  # so its versions are those of today's classes, as unpickling would find
     rivalled: bool = False  # another candidate has some of the same keys
 
 
-def candidates(checkpoint: Checkpoint, start: Path) -> list[Weights]:
+def candidates(checkpoint: Checkpoint, start: KeyPath) -> list[Weights]:
     """Every candidate at or below `start`. With no tensors anywhere, `start` itself."""
     found, fallback = [], Weights(start, {})
     for path, node, entries in checkpoint.descend(start):
         table, tensors = {}, False
         for key, value in entries.items():
             if type(key) is str:
+                value = own_value(value) if type(value) is dict else value
                 tensor = None if type(value) in SCALARS else as_tensor(value)
                 table[key] = value if tensor is None else tensor
                 tensors = tensors or tensor is not None or key.endswith(_compat.EXTRA_STATE)
         attributes = node.state if isinstance(node, Instance) else getattr(node, "__dict__", None)
         metadata = attributes.get(_compat.METADATA) if isinstance(attributes, Mapping) else None
         if tensors:
-            whole = is_module(node) or checkpoint.contents.format.startswith(torchscript.FORMAT)
+            whole = is_module(node) or path in checkpoint.contents.scripts
             found.append(Weights(path, table, metadata, whole))
         elif path == start:
             fallback = Weights(path, table, metadata)
@@ -55,13 +56,13 @@ def candidates(checkpoint: Checkpoint, start: Path) -> list[Weights]:
 
 def choose(
     checkpoint: Checkpoint,
-    start: Path | None,
+    start: KeyPath | None,
     names: Collection[str],
     rules: Rules,
     compare: Callable[[Weights], Comparison],
     *,
     has_hooks: bool = False,
-    entry: Path = (),
+    entry: KeyPath = (),
 ) -> Weights:
     """The only candidate that fits completely, else the only one that shares a key, else the largest."""
     found = candidates(checkpoint, start or ())
@@ -90,7 +91,8 @@ def choose(
     if len(sharing) > 1:
         options = ({as_key(entry): as_key(w.path)} if entry else as_key(w.path) for w in sharing[:_LISTED])
         lines = [f"  key={source(key)}  ({counted(_size(w), 'tensor')})" for key, w in zip(options, sharing)]
-        lines += [f"  and {len(sharing) - _LISTED:,} more"] * (len(sharing) > _LISTED)
+        if len(sharing) > _LISTED:
+            lines.append(f"  and {len(sharing) - _LISTED:,} more")
         head = f"{checkpoint.label} holds {len(sharing)} sets of weights that could be meant. Choose one:"
         text = "\n".join([head, *lines, "Nothing was changed."])
         raise MismatchError(text, Report(missing_keys=list(names), _text=text))

@@ -2,50 +2,63 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 
 import torch
+from torch.optim import Optimizer
 
+from .. import _compat
+from .._libraries import accelerate
 from .._matching.advice import Advice
 from .._matching.comparison import Comparison
 from .._state.moving import Undo
-from .._tree import Blob, Path
+from .._tree import Blob, KeyPath
 from .copy_checks import Copy
+from .rehearsal.trial import Unit
 
 
-class Job(ABC):
-    """Making a job changes nothing. A plan checks all of its jobs, prepares them all, and only then copies."""
+class Job:
+    """All that one load does to one object of the target: a module, an optimizer or anything else with state.
 
-    path: Path  # the entry of the checkpoint that it uses
+    Making a job changes nothing. `commit` says in which order its steps are then taken.
+    """
+
+    path: KeyPath  # the entry of the checkpoint that it uses
     comparison: Comparison
     warnings: Sequence[str] = ()
+    runs_own_code = False  # whether `load` runs the caller's code, as opposed to torch's or ours
+    sees_weights = (
+        False  # whether that code can see the target's modules, and so must run after they are loaded
+    )
+    may_refuse = False  # whether that code has to judge a state that we could not check
 
-    @abstractmethod
     def blobs(self) -> Iterable[Blob]:
         """What it will read whole."""
+        return ()
 
     def reads(self) -> Iterable[Copy]:
         """What it will read into tensors. Of a sharded one, each rank reads only its part."""
-        return self.copies()
+        return ()
 
-    def check_values(self) -> None:  # noqa: B027 (most jobs have nothing to check)
+    def check_values(self) -> None:
         """Add to the comparison what only the data can tell."""
 
-    @abstractmethod
+    def settled(self) -> Comparison:
+        """The comparison without the differences that loading code which has not run yet may bridge."""
+        return self.comparison
+
     def prepare(self, device: torch.device | None, undo: Undo) -> None:
-        """Make the changes that can be taken back, and record how in `undo`."""
+        """Make room for the values: move tensors, or make new ones. Record in `undo` how to take that back."""
 
-    def has_finish(self) -> bool:
-        """Whether `finish` has anything to do."""
-        return False
+    def load(self, device: torch.device | None, undo: Undo) -> None:
+        """Hand the object its state, and record in `undo` how to take that back."""
 
-    def finish(self) -> None:  # noqa: B027
-        """Run loading code that would cost too much memory to take back."""
+    def overwrites(self) -> Iterable[Copy | Unit]:
+        """The steps that overwrite weights, in torch's order. These can be undone only from a snapshot."""
+        return ()
 
-    def copies(self) -> list[Copy]:
-        """What remains: plain copies into live tensors."""
-        return []
+    def finish(self) -> None:
+        """Do what must come after all of the caller's code."""
 
     def advise(self) -> Advice:
         return Advice(self.comparison, possible=False)
@@ -53,3 +66,12 @@ class Job(ABC):
     def leftovers(self) -> dict[str, object]:
         """Side data that lay among the weights."""
         return {}
+
+
+def is_callers_code(obj: object) -> bool:
+    """Whether an object's `load_state_dict` may do anything, unlike those whose code we know."""
+    home = getattr(obj.load_state_dict, "__module__", None) or ""  # type: ignore[attr-defined]
+    known = home.partition(".")[0] in ("torch", "torchdata", "portable_ckpt") or accelerate.is_thin_wrapper(
+        obj
+    )
+    return not known or (isinstance(obj, Optimizer) and bool(_compat.optimizer_load_hooks(obj)))

@@ -2,48 +2,55 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import torch
 
-from .._building.values import CheckpointSupply
+from .. import _compat
 from .._errors import counted
 from .._matching.advice import Advice, advise
-from .._matching.rules import Rules
+from .._matching.comparison import Comparison
+from .._matching.rules import Rules, prefixes
 from .._state import moving
-from .._state.inventory import Inventory, loose_tensors
+from .._state.inventory import loose_tensors
 from .._tree import Blob, blobs_in
 from . import copy_checks
 from .copy_checks import Copy
-from .find_weights import Weights
 from .job import Job
 from .module_match import ModuleMatch
-from .rehearsal import trial
+from .rehearsal.trial import Unit
 
 
 class ModuleJob(ModuleMatch, Job):
-    def __init__(
-        self, inventory: Inventory, weights: Weights, rules: Rules, supply: CheckpointSupply
-    ) -> None:
-        super().__init__(inventory, weights, rules, supply)
-        self._deferred: list[trial.Unit] = []
-        self._advice: Advice | None = None
+    """The job for a module: its match, the checks on its values, and the steps that load it."""
+
+    @property
+    def untried(self) -> bool:
+        """Whether it has loading code that could not be rehearsed, and has not run yet."""
+        return any(unit.trial is None for unit in self.units)
 
     def blobs(self) -> Iterable[Blob]:
         return blobs_in([unit.entries for unit in self.units])
 
+    def reads(self) -> Iterable[Copy]:
+        return self.plain_copies
+
     def check_values(self) -> None:
-        copies = [*self.stock, *self.rehearsed]
+        copies, reader = [*self.plain_copies, *self.unit_copies], self.supply.reader
         casts: Counter[tuple[torch.dtype, torch.dtype]] = Counter()
         problems = {}
         for copy in copies:
             if copy.values.dtype != copy.target.dtype:
-                if problem := copy_checks.cast_problem(copy):
+                if problem := copy_checks.cast_problem(copy, reader):
                     problems[copy.key] = problem
                 else:
                     casts[copy.values.dtype, copy.target.dtype] += 1
-        problems |= copy_checks.sharing_problems(copy for copy in copies if copy.key not in problems)
+        problems |= copy_checks.sharing_problems(
+            (copy for copy in copies if copy.key not in problems), reader
+        )
         for name, problem in problems.items():
             self.refuse(name, problem)
         self.comparison.matched -= len(problems)
@@ -52,48 +59,79 @@ class ModuleJob(ModuleMatch, Job):
                 f"cast {counted(count, 'tensor')} from {old} to {new}".replace("torch.", "")
             )
 
+    def settled(self) -> Comparison:
+        if not self.untried:
+            return self.comparison
+        # Code that gets the state first may bridge any difference below it. Code that runs after only excuses keys.
+        bridging = {""} if self.inventory.overridden else set()
+        excusing = set(bridging)
+        untried = {id(inner) for unit in self.units if unit.trial is None for inner in unit.module.modules()}
+        for module, prefix, *_ in self.inventory.places:
+            if id(module) in untried and _compat.may_change_state(module):
+                bridging.add(prefix)
+            if id(module) in untried and (prefix in bridging or _compat.load_hooks(module)):
+                excusing.add(prefix)
+        c = self.comparison
+        given = {name for unit in self.units for name in unit.entries}
+        missing = [name for name in c.missing if excusing.isdisjoint(prefixes(name))]
+        return replace(
+            c,
+            matched=max(c.matched, 1 if given else 0),
+            missing=missing,
+            unexpected=[
+                name for name in c.unexpected if name not in given or excusing.isdisjoint(prefixes(name))
+            ],
+            mismatched={
+                name: why
+                for name, why in c.mismatched.items()
+                if name not in given or name in self.inventory.packed or bridging.isdisjoint(prefixes(name))
+            },
+            required=c.required and bool(missing),
+        )
+
     def sound_copies(self) -> list[Copy]:
-        return [copy for copy in (*self.stock, *self.rehearsed) if copy.key not in self.comparison.mismatched]
+        copies = (*self.plain_copies, *self.unit_copies)
+        return [copy for copy in copies if copy.key not in self.comparison.mismatched]
 
     def prepare(self, device: torch.device | None, undo: moving.Undo) -> None:
         model = self.inventory.model
-        tensors = [*self.inventory.tensors.values(), *self.inventory.transient.values()]
-        if device is not None or any(tensor.is_meta for tensor in tensors):
+        if device is not None or self.on_meta:
+            tensors = [*self.inventory.tensors.values(), *self.inventory.transient.values()]
             tensors += [t for module in model.modules() for _, t in loose_tensors(module) if t.is_leaf]
             movable = (tensor for tensor in tensors if id(tensor) not in self.stay_on_meta)
-            moving.move(movable, device, undo, {id(copy.target) for copy in self.stock})
+            moving.move(movable, device, undo, {id(copy.target) for copy in self.plain_copies})
             moving.settle(model)
-        for unit, snapshot in zip(self.units, trial.cheap_snapshots(self.units)):
-            if snapshot is None:
-                self._deferred.append(unit)
-            else:
-                undo.append(snapshot.restore)
-                unit.load(self.supply)
 
-    def has_finish(self) -> bool:
-        return bool(self._deferred)
+    def overwrites(self) -> Iterator[Copy | Unit]:
+        due = defaultdict(list)  # by how many plain tensors come before them
+        for unit in self.units:
+            due[self.inventory.positions[unit.prefix]].append(unit)
+        copies = {copy.key: copy for copy in self.plain_copies}
+        for position, name in enumerate(self.inventory.plain if self.units else ()):
+            yield from due.pop(position, ())
+            if name in copies:
+                yield copies.pop(name)
+        yield from copies.values()
+        for units in due.values():
+            yield from units
 
-    def finish(self) -> None:
-        for unit in self._deferred:
-            unit.load(self.supply)
-
-    def copies(self) -> list[Copy]:
-        return self.stock
-
-    def _under(self, rules: Rules) -> ModuleJob:
-        job = ModuleJob(self.inventory, self.weights, rules, self.supply)
+    def _rematched(self, rules: Rules) -> ModuleJob:
+        job = ModuleJob(self.inventory, self.weights, rules, self.supply, self.live)
         job.check_values()
         return job
 
+    @functools.cached_property
+    def _advice(self) -> Advice:
+        return advise(self.comparison, self.rules, lambda rules: self._rematched(rules).comparison)
+
     def advise(self) -> Advice:
-        self._advice = self._advice or advise(
-            self.comparison, self.rules, lambda rules: self._under(rules).comparison
-        )
         return self._advice
 
     def mended(self) -> ModuleJob:
         """The job as it would be with its advice followed."""
-        return self if self.comparison.ok else self._under(Rules(self.advise().rename, self.advise().ignore))
+        return (
+            self if self.comparison.ok else self._rematched(Rules(self._advice.rename, self._advice.ignore))
+        )
 
     def leftovers(self) -> dict[str, object]:
         return self.side_data

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from torch import Tensor
 
 from .. import _compat
-from .._building.values import CheckpointSupply, Live
+from .._building.values import Live, Supply, Unusable
 from .._errors import listing, quoted
 from .._matching import keys
 from .._matching.comparison import Comparison, Mismatch
@@ -18,66 +18,76 @@ from .._matching.folding import fold
 from .._matching.rules import Rules, prefixes, strip
 from .._state.inventory import Inventory, shape_of
 from .._state.wrappers import AVERAGED_COUNTER
-from .._transfer.pieces import STORED
-from .._tree import Ref
+from .._transfer.fitting import fit_scalar
+from .._transfer.views import view_key
+from .._tree import Lazy, Ref
 from . import copy_checks
-from .copy_checks import Copy, Unusable
+from .copy_checks import Copy
 from .find_weights import Weights
-from .rehearsal import trial
-from .rehearsal.tensor_watch import ReachesOutside
+from .rehearsal.reach import LiveModules
+from .rehearsal.trial import Unit
 
 _COUNTERS = {"num_batches_tracked": "BatchNorm's counter", AVERAGED_COUNTER: "AveragedModel's counter"}
 
 
 class ModuleMatch:
-    """
+    """Which of one set of weights goes where in one module, worked out without changing the module.
+
     Attributes:
         names: The model's name for each key of the file that is not ignored.
-        stock: The copies that need none of the model's code.
+        plain_copies: The copies that need none of the model's code.
         units: The modules that load through code of their own.
-        rehearsed: The copies which that code was seen to make.
-        stay_on_meta: The ids of the tensors that are on `meta` and ignored.
+        unit_copies: The copies which that code was seen to make, or is expected to if it has not run.
+        on_meta: The tensors that had no values, by name.
+        stay_on_meta: The ids of those that are ignored.
         side_data: What lay among the weights, but is not the model's.
     """
 
     def __init__(
-        self, inventory: Inventory, weights: Weights, rules: Rules, supply: CheckpointSupply
+        self, inventory: Inventory, weights: Weights, rules: Rules, supply: Supply, live: LiveModules
     ) -> None:
-        self.path, self.weights, self.rules, self.supply = weights.path, weights, rules, supply
-        try:
-            self._match(
-                Inventory(inventory.model, as_one_unit=True) if inventory.units_are_entangled() else inventory
-            )
-        except ReachesOutside:
-            self._match(Inventory(inventory.model, as_one_unit=True), in_place=True)
-
-    def _match(self, inventory: Inventory, *, in_place: bool = False) -> None:
-        self.inventory = inventory
-        table, rules = self.weights.table, self.rules
+        self.path, self.weights, self.rules, self.supply, self.live = (
+            weights.path,
+            weights,
+            rules,
+            supply,
+            live,
+        )
+        self.inventory, self.on_meta = inventory, inventory.on_meta()
         known = inventory.shapes.keys() | inventory.transient.keys()
-        alignment = keys.align(table, known, inventory.keyed, rules)
-        self.names = alignment.names
-        entries = {name: table[key] for key, name in self.names.items()}
-        self.comparison = c = Comparison(type(inventory.root).__name__)
-        c.file = {name: shape_of(node) for name, node in entries.items()}
-        c.model = {name: shape for name, shape in inventory.shapes.items() if not rules.ignores(name)}
-        for name, sources in alignment.clashes.items():
-            self.refuse(name, f"is what rename makes of both {quoted(sources[0])} and {quoted(sources[1])}")
-        self.stock: list[Copy] = []
-        self.rehearsed: list[Copy] = []
-        self._excused: dict[str, list[str]] = defaultdict(list)
-        self.side_data: dict[str, Any] = {}
+        self._alignment = keys.align(weights.table, known, inventory.wrapped_keys, rules)
+        self.names = self._alignment.names
+        self.units: list[Unit] = []
+        self.match()
 
-        for name, tensor in inventory.stock.items():
+    def match(self) -> None:
+        """Compare afresh. A unit whose code has run already is not tried again."""
+        inventory = self.inventory
+        self.comparison = c = Comparison(type(inventory.root).__name__)
+        self.plain_copies: list[Copy] = []
+        self.unit_copies: list[Copy] = []
+        self.stay_on_meta: set[int] = set()
+        self.side_data: dict[str, Any] = {}
+        self._excused: dict[str, list[str]] = defaultdict(list)
+
+        entries = {name: self.weights.table[key] for key, name in self.names.items()}
+        c.file = {name: shape_of(node) for name, node in entries.items()}
+        c.model = {name: shape for name, shape in inventory.shapes.items() if not self.rules.ignores(name)}
+        for name, sources in self._alignment.clashes.items():
+            self.refuse(name, f"is what rename makes of both {quoted(sources[0])} and {quoted(sources[1])}")
+        for name, tensor in inventory.plain.items():
             if name in entries:
-                self._admit(self.stock, name, tensor, entries.pop(name))
+                self._admit(self.plain_copies, name, tensor, entries.pop(name))
             elif name in c.model:
                 c.missing.append(name)
-        self.units = self._rehearse(entries, in_place)
+        self.units = self._match_units(entries)
         c.unexpected += entries
         self._excuse_unexpected()
-        self._excuse_missing()
-        self._check_meta()
+        ignored = [name for name in inventory.tensors if name not in c.model]
+        copies = (*self.plain_copies, *self.unit_copies) if c.missing or ignored or self.on_meta else ()
+        filled = {view_key(copy.target) for copy in copies}
+        self._excuse_missing(ignored, filled)
+        self._check_meta(filled)
 
         failed = {*c.unexpected, *c.mismatched, *(name for names in self._excused.values() for name in names)}
         unfilled = {*c.missing, *c.mismatched}
@@ -97,13 +107,12 @@ class ModuleMatch:
     def _admit(self, copies: list[Copy], name: str, target: Tensor, node: Any) -> None:
         """Plan one copy, or record why it cannot be made."""
         try:
-            streamed = isinstance(node, STORED) or (isinstance(node, Tensor) and not node.is_meta)
-            values = node if streamed else self.supply.realise(node)
+            values = node if _has_values(node) else self.supply.materialise(node)
         except Unusable as error:
             return self.refuse(name, str(error))
-        if not isinstance(values, (Tensor, *STORED)) or shape_of(values) is None:
+        if not isinstance(values, (Tensor, Lazy)) or shape_of(values) is None:
             return self.refuse(name, f"is a {type(values).__name__} in the file, not a tensor")
-        if (fitted := copy_checks.fit_scalar(target, values)) is not values:
+        if (fitted := fit_scalar(target, values)) is not values:
             self.comparison.notes.append(f"{name} has shape (1,) in the file, and is a scalar in the model")
         if shape_of(fitted) != shape_of(target):
             return self.refuse(name, "shape", target, values)
@@ -111,7 +120,7 @@ class ModuleMatch:
             return self.refuse(name, problem)
         return copies.append(Copy(name, target, fitted))
 
-    def _rehearse(self, entries: dict[str, Any], in_place: bool) -> list[trial.Unit]:
+    def _match_units(self, entries: dict[str, Any]) -> list[Unit]:
         """Give each module with loading code of its own its share of `entries`, and try that code."""
         inventory, c = self.inventory, self.comparison
         if not inventory.units:
@@ -120,36 +129,40 @@ class ModuleMatch:
             _share_out(entries, inventory.units),
             _share_out(dict(inventory.shapes), inventory.units),
         )
-        metadata = self._metadata()
-        live = trial.live_objects(inventory.model)
+        metadata, earlier = self._metadata(), {unit.prefix: unit for unit in self.units}
         units = []
         for prefix, module in inventory.units.items():
             share = {name: node for name, node in shares[prefix].items() if self._usable(name, node)}
             absent = [name for name in expected[prefix] if name not in shares[prefix]]
-            # Code such as a quantized layer's fails on any absent key, so ignored ones keep their values.
-            if kept := [name for name in absent if name not in c.model and name not in inventory.tensors]:
-                current = inventory.current_state(module)
-                share |= {name: Live(current[name[len(prefix) :]]) for name in kept}
-            ignored = {name for name in expected[prefix] if name not in c.model}
-            unit = trial.Unit(
-                module, prefix, share, metadata, expected[prefix], ignored, inventory.overridden
-            )
-            if self.weights.from_module and not absent:
-                unit.metadata = inventory.current_versions(prefix)
-            unit.rehearse(self.supply, live, in_place=in_place)
-            if unit.outcome.errors and not absent and prefix[:-1] not in unit.metadata:
-                # No versions in the file, as in safetensors, but exactly today's keys.
-                unit.metadata = inventory.current_versions(prefix)
-                unit.rehearse(self.supply, live, in_place=in_place)
+            if (unit := earlier.get(prefix)) is None:
+                ignored = {name for name in expected[prefix] if name not in c.model}
+                unit = Unit(module, prefix, share, metadata, expected[prefix], ignored, inventory.overridden)
+                self._rehearse(unit, absent)
             if self._record(unit, [name for name in absent if name in c.model], list(shares[prefix])):
                 units.append(unit)
         return units
 
+    def _rehearse(self, unit: Unit, absent: list[str]) -> None:
+        inventory = self.inventory
+        # Code such as a quantized layer's fails on any absent key, so ignored ones keep their values.
+        if kept := [name for name in absent if name in unit.ignored and name not in inventory.tensors]:
+            current = inventory.current_state(unit.module)
+            unit.entries |= {name: Live(current[name[len(unit.prefix) :]]) for name in kept}
+        if self.weights.from_module and not absent:
+            unit.metadata = inventory.current_versions(unit.prefix)
+        if self.live.others_seen_from(inventory.model, unit.module):  # a copy would show it their old weights
+            return
+        unit.rehearse(self.supply, self.live)
+        if unit.trial and unit.trial.outcome.errors and not absent and unit.prefix[:-1] not in unit.metadata:
+            # No versions in the file, as in safetensors, but exactly today's keys.
+            unit.metadata = inventory.current_versions(unit.prefix)
+            unit.rehearse(self.supply, self.live)
+
     def _usable(self, name: str, node: Any) -> bool:
         c = self.comparison
         try:
-            if not isinstance(node, (Tensor, *STORED)) or (isinstance(node, Tensor) and node.is_meta):
-                self.supply.realise(node)
+            if not _has_values(node):
+                self.supply.materialise(node)
         except Unusable as error:
             self.refuse(name, str(error)) if name in c.model else c.unexpected.append(name)
             return False
@@ -157,9 +170,12 @@ class ModuleMatch:
             self.refuse(name, "shape")
         return True
 
-    def _record(self, unit: trial.Unit, absent: list[str], given: list[str]) -> bool:
-        """Note what a rehearsal found. Returns whether the unit is to be loaded."""
-        c, outcome = self.comparison, unit.outcome
+    def _record(self, unit: Unit, absent: list[str], given: list[str]) -> bool:
+        """Note what a unit's code did. Returns whether the unit is to be loaded."""
+        if unit.trial is None:
+            self._compare_by_keys(unit, absent)
+            return True
+        c, outcome = self.comparison, unit.trial.outcome
         if outcome.errors:
             c.missing += [name for name in absent if name not in c.mismatched]
             if not any(name in c.mismatched for name in given):
@@ -172,20 +188,33 @@ class ModuleMatch:
             n for n in dict.fromkeys(outcome.missing) if not (n in c.mismatched or self.rules.ignores(n))
         ]
         c.unexpected += [name for name in dict.fromkeys(outcome.unexpected) if not self.rules.ignores(name)]
-        for name, target, value in unit.copies:
+        for name, target, value in unit.trial.copies:
             if not (isinstance(value, Tensor) and value.is_meta):  # computed from the module's own values
-                self._admit(self.rehearsed, name, target, value)
-        unit.copies.clear()
+                self._admit(self.unit_copies, name, target, value)
         foreign = [name for name in given if name not in self.inventory.shapes]
         bridged = {*foreign, *absent} - {*outcome.missing, *outcome.unexpected}
         if bridged:
             c.notes.append(f"accepted by the model's own loading code: {', '.join(fold(sorted(bridged), 3))}")
         return True
 
+    def _compare_by_keys(self, unit: Unit, absent: list[str]) -> None:
+        """For a unit whose code has not run: what torch's own code would find."""
+        c, tensors = self.comparison, self.inventory.tensors
+        for name, node in unit.entries.items():
+            if name in tensors and shape_of(tensors[name]) is not None:
+                self._admit(self.unit_copies, name, tensors[name], node)
+            elif name not in self.inventory.shapes:
+                c.unexpected.append(name)
+        c.missing += absent
+        c.notes.append(
+            f"{type(unit.module).__name__}'s own loading code cannot be tried on a copy, and may accept or "
+            "refuse more than is shown"
+        )
+
     def _metadata(self) -> dict[str, Any]:
         metadata = {}
         with contextlib.suppress(Unusable):
-            metadata = self.supply.realise(self.weights.metadata)
+            metadata = self.supply.materialise(self.weights.metadata)
         if not isinstance(metadata, dict):
             return {}
         aligned = keys.align_metadata(
@@ -204,8 +233,8 @@ class ModuleMatch:
             node = self.weights.table.get(origins.get(name, ""))
             if name in inventory.transient:
                 buffer = inventory.transient[name]
-                if buffer.is_meta and c.file.get(name) == shape_of(buffer):
-                    self._admit(self.stock, name, buffer, node)
+                if name in self.on_meta and c.file.get(name) == shape_of(buffer):
+                    self._admit(self.plain_copies, name, buffer, node)
                 else:
                     self._excused["skipped, being a non-persistent buffer in the model"].append(name)
             elif strip(name).rpartition(".")[2] == AVERAGED_COUNTER:
@@ -217,38 +246,28 @@ class ModuleMatch:
                 remaining.append(name)
         c.unexpected = remaining
 
-    def _excuse_missing(self) -> None:
+    def _excuse_missing(self, ignored: list[str], filled: set[Hashable]) -> None:
         c, tensors, remaining = self.comparison, self.inventory.tensors, []
-        ignored = [name for name in tensors if name not in c.model]
-        self._modules_in_file = {name.rpartition(".")[0] for name in c.file} if c.missing else set()
-        self._filled: set[Any] = set()
-        if c.missing or ignored or any(tensor.is_meta for tensor in tensors.values()):
-            self._filled = {copy_checks.identity(copy.target) for copy in (*self.stock, *self.rehearsed)}
+        # A counter that is missing along with its whole module is simply missing.
+        modules_in_file = {name.rpartition(".")[0] for name in c.file} if c.missing else set()
         for name in c.missing:
-            if name in tensors and copy_checks.identity(tensors[name]) in self._filled:
+            module, _, leaf = name.rpartition(".")
+            if name in tensors and view_key(tensors[name]) in filled:
                 self._excused["not in the file, but tied to a tensor that is"].append(name)
-            elif (leaf := name.rpartition(".")[2]) in _COUNTERS and self._has_siblings(name):
+            elif leaf == AVERAGED_COUNTER or (leaf in _COUNTERS and module in modules_in_file):
                 self._excused[f"not in the file, so {_COUNTERS[leaf]} keeps its value"].append(name)
             else:
                 remaining.append(name)
         c.missing = remaining
-        if tied := [name for name in ignored if copy_checks.identity(tensors[name]) in self._filled]:
+        if tied := [name for name in ignored if view_key(tensors[name]) in filled]:
             c.notes.append(f"ignored, but changed by being tied to a loaded tensor: {listing(tied, 3)}")
 
-    def _has_siblings(self, name: str) -> bool:
-        """A counter that is missing along with its whole module is simply missing."""
-        return name.endswith(AVERAGED_COUNTER) or name.rpartition(".")[0] in self._modules_in_file
-
-    def _check_meta(self) -> None:
+    def _check_meta(self, filled: set[Hashable]) -> None:
         """A tensor on meta has no values to keep, so it must be filled, or be left there on purpose."""
         c, inventory = self.comparison, self.inventory
-        self.stay_on_meta: set[int] = set()
         missing, left = set(c.missing), []
-        filled = self._filled or {
-            copy_checks.identity(copy.target) for copy in self.stock if copy.target.is_meta
-        }
-        for name, tensor in inventory.on_meta().items():
-            if copy_checks.identity(tensor) in filled or name in c.mismatched:
+        for name, tensor in self.on_meta.items():
+            if view_key(tensor) in filled or name in c.mismatched:
                 continue
             if self.rules.ignores(name):
                 self.stay_on_meta.add(id(tensor))
@@ -265,6 +284,11 @@ class ModuleMatch:
             c.notes.append(
                 "the model is on meta, so what is missing would have no values, even with strict=False"
             )
+
+
+def _has_values(node: Any) -> bool:
+    """Whether a node is a tensor that can be copied from as it is."""
+    return isinstance(node, Lazy) or (isinstance(node, Tensor) and not _compat.holds_no_data(node))
 
 
 def _share_out(entries: dict[str, Any], units: Iterable[str]) -> dict[str, dict[str, Any]]:

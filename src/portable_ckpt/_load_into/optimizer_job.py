@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Adam, AdamW, Optimizer
 
 from .. import _compat
-from .._building.values import CheckpointSupply
-from .._errors import counted, listing
+from .._building.values import Supply, Unusable
+from .._devices import CPU
+from .._errors import counted, dotted, listing
 from .._matching.advice import Advice
 from .._matching.comparison import Comparison, Mismatch
 from .._matching.rules import Rules
+from .._nests import map_nest, walk_nest
 from .._state import optimizers
 from .._state.inventory import shape_of
 from .._state.moving import Undo
-from .._transfer.pieces import STORED
-from .._tree import SCALARS, Blob, Path
-from .copy_checks import Copy, Unusable, collapsed
-from .job import Job
-from .module_job import ModuleJob
-from .optimizer_pairing import Pairing
+from .._transfer.casts import cast_problem
+from .._transfer.fitting import collapsed, localised
+from .._transfer.lazy import Values
+from .._tree import SCALARS, KeyPath, Lazy, Shape
+from .copy_checks import Copy
+from .job import Job, is_callers_code
+from .optimizer_pairing import Modules, Pairing
+from .rehearsal.snapshot import Snapshot
 from .stateful_job import class_problem
 
 # Options that tell one algorithm from another, and state that always has its parameter's shape.
@@ -37,18 +43,24 @@ _FULL_SHAPED = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "s
 
 
 class OptimizerJob(Job):
+    """The job for an optimizer, whose saved state follows its parameters to wherever they are now."""
+
     def __init__(
         self,
         optimizer: Optimizer,
-        path: Path,
-        modules: Mapping[Path, ModuleJob],
+        path: KeyPath,
+        modules: Modules,
         rules: Rules,
-        supply: CheckpointSupply,
+        supply: Supply,
     ) -> None:
         self.optimizer, self.path, self.modules, self.supply = optimizer, path, modules, supply
         self.rules = rules
+        self.runs_own_code = self.sees_weights = is_callers_code(optimizer)
         self.comparison = c = Comparison(optimizers.class_name(optimizer).rpartition(".")[2], file={"": None})
-        self._states: dict[int, tuple[Tensor, Any]] = {}
+        self._states: dict[
+            int, tuple[Tensor, str, Any]
+        ] = {}  # by id: a parameter, its label, its saved state
+        self._made: dict[int, Any] = {}  # by the same, the state with real tensors
         entry = supply.checkpoint.entries(supply.checkpoint.select(path)) or {}
         groups, states = entry.get("param_groups"), supply.checkpoint.entries(entry.get("state", {}))
         if states is None or not isinstance(groups, list) or not all(_is_group(group) for group in groups):
@@ -56,16 +68,16 @@ class OptimizerJob(Job):
             return
         try:
             self._options = [
-                supply.realise(
+                supply.materialise(
                     {k: v for k, v in group.items() if k not in (*optimizers.STRUCTURE, *optimizers.HARDWARE)}
                 )
                 for group in groups
             ]
-            self._others = supply.realise(
+            self._others = supply.materialise(
                 {k: v for k, v in entry.items() if k not in ("state", "param_groups", "defaults")}
             )
             numbers = {str(number) for group in groups for number in group["params"]}
-            self._others["state"] = supply.realise(
+            self._others["state"] = supply.materialise(
                 {k: v for k, v in states.items() if type(k) is str and k not in numbers}
             )
             if len(groups) != len(optimizer.param_groups):
@@ -111,10 +123,9 @@ class OptimizerJob(Job):
         homes = {id(parameter): index for index, group in enumerate(live) for parameter in group["params"]}
         for each in pairing.saved:
             parameter = each.parameter
-            state = (
-                states.get(each.number, states.get(str(each.number))) or {}
-            )  # a sharded folder makes keys text
-            if id(parameter) in pairing.ignored:
+            # A sharded folder of torch's makes keys text.
+            state = states.get(each.number, states.get(str(each.number))) or {}
+            if id(parameter) in self.modules.ignored:
                 continue
             if parameter is None or id(parameter) not in homes:
                 c.unexpected.append(each.label)
@@ -123,13 +134,17 @@ class OptimizerJob(Job):
             elif problem := self._state_problem(parameter, state, named=each.named):
                 c.mismatched[each.label] = problem
             else:
-                self._states[id(parameter)] = parameter, self._template(state)
+                self._states[id(parameter)] = parameter, each.label, self._template(state)
                 c.matched += 1
-        seen = {id(each.parameter) for each in pairing.saved} | pairing.ignored
+        seen, ignored = {id(each.parameter) for each in pairing.saved}, self.modules.ignored
         for index, group in enumerate(live):
-            lacking = ((position, p) for position, p in enumerate(group["params"]) if id(p) not in seen)
+            lacking = (
+                (position, p)
+                for position, p in enumerate(group["params"])
+                if id(p) not in seen and id(p) not in ignored
+            )
             c.missing += [
-                pairing.labels.get(id(p), f"param_groups.{index}.{position}") for position, p in lacking
+                self.modules.labels.get(id(p), f"param_groups.{index}.{position}") for position, p in lacking
             ]
         if c.missing or c.unexpected:
             c.notes.append(
@@ -138,7 +153,7 @@ class OptimizerJob(Job):
         return None
 
     def _state_problem(self, parameter: Tensor, state: Any, *, named: bool) -> Mismatch | None:
-        expected, name = shape_of(parameter), optimizers.class_name(self.optimizer)
+        expected, name = self._shape(parameter), optimizers.class_name(self.optimizer)
         if expected is None or not state or not isinstance(state, Mapping) or name == "torch.optim.LBFGS":
             return None
         if (needed := _NEEDED.get(name)) and needed not in state:
@@ -155,72 +170,81 @@ class OptimizerJob(Job):
             wrong += alike
         return Mismatch(wrong[0], expected) if wrong else None
 
+    def _shape(self, parameter: Tensor) -> Shape | None:
+        """A parameter's shape. A lazy one has that of the values that it is about to get."""
+        return shape_of(self.modules.saved.get(id(parameter)) if is_lazy(parameter) else parameter)
+
     # --- The values
 
-    def _template(self, node: Any, depth: int = 8) -> Any:
+    def _template(self, state: Any) -> Any:
         """The state with real values, but for its dense tensors, which are read when there is a place for them."""
-        if isinstance(node, STORED) or (
-            type(node) is Tensor and _compat.has_memory(node) and not node.is_meta
-        ):
-            return node
-        if depth and isinstance(node, dict) and all(type(key) in SCALARS for key in node):
-            return {key: self._template(value, depth - 1) for key, value in node.items()}
-        if depth and type(node) in (list, tuple):
-            return type(node)(self._template(value, depth - 1) for value in node)
-        return self.supply.realise(node)
 
-    def _own(self) -> Iterator[tuple[Tensor, Any]]:
-        """The parameters whose state lives on this rank, with it."""
-        groups = optimizers.holder(self.optimizer).param_groups
-        return (self._states[id(p)] for group in groups for p in group["params"] if id(p) in self._states)
+        def real(_: KeyPath, node: Any) -> Any:
+            return node if _is_dense(node) or _is_plain_nest(node) else self.supply.materialise(node)
 
-    def reads(self) -> Iterable[Copy]:
-        for parameter, template in self._own():
-            for values in _stored_in(template):
-                whole = torch.empty(0, device="meta")
-                yield Copy("", parameter if values.shape == tuple(parameter.shape) else whole, values)
+        return map_nest(real, state)
 
-    def blobs(self) -> list[Blob]:
-        return []
+    def _own(self) -> Iterator[tuple[Tensor, str, Any]]:
+        """Yield (parameter, label, saved state) for this rank's parameters."""
+        parameters = optimizers.parameters_of(optimizers.holder(self.optimizer))
+        return (self._states[id(p)] for p in parameters if id(p) in self._states)
+
+    def reads(self) -> Iterator[Copy]:
+        whole = torch.empty(0, device="meta")  # the target of state that is not sharded as its parameter is
+        for parameter, label, template in self._own():
+            for path, values in walk_nest(template):
+                if _is_dense(values):
+                    alike = tuple(values.shape) == shape_of(parameter)
+                    yield Copy(dotted((label, *path)), parameter if alike else whole, values)
+
+    def _dtype(self, parameter: Tensor, path: KeyPath, values: Values) -> torch.dtype:
+        """State that had its parameter's dtype follows it if the parameter is cast. Any other keeps its own."""
+        weights = self.modules.saved.get(id(parameter))
+        follows = path[-1:] != ("step",) and weights is not None and values.dtype == weights.dtype
+        return parameter.dtype if follows else values.dtype
+
+    def check_values(self) -> None:
+        for parameter, label, template in self._own():
+            for path, values in walk_nest(template):
+                if _is_dense(values) and (dtype := self._dtype(parameter, path, values)) != values.dtype:
+                    if tuple(values.shape) == shape_of(parameter):
+                        _, values = localised(parameter, values)
+                    if problem := cast_problem(values, dtype, self.supply.reader):
+                        self._refuse(dotted((label, *path)), problem)
 
     def prepare(self, device: torch.device | None, undo: Undo) -> None:
-        casts = {
-            id(copy.target): copy.values.dtype for job in self.modules.values() for copy in job.sound_copies()
-        }
         pairs = []
 
-        def make(node: Any, parameter: Tensor, key: Any = None) -> Any:
-            if isinstance(node, dict):
-                return {name: make(value, parameter, name) for name, value in node.items()}
-            if type(node) in (list, tuple):
-                return type(node)(make(value, parameter) for value in node)
-            if not isinstance(node, STORED) and not (type(node) is Tensor and _compat.has_memory(node)):
+        def make(parameter: Tensor, path: KeyPath, node: Any) -> Any:
+            if not _is_dense(node):
                 return node
-            # State that had its parameter's dtype follows it if the parameter is cast. Any other keeps its own.
-            follows = key != "step" and node.dtype == casts.get(id(parameter))
-            dtype, shape = parameter.dtype if follows else node.dtype, tuple(node.shape)
-            if key != "step" and shape == tuple(parameter.shape) and parameter.layout is torch.strided:
+            dtype, shape = self._dtype(parameter, path, node), tuple(node.shape)
+            if path[-1:] != ("step",) and shape == shape_of(parameter) and parameter.layout is torch.strided:
                 tensor = torch.empty_like(parameter.detach(), dtype=dtype)
             else:
-                self.supply.checkpoint.context.budget.check(
-                    0 if isinstance(node, Tensor) else node.nbytes, "a tensor"
-                )
-                tensor = torch.empty(shape, dtype=dtype, device="cpu")
+                tensor = self.supply.reader.empty_for(node, dtype, CPU)
                 if shape and _compat.is_dtensor(parameter):  # it will meet the parameter's gradient
                     tensor = _compat.replicated_like(parameter, tensor)
             pairs.append(collapsed(tensor, node))
             return tensor
 
         with torch.inference_mode(False):
-            states = {id(parameter): make(template, parameter) for parameter, template in self._own()}
+            for parameter, _, template in self._own():
+                self._made[id(parameter)] = map_nest(partial(make, parameter), template)
             self.supply.reader.fill(pairs)
-            undo.append(optimizers.remember(self.optimizer))
-            optimizers.install(self.optimizer, states, self._options, self._others)
+
+    def load(self, device: torch.device | None, undo: Undo) -> None:
+        undo.append(optimizers.remember(self.optimizer))
+        if self.runs_own_code:
+            undo.append(Snapshot([self.optimizer]).restore)
+        with torch.inference_mode(False):
+            optimizers.install(self.optimizer, self._made, self._options, self._others)
 
     def advise(self) -> Advice:
         """What still differs once the modules' own fixes, which reach the optimizer too, are applied."""
-        mended = {name: job.mended() for name, job in self.modules.items()}
-        after = OptimizerJob(self.optimizer, self.path, mended, self.rules, self.supply).comparison
+        mended = OptimizerJob(self.optimizer, self.path, self.modules.mended, self.rules, self.supply)
+        mended.check_values()
+        after = mended.comparison
         return Advice(after, lenient=not after.ok, possible=after.tolerable)
 
 
@@ -233,9 +257,15 @@ def _is_group(group: Any) -> bool:
     )
 
 
-def _stored_in(template: Any) -> Iterator[Any]:
-    if isinstance(template, STORED):
-        yield template
-    elif isinstance(template, (dict, list, tuple)):
-        for value in template.values() if isinstance(template, dict) else template:
-            yield from _stored_in(value)
+def _is_dense(node: Any) -> bool:
+    """Whether a node is a tensor that can be read straight into a new one."""
+    if type(node) is Tensor:
+        return _compat.has_memory(node) and not _compat.holds_no_data(node)
+    return isinstance(node, Lazy)
+
+
+def _is_plain_nest(node: Any) -> bool:
+    """Whether a node is a container that needs no building itself."""
+    if isinstance(node, dict):
+        return all(type(key) in SCALARS for key in node)
+    return type(node) in (list, tuple)

@@ -16,8 +16,8 @@ from .._matching.comparison import Comparison
 from .._matching.report import Report
 from .._matching.rules import Rules
 from .._matching.text import Call, Sides, source
-from .._tree import Path
-from .sources import as_argument
+from .._tree import KeyPath
+from .arguments import as_argument
 
 _MOST_SECTIONS = 4
 
@@ -26,16 +26,18 @@ _MOST_SECTIONS = 4
 class Part:
     """One object of the target. Its name is empty unless the target is a dict."""
 
-    name: Path
+    name: KeyPath
     comparison: Comparison
     advice: Advice
-    path: Path  # its entry in the checkpoint
+    path: KeyPath  # its entry in the checkpoint
     needs_key: bool = False  # with the advice followed, another entry would fit as well
     is_module: bool = True
 
 
 @dataclass
 class Wording:
+    """How the report refers to the file, to the caller's own call, and to the two sides."""
+
     label: str
     call: Call
     key: Any
@@ -98,9 +100,8 @@ def _lines(parts: Sequence[Part], notes: list[str], wording: Wording) -> list[st
     if not failing:
         return lines + text.notes(notes, 10)
     closing, shown_notes = _closing(parts, failing, wording), text.notes(notes, 3)
-    shown = [
-        part for part in failing if part.is_module or not part.advice.after.ok
-    ] or failing  # or a module's fix mends it
+    # Hide optimizers that would fit once their module's fix is applied.
+    shown = [part for part in failing if part.is_module or not part.advice.after.ok] or failing
     hidden, shown = len(shown) - _MOST_SECTIONS, shown[:_MOST_SECTIONS]
     room = (text.MOST_LINES - 2 - len(closing) - len(shown_notes)) // len(shown)
     for part in shown:
@@ -117,10 +118,10 @@ def _lines(parts: Sequence[Part], notes: list[str], wording: Wording) -> list[st
 
 
 def _closing(parts: Sequence[Part], failing: Sequence[Part], wording: Wording) -> list[str]:
-    verdict = wording.verdict + " " * bool(wording.verdict)
+    verdict = f"{wording.verdict} " if wording.verdict else ""
     mendable = [part for part in failing if part.advice.possible]
     dropped = [part for part in failing if not part.advice.possible]
-    kept = [part for part in parts if all(part is not other for other in dropped)]
+    kept = [part for part in parts if part.comparison.ok or part.advice.possible]
     if not kept:
         if not any(part.is_module for part in failing) and any(part.comparison.file for part in failing):
             return [f"{verdict}Build it as it was built when it was saved, or start it afresh."]
@@ -181,11 +182,13 @@ def _call(chosen: Sequence[Part], parts: Sequence[Part], wording: Wording) -> Ca
     return Call(wording.call.function, [target, *others], options)
 
 
-def _subset(target: str, names: Sequence[Path]) -> str:
+def _subset(target: str, names: Sequence[KeyPath]) -> str:
     """Source for a dict with just these objects of the target."""
     if () in names:
         return target
-    below = {name[0]: [other[1:] for other in names if other[0] == name[0]] for name in names}
+    below: dict[Any, list[KeyPath]] = {}
+    for name in names:
+        below.setdefault(name[0], []).append(name[1:])
     return (
         "{"
         + ", ".join(f"{source(k)}: {_subset(f'{target}[{source(k)}]', rest)}" for k, rest in below.items())

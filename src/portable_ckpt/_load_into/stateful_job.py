@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import copy
-from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
+from torch.utils.data import DataLoader
 
 from .. import _compat, _devices
-from .._building.values import CheckpointSupply
+from .._building.values import Supply, Unusable
 from .._errors import CheckpointError, MismatchError, dotted, listing, quoted, summarised
+from .._formats.pickling import pickler
 from .._matching.comparison import Comparison, Mismatch
 from .._matching.report import Report
-from .._save.gathering import BY_RANK
+from .._nests import LEFT_OUT, is_nest, map_nest, members, rebuilt, walk_nest
+from .._ranks import by_rank, own_value
 from .._state import optimizers, randomness
-from .._state.capture import is_stateful, members, peek
+from .._state.capture import is_stateful, peek
 from .._state.moving import Undo
-from .._tree import Blob, Instance, Path
-from .copy_checks import Unusable, localised
-from .job import Job
+from .._transfer.casts import cast_problem
+from .._transfer.fitting import localised
+from .._tree import SCALARS, Instance, KeyPath
+from .job import Job, is_callers_code
+from .rehearsal.reach import LiveModules, reachable
+from .rehearsal.snapshot import CannotUndo, Snapshot
 
 _SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
 # Bookkeeping that comes and goes between torch's releases.
@@ -38,25 +43,34 @@ _INCIDENTAL = {
 
 
 class StatefulJob(Job):
+    """The job for any other object with state. Only its own code can judge that state, so it may refuse late.
+
+    `loaded` holds the ids of the objects that have a job already, and is added to.
+    """
+
     def __init__(
-        self, obj: Any, path: Path, node: Any, supply: CheckpointSupply, loaded: Iterable[Any]
+        self, obj: Any, path: KeyPath, node: Any, supply: Supply, loaded: set[int], live: LiveModules
     ) -> None:
-        """`loaded` holds all the objects of the target."""
         self.obj, self.path, self.supply = obj, path, supply
-        self._loaded = list(loaded)
+        self._loaded, self._live = loaded, live
         self.comparison = c = Comparison(type(obj).__name__, file={"": None}, matched=1)
         self._inner: list[StatefulJob] = []
         self._skipped = False
-        current = peek(obj)
-        if isinstance(node, Mapping) and BY_RANK in node:
-            node = self._own_rank(node[BY_RANK])
+        current, node = peek(obj), self._own(node)
         if isinstance(node, Instance) and isinstance(current, Mapping):  # it was pickled whole
             node = {k: v for k, v in (supply.checkpoint.entries(node) or {}).items() if k in current} or node
+        # The containers that lead to a live object or a function, which the load must leave in place.
+        alive = (at for at, value in walk_nest(current, _is_data) if is_stateful(value) or callable(value))
+        self._holders = {at[:depth] for at in alive for depth in range(len(at))}
         try:
-            self._state = self._realise(node, current, ())
+            self._state = self._materialise(node, current, ())
         except Unusable as error:
             c.mismatched[""] = Mismatch(None, None, f"its state {error}")
             return
+        self.runs_own_code = self.may_refuse = is_callers_code(obj) or any(
+            job.runs_own_code for job in self._inner
+        )
+        self.sees_weights = self.runs_own_code and live.weights_in(reachable([obj], through_code=True))
         if problem := class_problem(obj, path, supply):
             c.mismatched[""] = Mismatch(None, None, problem)
         elif (isinstance(obj, _SCHEDULERS) or "Scheduler" in type(obj).__name__) and isinstance(
@@ -69,40 +83,50 @@ class StatefulJob(Job):
         elif isinstance(obj, randomness.RandomState):
             c.notes += randomness.differences(self._state)
 
-    def _own_rank(self, ranks: Mapping[int, Any]) -> Any:
-        rank, size = _devices.rank_and_size()
-        if len(ranks) != size:
+    def _own(self, node: Any) -> Any:
+        """This rank's value, if the node holds one for each rank."""
+        if (values := by_rank(node)) is not None and len(values) != (size := _devices.rank_and_size()[1]):
+            effect = "Each rank gets one of those states."
+            if isinstance(self.obj, DataLoader):
+                effect = "Samples may be repeated or skipped until the end of this epoch."
             self.warnings = [
-                f"The {type(self.obj).__name__} was saved on {len(ranks)} ranks, each with its own state, "
-                f"and is loaded on {size}. Samples may be repeated or skipped until the end of this epoch."
+                f"The {type(self.obj).__name__} was saved on {len(values)} ranks, each with its own state, "
+                f"and is loaded on {size}. {effect}"
             ]
-        return ranks[rank] if rank in ranks else list(ranks.values())[rank % len(ranks)]
+        return own_value(node)
 
-    def _realise(self, node: Any, live: Any, at: Path) -> Any:
+    def _materialise(self, node: Any, live: Any, at: KeyPath) -> Any:
         """The saved state, except that where the live state holds a live object, that object stays."""
         if is_stateful(live):
-            if not isinstance(live, (nn.Module, Optimizer)) and not any(
-                live is other for other in self._loaded
-            ):
-                inner = StatefulJob(live, (*self.path, *at), node, self.supply, [*self._loaded, live])
-                self._inner.append(inner)
-                c = self.comparison
-                c.missing += [dotted((*at, key)) for key in inner.comparison.missing]
-                c.unexpected += [dotted((*at, key)) for key in inner.comparison.unexpected]
-                c.mismatched |= {
-                    dotted((*at, key)).strip("."): why for key, why in inner.comparison.mismatched.items()
-                }
+            if not isinstance(live, (nn.Module, Optimizer)) and id(live) not in self._loaded:
+                self._add_inner(live, node, at)
             return live
-        if _holds_live(live) and type(node) in (dict, list, tuple) and isinstance(live, type(node)):
+        node = self._own(node)
+        if at in self._holders and (entries := self.supply.checkpoint.entries(node)) is not None:
             own = dict(members(live))
-            values = {key: self._realise(item, own.get(key), (*at, key)) for key, item in members(node)}
-            return values if type(node) is dict else type(node)(values.values())
+            values = {key: self._materialise(item, own.get(key), (*at, key)) for key, item in entries.items()}
+            if isinstance(live, dict):
+                return rebuilt(live, dict.fromkeys(own.keys() - values.keys(), LEFT_OUT) | values)
+            if len(values) == len(own):
+                return rebuilt(live, dict(enumerate(values.values())))
+            return tuple(values.values()) if isinstance(live, tuple) else list(values.values())
         try:
-            return self.supply.realise(node)
+            return self.supply.materialise(map_nest(lambda _, part: self._own(part), node))
         except Unusable:
             if callable(live):  # a function is a part of the program, not of the run
                 return live
             raise
+
+    def _add_inner(self, obj: Any, node: Any, at: KeyPath) -> None:
+        self._loaded.add(id(obj))
+        self._inner.append(
+            inner := StatefulJob(obj, (*self.path, *at), node, self.supply, self._loaded, self._live)
+        )
+        c, found = self.comparison, inner.comparison
+        c.missing += [dotted((*at, key)) for key in found.missing]
+        c.unexpected += [dotted((*at, key)) for key in found.unexpected]
+        c.mismatched |= {dotted((*at, key)).strip("."): why for key, why in found.mismatched.items()}
+        self.warnings = [*self.warnings, *inner.warnings]
 
     def _check_scheduler(self, current: Mapping[str, Any]) -> None:
         """A scheduler takes any dict in silence, another scheduler's too."""
@@ -112,12 +136,7 @@ class StatefulJob(Job):
             return
         self._check_keys(state, current)
         optimizer, rates = getattr(self.obj, "optimizer", None), state.get("_last_lr")
-        with_optimizer = any(
-            optimizer in (other, getattr(other, "optimizer", None))
-            for other in self._loaded
-            if isinstance(other, Optimizer)
-        )
-        if isinstance(optimizer, Optimizer) and isinstance(rates, list) and not with_optimizer:
+        if isinstance(optimizer, Optimizer) and isinstance(rates, list) and id(optimizer) not in self._loaded:
             saved, present = (
                 [float(rate) for rate in rates],
                 [float(group["lr"]) for group in optimizer.param_groups],
@@ -134,9 +153,9 @@ class StatefulJob(Job):
         unknown = [str(key) for key in state if key not in current and key not in _INCIDENTAL]
         if absent and (unknown or len(absent) > len(current) // 2):
             cause = f"was saved by another scheduler: the file lacks {listing(absent, 4)}"
-            c.mismatched[""] = Mismatch(
-                None, None, cause + f", and has {listing(unknown, 4)}" * bool(unknown)
-            )
+            if unknown:
+                cause += f", and has {listing(unknown, 4)}"
+            c.mismatched[""] = Mismatch(None, None, cause)
         elif absent or unknown:
             c.notes.append(f"on one side only: {listing([*absent, *unknown])}")
         for key in ("base_lrs", "_schedulers"):
@@ -146,83 +165,117 @@ class StatefulJob(Job):
             if isinstance(saved, Mapping) and isinstance(live, Mapping):
                 self._check_keys(saved, live)
 
-    def blobs(self) -> list[Blob]:
-        return []  # its values were read, and checked, when it was planned
-
-    def prepare(self, device: torch.device | None, undo: Undo) -> None:
+    def load(self, device: torch.device | None, undo: Undo) -> None:
         if self._skipped:
             return
         for inner in self._inner:
-            inner.prepare(device, undo)
-        before = _copied(peek(self.obj))
-        undo.append(partial(self._restore, dict(getattr(self.obj, "__dict__", {})), before))
+            inner.load(device, undo)
+        current = peek(self.obj)
+        before = _copied(current)
+        undo.append(partial(self._reload, before))
+        if is_callers_code(self.obj):
+            reloaded = {id(value) for _, value in walk_nest(current, _is_data)}
+            undo.append(Snapshot([self.obj], skipped=reloaded).restore)
+        elif hasattr(self.obj, "__dict__"):
+            undo.append(partial(_set_attributes, self.obj, dict(vars(self.obj))))
+        state = _placed(self._state, before, device)
         try:
-            self.obj.load_state_dict(_placed(self._state, before, device))
+            self.obj.load_state_dict(state)
         except (CheckpointError, OSError):
             raise
         except Exception as error:
-            name, cause = dotted(self.path), f"refused its state ({summarised(error)})"
-            entry = f"the entry {quoted(name)} of {self.supply.checkpoint.label}"
-            text = f"{type(self.obj).__name__} {cause}, from {entry}."
-            raise MismatchError(
-                text, Report(mismatched={name: Mismatch(None, None, cause)}, _text=text)
-            ) from error
+            raise self._refusal(f"refused its state ({summarised(error)})") from error
+        if self.runs_own_code:
+            self._check_casts(state)
 
-    def _restore(self, attributes: dict[str, Any], before: Any) -> None:
-        if hasattr(self.obj, "__dict__"):
-            vars(self.obj).clear()
-            vars(self.obj).update(attributes)
-        if before is not None and not _same(self.obj.state_dict(), before):  # it changed something in place
-            self.obj.load_state_dict(before)
+    def finish(self) -> None:
+        if isinstance(self.obj, randomness.RandomState):  # the caller's code may have drawn numbers
+            self.obj.load_state_dict(self._state)
+        for inner in self._inner:
+            inner.finish()
+
+    def _check_casts(self, given: Any) -> None:
+        """Its code may have copied the values into tensors of another dtype."""
+        now = dict(walk_nest(peek(self.obj), _is_data))
+        for path, values in walk_nest(given, _is_data):
+            if isinstance(values, Tensor) and isinstance(kept := now.get(path), Tensor):
+                part = _compat.local_part(values) if _compat.is_dtensor(values) else values
+                if problem := cast_problem(part, kept.dtype, self.supply.reader, where="here"):
+                    raise self._refusal(f"cannot take {quoted(dotted(path))}, which {problem}")
+
+    def _refusal(self, cause: str) -> MismatchError:
+        name = dotted(self.path)
+        text = f"{type(self.obj).__name__} {cause}, from the entry {quoted(name)} of {self.supply.checkpoint.label}."
+        return MismatchError(text, Report(mismatched={name: Mismatch(None, None, cause)}, _text=text))
+
+    def _reload(self, before: Any) -> None:
+        """Give back the old state, if putting the attributes back was not enough."""
+        if before is not None and not _same(self.obj.state_dict(), before):
+            self.obj.load_state_dict(_copied(before))
+            if not _same(self.obj.state_dict(), before):
+                raise CannotUndo(type(self.obj).__name__)
 
 
-def class_problem(obj: Any, path: Path, supply: CheckpointSupply) -> str | None:
+def class_problem(obj: Any, path: KeyPath, supply: Supply) -> str | None:
     saved, live = supply.checkpoint.contents.manifest.objects.get(path, ""), optimizers.class_name(obj)
     if saved != live and saved.startswith("torch.") and live.startswith("torch."):
         return f"is {saved.rpartition('.')[2]} in the file, and {live.rpartition('.')[2]} here"
     return None
 
 
-def _holds_live(state: Any, depth: int = 3) -> bool:
-    values = (value for _, value in members(state))
-    return depth > 0 and any(is_stateful(v) or callable(v) or _holds_live(v, depth - 1) for v in values)
+def _set_attributes(obj: Any, attributes: dict[str, Any]) -> None:
+    vars(obj).clear()
+    vars(obj).update(attributes)
+
+
+def _is_data(value: Any) -> bool:
+    """Whether a part of a state is a container to look into, and not a live object."""
+    return is_nest(value) and not is_stateful(value)
 
 
 def _copied(state: Any) -> Any:
-    if type(state) in (dict, list, tuple):
-        values = {key: _copied(value) for key, value in members(state)}
-        return values if type(state) is dict else type(state)(values.values())
-    if is_stateful(state) or callable(state):
-        return state
-    return state.detach().clone() if isinstance(state, Tensor) else copy.deepcopy(state)
+    """A deep copy of a state, but for the live objects and functions in it."""
+    memo = {}
+    for _, value in walk_nest(state, _is_data):
+        if isinstance(value, Tensor):
+            memo[id(value)] = value.detach().clone()
+        elif is_stateful(value) or callable(value):
+            memo[id(value)] = value
+    return copy.deepcopy(state, memo)
 
 
 def _placed(state: Any, live: Any, device: torch.device | None) -> Any:
     """Each tensor goes where its live counterpart is, or if the target is moving and that is data, with it."""
-    if isinstance(state, Tensor) and _compat.is_dtensor(live) and state.shape == live.shape:
-        sharded = torch.empty_like(live.detach(), dtype=state.dtype)
-        Tensor.copy_(*localised(sharded, state))  # type: ignore[arg-type]
-        return sharded
-    if isinstance(state, Tensor):
-        home = live.device if isinstance(live, Tensor) and not live.is_meta else state.device
-        return state.to(device if device and state.is_floating_point() and state.dim() else home)
-    if type(state) in (dict, OrderedDict, list, tuple):
-        own = dict(members(live))
-        values = {
-            key: _placed(value, own.get(key, own.get(str(key))), device) for key, value in members(state)
-        }
-        if isinstance(state, dict):
-            state.update(values)  # in place, as it is our own, and may carry `_metadata`
-            return state
-        return type(state)(values.values())
-    return state
+    counterparts = {tuple(map(str, path)): value for path, value in walk_nest(live, _is_data)}
+
+    def place(path: KeyPath, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        own: Any = counterparts.get(tuple(map(str, path)))  # a sharded folder of torch's makes keys text
+        if _compat.is_dtensor(own) and value.shape == own.shape:
+            sharded = torch.empty_like(own.detach(), dtype=value.dtype)
+            Tensor.copy_(*localised(sharded, value))  # type: ignore[arg-type]
+            return sharded
+        home = own.device if isinstance(own, Tensor) and not own.is_meta else value.device
+        return value.to(device if device and value.is_floating_point() and value.dim() else home)
+
+    return map_nest(place, state, enter=_is_data)
 
 
 def _same(a: Any, b: Any) -> bool:
+    """Whether two states hold equal values, bit for bit."""
+    first, second = (list(walk_nest(state, _is_data, scalars=True)) for state in (a, b))
+    return len(first) == len(second) and all(
+        ours == theirs and _same_value(x, y) for (ours, x), (theirs, y) in zip(first, second)
+    )
+
+
+def _same_value(a: Any, b: Any) -> bool:
+    if a is b or (_is_data(a) and _is_data(b)) or (type(a) in SCALARS and type(a) is type(b) and a == b):
+        return True
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        a, b = (_compat.local_part(x) if _compat.is_dtensor(x) else x for x in (a, b))
-        return a.device == b.device and torch.equal(a, b)
-    if isinstance(a, (dict, list, tuple)) and type(a) is type(b):
-        first, second = dict(members(a)), dict(members(b))
-        return first.keys() == second.keys() and all(_same(first[key], second[key]) for key in first)
-    return a is b or (type(a) is type(b) and (a == b) is True)
+        a, b = (_compat.local_part(x) if _compat.is_dtensor(x) else x.detach() for x in (a, b))
+        a, b = a.clone(), b.clone()  # so that views of equal values are stored alike
+        if a.device != b.device:
+            return False
+    return bool(a == b) if callable(a) else pickler.fingerprint(a) == pickler.fingerprint(b)

@@ -111,7 +111,7 @@ def align_metadata(
             if not old or not new or old.pop() != new.pop():
                 break
     ours: dict[str, list[str]] = defaultdict(list)
-    for path in sorted(set(paths), key=len):
+    for path in sorted(dict.fromkeys(paths), key=len):
         ours[_stripped_path(path)].append(path)
     aligned: dict[str, Any] = {}
     for stripped, group in ours.items():

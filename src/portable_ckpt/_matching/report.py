@@ -1,15 +1,14 @@
 """What `load_into` and `diff` return."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._errors import CheckpointError
+from .._errors import CheckpointError, public
 from .comparison import Mismatch
 
 
+@public
 @dataclass(frozen=True, repr=False, eq=False)
 class Report:
     """How a checkpoint fits a target. `str(report)` is the diff, and its truth value is `ok`.

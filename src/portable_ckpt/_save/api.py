@@ -1,30 +1,31 @@
-"""`save`."""
+"""`save` and `save_async`."""
 
 from __future__ import annotations
 
 import io
 import pickle
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any, overload
 
-from .._errors import log
+from .._errors import CheckpointError, listing, warn
+from .._formats.draft import Output
+from .._formats.table import format_for
 from .._ranks import Ranks
-from .._state.capture import Capture
-from .._storage.opening import label_of
-from .._storage.progress import ProgressOption, reporting
+from .._storage.opening import label_of, path_of
+from .._storage.progress import ProgressOption
 from .._storage.remote import StorageOptions
-from .._transfer.layout import Layout
-from .._transfer.publishing import Writable, check_writable, identify, pinned, publish
-from . import background
-from .collective import save_gathered, save_sharded
-from .encoding import encode, refusals
-from .gathering import GroupCapture
+from .._transfer.layout import FolderLayout, Layout
+from .._transfer.publishing import Writable, check_writable, identify, pinned
+from . import background, pipeline
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
 class _Omitted:
+    """The default of `f`. It is not None, so that an unset option cannot skip a save."""
+
     def __repr__(self) -> str:
         return "<bytes>"
 
@@ -90,24 +91,14 @@ def save(  # type: ignore[misc]
         >>> list(torch.load("last.pt", weights_only=True)["model"])
         ['weight', 'bias']
     """
-    _check_torch_options(
-        pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record
-    )
     ranks = Ranks(group)
     destination = io.BytesIO() if f is _AS_BYTES and group is None and not sharded else f
-
-    def write(layout: Layout) -> None:
-        background.wait_for(lambda: identify(destination))
-        _write(layout, destination, progress, storage_options)
-
     with ranks.together():
-        check_writable(destination)
-    if group is None and not sharded:
-        write(_encode(obj, f, pickle_protocol, pickle_modules))
-    elif sharded:
-        save_sharded(GroupCapture(obj, ranks, keep_modules=pickle_modules), f, ranks, progress)
-    else:
-        save_gathered(GroupCapture(obj, ranks, keep_modules=pickle_modules), f, ranks, pickle_protocol, write)
+        _check_torch_options(
+            pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record
+        )
+    layout = _prepare(obj, destination, ranks, sharded, pickle_modules, pickle_protocol)
+    pipeline.publish(layout, destination, ranks, progress, storage_options)
     return destination.getvalue() if f is _AS_BYTES else None  # type: ignore[union-attr]
 
 
@@ -131,22 +122,51 @@ def save_async(
         >>> list(load("last.pt"))
         ['weight', 'bias']
     """
-    check_writable(f)
-    layout, destination = _encode(obj, f, 2, pickle_modules), pinned(f)
-    return background.submit(
-        layout, identify(f), label_of(f), lambda: _write(layout, destination, progress, storage_options)
+    layout = _prepare(obj, f, alone := Ranks(None), False, pickle_modules, 2)
+    assert isinstance(layout, Layout)
+    write = partial(
+        pipeline.publish, layout, pinned(f), alone, progress, storage_options, after_pending=False
     )
+    return background.submit(layout, identify(f), label_of(f), write)
 
 
-def _encode(obj: Any, f: Any, protocol: int, pickle_modules: bool) -> Layout:
-    with refusals(f):
-        return encode(Capture(obj, keep_modules=pickle_modules), f, protocol)
+def _prepare(
+    obj: Any, f: Any, ranks: Ranks, sharded: bool, pickle_modules: bool, protocol: int
+) -> Layout | FolderLayout:
+    """Everything before the first byte is written, warnings included."""
+    with pipeline.refusals(f):
+        with ranks.together():
+            check_writable(f)
+            format = format_for(f, sharded=sharded)
+        if odd := ranks.odd_one_out(format.kind.value + (" with pickle_modules" if pickle_modules else "")):
+            raise CheckpointError(
+                f"Rank {odd[0]} was asked for {odd[1]}, and rank {ranks.members[0]} for {odd[2]}. Pass every rank "
+                "the same path and options."
+            )
+        elsewhere = ranks.odd_one_out(path_of(f))
+        draft = pipeline.capture(obj, ranks, pickle_modules=pickle_modules, protocol=protocol)
+        output = pipeline.lay_out(draft, format)
+    with ranks.together():  # a warning may have been made an error
+        if ranks.is_first:
+            _warn_of_losses(output, label_of(f), pickle_modules)
+        if ranks.is_first and elsewhere and elsewhere[1]:
+            warn(
+                f"A group saves one checkpoint, to {label_of(f)}. Rank {elsewhere[0]}'s path is not written to."
+            )
+    return output.layout
 
 
-def _write(layout: Layout, f: Any, progress: ProgressOption, storage_options: StorageOptions) -> None:
-    with reporting(progress, "saving") as counter:
-        publish(layout, f, counter, storage_options)
-    log.debug("saved %s", label_of(f))
+def _warn_of_losses(output: Output, label: str, pickle_modules: bool) -> None:
+    if output.foreign and not pickle_modules:  # with it, the caller knows that loading will need classes
+        warn(
+            f"{label} holds objects that a default load will not bring back: {listing(output.foreign)}. "
+            "Save plain data instead, or load with classes=[...]."
+        )
+    if output.separated:
+        warn(
+            f"{listing(output.separated)} in {label} will no longer share memory with another tensor: the format "
+            "cannot express how they do, so they are stored apart."
+        )
 
 
 def _check_torch_options(module: Any, protocol: int, zipfile: bool, no_byteorder: bool) -> None:

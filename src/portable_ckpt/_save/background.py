@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import threading
 import traceback
 import weakref
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from .._errors import log
@@ -56,91 +57,131 @@ def _call_at_exit(complaint: Any) -> None:
     complaint()  # which does nothing if it has been called or withdrawn
 
 
-@dataclass
+@dataclass(eq=False)
 class _Save:
+    """One call of `save_async`, from when it takes its place in the order until it has landed."""
+
     destination: object
     label: str
-    write: Callable[[], None]
-    memory: memoryview
-    outcome: _Outcome
+    caller: int = field(default_factory=threading.get_ident)
+    outcome: _Outcome = field(default_factory=_Outcome)
+    write: Callable[[], None] | None = None  # set once its tensors are copied, and taken by whoever writes it
+    memory: memoryview | None = None
+    has_thread: bool = False
+    over: bool = False
+    _wake: SimpleQueue[None] = field(default_factory=SimpleQueue)
+
+    def end(self) -> None:
+        self.over = True
+        self._wake.put(None)
+
+    def wait(self) -> None:
+        """Wait a moment, or until it is over."""
+        with contextlib.suppress(Empty):
+            self._wake.get(timeout=0.05)
 
 
 class _Queue:
+    """The pending saves of one process, each written by a thread of its own when its turn comes.
+
+    A signal handler may call `save` between any two steps of a caller, and Ctrl-C may end a caller there. So
+    callers hold no lock, and nobody waits for a save until its thread is known to run: whoever needs a save
+    that has no thread yet writes it.
+    """
+
     def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._saves: deque[_Save] = deque()
-        self._admitted = 0
-        self._spare: memoryview | None = None  # kept, as fresh memory takes longer to fault in than to fill
-        self._worker: threading.Thread | None = None
+        self._saves: list[_Save] = []
+        self._turn = threading.RLock()  # held while a save is written and its callbacks run
+        self._writer: int | None = None  # the thread that holds it
+        self._writing = False
+        self._spare: list[memoryview] = []  # kept, as fresh memory takes longer to fault in than to fill
 
-    def submit(
-        self, layout: Layout, destination: object, label: str, write: Callable[[], None]
-    ) -> Future[None]:
-        nbytes = sum(record.nbytes for record in layout.tensors)
-        with self._changed:
-            if threading.current_thread() is not self._worker:  # a callback would wait for itself
-                self._changed.wait_for(lambda: self._admitted < _MOST_PENDING)
-            self._admitted += 1
-            memory, self._spare = self._spare, None
+    def submit(self, layout: Layout, save: _Save, write: Callable[[], None]) -> None:
         try:
-            if memory is None or not nbytes <= len(memory) <= 2 * nbytes:
-                del memory
-                memory = as_buffer(allocate(nbytes), nbytes)
-            detach(layout, memory)
+            self._saves.append(save)
+            ahead = list(itertools.takewhile(lambda other: other is not save, list(self._saves)))
+            if threading.get_ident() != self._writer:  # a callback may always add one
+                self.wait_for(ahead[: max(0, len(ahead) + 1 - _MOST_PENDING)])
+            save.memory = self._memory(sum(record.nbytes for record in layout.tensors))
+            detach(layout, save.memory)
+            save.outcome.set_running_or_notify_cancel()  # it has its place in the order, and cannot be cancelled
+            save.write = write
         except BaseException:
-            self._release(None)
+            self._remove(save)
             raise
-        outcome = _Outcome()
-        outcome.set_running_or_notify_cancel()  # its place in the order is taken, so it cannot be cancelled
-        with self._changed:
-            self._saves.append(_Save(destination, label, write, memory, outcome))
-            if self._worker is not None:
-                return outcome
-            # Not a daemon, so the interpreter waits for it. Once that wait is over, as in `atexit`, we do.
-            self._worker = threading.Thread(target=self._work, name="portable_ckpt-save", daemon=False)
+        # Not a daemon, so the interpreter waits for it. Once that wait is over, as in `atexit`, we do.
+        if threading.main_thread().is_alive():
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(
+                    target=self._land, args=(save,), name="portable_ckpt-save", daemon=False
+                ).start()
+                save.has_thread = True
+        if not save.has_thread:
+            self._land(save)
+
+    def _memory(self, nbytes: int) -> memoryview:
+        with contextlib.suppress(IndexError):
+            if nbytes <= len(spare := self._spare.pop()) <= 2 * nbytes:
+                return spare
+            del spare
+        return as_buffer(allocate(nbytes), nbytes)
+
+    def _remove(self, save: _Save) -> None:
+        if save.memory is not None:
+            self._spare[:], save.memory = [save.memory], None
+        with contextlib.suppress(ValueError):
+            self._saves.remove(save)
+        save.end()
+
+    def pending(self, destination: object) -> list[_Save]:
+        return [save for save in list(self._saves) if save.destination == destination]
+
+    def wait_for(self, saves: Iterable[_Save]) -> None:
+        me = threading.get_ident()
+        for save in saves:
+            while not save.over:
+                if save.write is None and ((save.caller == me and not save.has_thread) or self._writer == me):
+                    break  # we have interrupted its call or its write, and it can go on only after us
+                if save.write is not None and (not save.has_thread or self._writer == me):
+                    self._land(save)
+                    if self._writing and self._writer == me:
+                        break
+                else:
+                    save.wait()
+
+    def _land(self, last: _Save) -> None:
+        """Write the saves that are ready, in order, up to this one."""
+        with self._turn:
+            before, self._writer = self._writer, threading.get_ident()
             try:
-                if threading.main_thread().is_alive():
-                    self._worker.start()
-                    return outcome
-            except RuntimeError:
-                pass
-        self._work()
-        return outcome
+                # A save that is called during a write, by a progress function or a signal, cannot go first.
+                while last.write is not None and not self._writing:
+                    self._write(next(save for save in list(self._saves) if save.write is not None))
+            finally:
+                self._writer = before
 
-    def _work(self) -> None:
-        while True:
-            with self._changed:
-                if not self._saves:
-                    self._worker = None
-                    return
-            self._finish_first()
-
-    def _finish_first(self) -> None:
-        save, failure = self._saves[0], None
+    def _write(self, save: _Save) -> None:
+        write, failure = save.write, None
         try:
-            save.write()
+            self._writing, save.write = True, None
+            assert write is not None
+            write()
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the snapshot
             failure = error
-        with self._changed:
-            self._saves.popleft()
-        self._release(save.memory)
+        finally:
+            self._writing, write = False, None
+            self._remove(save)
         if failure is None:
             save.outcome.set_result(None)
-        else:
-            save.outcome.fail(failure, save.label)
-        del save, failure  # this frame is in the traceback, and must not keep the future alive
-
-    def _release(self, memory: memoryview | None) -> None:
-        with self._changed:
-            self._admitted -= 1
-            self._spare = self._spare if memory is None else memory
-            self._changed.notify_all()
-
-    def wait_for(self, destination: object) -> None:
-        with self._changed:
-            if threading.current_thread() is not self._worker:  # a callback would wait for itself
-                self._changed.wait_for(lambda: all(save.destination != destination for save in self._saves))
+            return
+        save.outcome.fail(failure, save.label)
+        del save  # this frame is in the traceback, and must not keep the future alive
+        try:
+            if not isinstance(failure, Exception) and threading.current_thread() is threading.main_thread():
+                raise failure
+        finally:
+            del failure
 
 
 _queues: dict[int, _Queue] = {}  # by process: a forked child has its parent's queue, but not its thread
@@ -150,10 +191,12 @@ def submit(layout: Layout, destination: object, label: str, write: Callable[[], 
     """Copy the layout's tensors now, and call `write` later."""
     # Import the checksum's library now: a fork during an import in the worker would inherit its lock.
     crc32(b"")
-    return _queues.setdefault(os.getpid(), _Queue()).submit(layout, destination, label, write)
+    save = _Save(destination, label)
+    _queues.setdefault(os.getpid(), _Queue()).submit(layout, save, write)
+    return save.outcome
 
 
 def wait_for(destination: Callable[[], object]) -> None:
     """Let earlier saves to a destination land. It is a function, as working it out is usually not needed."""
     if (queue := _queues.get(os.getpid())) is not None:
-        queue.wait_for(destination())
+        queue.wait_for(queue.pending(destination()))

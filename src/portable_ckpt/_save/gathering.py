@@ -1,30 +1,28 @@
-"""Capturing state that is spread over a process group, without bringing it together yet."""
+"""State that is sharded over a process group: describing each tensor whole, without gathering it yet."""
 
 from __future__ import annotations
 
-import copy
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
 from .. import _compat
 from .._errors import USE_A_GROUP, CheckpointError, dotted, quoted
+from .._formats.manifest import Manifest
+from .._nests import map_nest, members
 from .._ranks import Ranks
 from .._state import optimizers
-from .._state.capture import Capture, members
-from .._state.randomness import RandomState
-from .._transfer.layout import Pending
-from .._tree import Path, Shape
-
-BY_RANK = "portable_ckpt.by_rank"  # the only key of a data loader's state, if several ranks saved it
+from .._state.capture import Capture
+from .._transfer.lazy import Gathered
+from .._transfer.views import view_key
+from .._tree import KeyPath, Shape
 
 
 @dataclass
@@ -35,148 +33,117 @@ class _Owned:
     dtype: torch.dtype
 
 
-class GroupCapture:
-    """`capture.root` is the same on every rank, with a `Pending` for each tensor that no rank has whole."""
+def with_sharded_tensors(capture: Capture, manifest: Manifest, ranks: Ranks) -> Any:
+    """Collective. The captured nest with a `Gathered` for each tensor that no rank has whole."""
+    zeros = {id(obj): obj for obj in capture.stateful.values() if _compat.is_zero(obj)}
+    with ranks.together():
+        root, sharded = _replace_dtensors(capture.root, ranks)
+        shares = [_zero_share(optimizer, ranks) for optimizer in zeros.values()]
+        outline = hashlib.sha256(repr([sharded, *_outline(capture, manifest)]).encode()).digest()
+    if odd := ranks.odd_one_out(outline):
+        raise CheckpointError(
+            f"Rank {odd[0]} was given other entries, keys, shapes or sharded parameters than rank "
+            f"{ranks.members[0]}, or in another order. Every rank must pass the same state; save the stages of a "
+            "pipeline each to its own file."
+        )
+    for optimizer, *by_rank in zip(zeros.values(), *ranks.gather(shares)) if zeros else ():
+        capture.state_of(optimizer)["state"] = _zero_state(optimizer, by_rank, ranks)
+    return root
 
-    def __init__(self, obj: Any, ranks: Ranks, *, keep_modules: bool) -> None:
-        self._ranks = ranks
-        self._pending: dict[Any, Pending] = {}
-        self._sharded: list[tuple[Path, Shape, torch.dtype]] = []
-        self._placed: dict[int, tuple[Any, dict[Any, Any]]] = {}
-        with ranks.together():
-            self.capture = Capture(obj, keep_modules=keep_modules, special=self._state_of)
-            self.capture.root = self._replace(self.capture.root, ())
-            shared = [
-                (path, self._share(each))
-                for path, each in self.capture.stateful.items()
-                if id(each) in self._placed
-            ]
-            outline = hashlib.sha256(repr(self._outline()).encode()).digest()
-        everyone = ranks.gather((outline, shared))
-        if odd := [
-            ranks.members[index] for index, (other, _) in enumerate(everyone) if other != everyone[0][0]
-        ]:
+
+def _outline(capture: Capture, manifest: Manifest) -> list[Any]:
+    """What must be equal on all ranks for them to be saving one thing."""
+    outline: list[Any] = [[str(key) for key, _ in members(capture.root)]]
+    for path, obj in capture.stateful.items():
+        outline.append((path, type(obj).__name__))
+        if isinstance(obj, nn.Module):
+            outline += [(name, tuple(parameter.shape)) for name, parameter in obj.named_parameters()]
+        elif isinstance(obj, Optimizer):
+            # Sharded state is put together by position, so each position must be one parameter on all ranks.
+            parameters = optimizers.parameters_of(obj)
+            if _compat.is_zero(obj) or any(map(_compat.is_dtensor, parameters)):
+                outline += manifest.optimizers[path], [tuple(parameter.shape) for parameter in parameters]
+    return outline
+
+
+def _replace_dtensors(root: Any, ranks: Ranks) -> tuple[Any, list[Any]]:
+    """The new nest, and a description of each sharded tensor in it that all ranks must agree on."""
+    gathers: dict[
+        Hashable, tuple[int, Callable[[], Tensor]]
+    ] = {}  # for each tied set: its number, its gather
+    made: dict[int, Gathered] = {}
+    described, saving = [], set(ranks.members)
+
+    def gathered(path: KeyPath, value: Any) -> Any:
+        if not _compat.is_dtensor(value):
+            return value
+        name, mesh, part = quoted(dotted(path)), _compat.mesh_ranks(value), _compat.local_part(value)
+        if not saving.issuperset(mesh):
             raise CheckpointError(
-                f"Rank {odd[0]} was given other entries, keys or shapes than rank {ranks.members[0]}, or in another "
-                "order. Every rank must pass the same state; save the stages of a pipeline each to its own file."
+                f"{name} is sharded across ranks that are not all in the group that is saving. {USE_A_GROUP}"
             )
-        for rank, (_, contributions) in enumerate(everyone):
-            for path, contribution in contributions:
-                self._merge(self.capture.stateful[path], rank, contribution)
-
-    def _state_of(self, obj: Any) -> Any:
-        """The state of what each rank has its own part of. It is completed once the ranks have talked."""
-        if isinstance(obj, RandomState):
-            state = obj.state_dict()
-        elif isinstance(obj, DataLoader) and self._ranks.size > 1:
-            state = {BY_RANK: {dist.get_rank(): obj.state_dict()}}  # type: ignore[attr-defined]
-        elif _compat.is_zero(obj):
-            state = Optimizer.state_dict(obj)  # its groups; its own method needs a collective first
-        else:
-            return None
-        self._placed[id(obj)] = obj, state
-        return state
-
-    def _share(self, obj: Any) -> Any:
-        if not isinstance(obj, Optimizer):
-            (by_rank,) = self._placed[id(obj)][1].values()
-            return by_rank
-        if set(dist.get_process_group_ranks(vars(obj)["process_group"])) != set(self._ranks.members):
+        if ranks.is_first and ranks.members[0] not in mesh:
             raise CheckpointError(
-                "A ZeroRedundancyOptimizer is saved by its own process group. Pass that as group=."
+                f"{name} has no part on the first rank. Save it with its own ranks as group=."
             )
+        if _compat.holds_no_data(part):
+            raise CheckpointError(f"{name} is on meta or freed, and holds no data to save.")
+        shape, local = tuple(value.shape), value.detach()
+        number, gather = gathers.setdefault(view_key(value), (len(gathers), local.full_tensor))
+        described.append((path, shape, value.dtype, number, tuple(value.placements), len(mesh)))
+        flags = value.requires_grad, isinstance(value, nn.Parameter)
+        tensor = Gathered(value.dtype, shape, (), *flags, gather=gather, local=local, home=part.device)
+        return made.setdefault(id(value), tensor)
 
-        def described(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            return _Owned(tuple(value.shape), value.dtype) if value.dim() else value.cpu()
+    return map_nest(gathered, root), described
 
-        own = optimizers.holder(obj).state
-        return {
-            n: {k: described(v) for k, v in own[p].items()}
-            for n, p in enumerate(_parameters(obj))
-            if p in own
-        }
 
-    def _merge(self, obj: Any, rank: int, contribution: Mapping[Any, Any]) -> None:
-        state = self._placed[id(obj)][1]
-        if not isinstance(obj, Optimizer):
-            (key,) = state
-            state[key] = dict(sorted({**state[key], **contribution}.items()))
-            return
-        parameters, merged = _parameters(obj), dict(state["state"])
-        for number, values in contribution.items():
-            merged[number] = dict(values)
+def _zero_share(optimizer: Optimizer, ranks: Ranks) -> dict[int, dict[str, Any]]:
+    """This rank's part of a ZeRO optimizer's state, by parameter number, without its large tensors."""
+    if set(dist.get_process_group_ranks(vars(optimizer)["process_group"])) != set(ranks.members):
+        raise CheckpointError(
+            "A ZeroRedundancyOptimizer is saved by its own process group. Pass that as group=."
+        )
+
+    def described(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return _Owned(tuple(value.shape), value.dtype) if value.dim() else value.cpu()
+
+    own = optimizers.holder(optimizer).state
+    return {
+        number: {name: described(value) for name, value in own[parameter].items()}
+        for number, parameter in enumerate(optimizers.parameters_of(optimizer))
+        if parameter in own
+    }
+
+
+def _zero_state(
+    optimizer: Optimizer, shares: list[dict[int, dict[str, Any]]], ranks: Ranks
+) -> dict[int, Any]:
+    """The whole state, from every rank's `_zero_share`."""
+    parameters, state = optimizers.parameters_of(optimizer), {}
+    for owner, share in enumerate(shares):
+        for number, values in share.items():
+            state[number], parameter = dict(values), parameters[number]
             for name, value in values.items():
                 if isinstance(value, _Owned):
-                    device = parameters[number].device
-                    own = (
-                        optimizers.holder(obj).state[parameters[number]][name]
-                        if rank == self._ranks.rank
-                        else None
+                    own = optimizers.holder(optimizer).state[parameter][name] if owner == ranks.rank else None
+                    gather = partial(_broadcast, value, parameter.device, own, owner, ranks)
+                    state[number][name] = Gathered(
+                        value.dtype, value.shape, gather=gather, local=own, home=parameter.device
                     )
-                    fetch = partial(self._broadcast, value, device, own, rank)
-                    merged[number][name] = Pending(value.shape, value.dtype, device, fetch, own)
-        state["state"] = dict(sorted(merged.items()))
-
-    def _broadcast(self, described: _Owned, device: torch.device, own: Tensor | None, rank: int) -> Tensor:
-        tensor = (
-            torch.empty(described.shape, dtype=described.dtype, device=device)
-            if own is None
-            else own.contiguous()
-        )
-        if self._ranks.size > 1:
-            dist.broadcast(tensor, self._ranks.members[rank], self._ranks.group)
-        return tensor
-
-    def _replace(self, value: Any, path: Path, trail: tuple[int, ...] = ()) -> Any:
-        if _compat.is_dtensor(value):
-            if not set(value.device_mesh.mesh.flatten().tolist()) <= set(self._ranks.members):
-                raise CheckpointError(
-                    f"{quoted(dotted(path))} is sharded across ranks that are not all in the group that is saving. "
-                    + USE_A_GROUP
-                )
-            if value.is_meta:
-                raise CheckpointError(f"{quoted(dotted(path))} is on meta, and holds no data to save.")
-            self._sharded.append((path, tuple(value.shape), value.dtype))
-            local, value = _compat.local_part(value), value.detach()
-            tie = (
-                _compat.storage_id(local.untyped_storage()),
-                local.storage_offset(),
-                value.shape,
-                value.stride(),
-            )
-            fetch: Callable[[], Tensor] = value.full_tensor
-            return self._pending.setdefault(
-                tie, Pending(tuple(value.shape), value.dtype, local.device, fetch, value)
-            )
-        if id(value) in trail:
-            return value
-        changes = {
-            key: new
-            for key, old in members(value)
-            if (new := self._replace(old, (*path, key), (*trail, id(value)))) is not old
-        }
-        if changes and isinstance(value, tuple):
-            return tuple(changes.get(key, old) for key, old in enumerate(value))
-        value = copy.copy(value) if changes else value  # it may be an optimizer's live table
-        for key, new in changes.items():
-            value[key] = new
-        return value
-
-    def _outline(self) -> list[Any]:
-        """What must be equal on all ranks for them to be saving one thing."""
-        outline: list[Any] = [
-            self._sharded,
-            len(self._pending),
-            [str(key) for key, _ in members(self.capture.root)],
-        ]
-        for path, obj in self.capture.stateful.items():
-            outline.append((path, type(obj).__name__))
-        for module in self.capture.modules.values():
-            outline += [(name, tuple(parameter.shape)) for name, parameter in module.named_parameters()]
-        return outline
+    return dict(sorted(state.items()))
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+def _broadcast(
+    described: _Owned, device: torch.device, own: Tensor | None, owner: int, ranks: Ranks
+) -> Tensor:
+    tensor = (
+        torch.empty(described.shape, dtype=described.dtype, device=device)
+        if own is None
+        else own.contiguous()
+    )
+    if ranks.size > 1:
+        dist.broadcast(tensor, ranks.members[owner], ranks.group)
+    return tensor

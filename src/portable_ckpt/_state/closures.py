@@ -20,18 +20,46 @@ def function_of(value: Any) -> types.FunctionType | None:
     return value if isinstance(value, types.FunctionType) else None
 
 
-def captured(value: Any, depth: int = 3) -> Iterator[Any]:
-    """The objects in a callable's closure, defaults and globals, and in those of functions among them."""
-    function = function_of(value)
-    if function is None or depth == 0:
-        return
+def held_by(function: types.FunctionType) -> list[Any]:
+    """The objects in a function's closure and defaults, and the globals that it names."""
+    return [*_enclosed(function), *named_globals(function).values()]
+
+
+def _enclosed(function: types.FunctionType) -> list[Any]:
     found = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # an empty cell
             found.append(cell.cell_contents)
-    enclosed = len(found)
-    loads = (step.argval for step in dis.get_instructions(function) if step.opname == "LOAD_GLOBAL")
-    found += [function.__globals__[name] for name in loads if name in function.__globals__]
+    return found
+
+
+def named_globals(function: types.FunctionType) -> dict[str, Any]:
+    """The globals that a function's code loads. Functions of other files are left out: they lead everywhere."""
+    space = function.__globals__
+    if str(space.get("__name__")).partition(".")[0] == "torch":
+        return {}
+    named = {name: space[name] for name in _global_names(function.__code__) if name in space}
+    return {
+        name: value
+        for name, value in named.items()
+        if type(value) is not types.FunctionType or value.__globals__ is space
+    }
+
+
+@functools.lru_cache(maxsize=256)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    inner = (_global_names(value) for value in code.co_consts if isinstance(value, types.CodeType))
+    return frozenset(
+        step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"
+    ).union(*inner)
+
+
+def captured(value: Any, depth: int = 3) -> Iterator[Any]:
+    """What a callable holds on to, and what the functions in its closure do."""
+    function = function_of(value)
+    if function is None or depth == 0:
+        return
+    found, enclosed = held_by(function), len(_enclosed(function))
     for position, item in enumerate(found):
         yield item
         if isinstance(item, types.MethodType):

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _compat
-from .._load_into.copy_checks import memory_id
 from .._tree import Ref, Shape
 from . import wrappers
 
@@ -45,14 +44,16 @@ def overrides_loading(module: nn.Module) -> bool:
 
 
 class Inventory:
-    """
+    """The keys that one model expects, and the tensor or the loading code that each one goes to.
+
     Attributes:
         tensors: Every parameter and persistent buffer.
         transient: The non-persistent buffers.
-        stock: The tensors that torch's own loading code would fill, which need only be copied.
+        plain: The tensors that torch's own loading code would fill, which need only be copied.
         units: The outermost modules with loading code of their own, by prefix. Each loads its subtree.
+        positions: For each unit, how many of the plain tensors torch would load before it.
         shapes: Every key that the model expects.
-        keyed: The name in torch's state dict of each key that is under a wrapper.
+        wrapped_keys: The name in torch's state dict of each key that is under a wrapper.
     """
 
     def __init__(self, model: nn.Module, *, as_one_unit: bool = False) -> None:
@@ -62,30 +63,31 @@ class Inventory:
         _compat.reshard(place.module for place in self.places)
         self.tensors: dict[str, Tensor] = {}
         self.transient: dict[str, Tensor] = {}
-        self.stock: dict[str, Tensor] = {}
+        self.plain: dict[str, Tensor] = {}
         self.units: dict[str, nn.Module] = {}
+        self.positions: dict[str, int] = {}
         self.shapes: dict[str, Shape | None] = {}
         self.packed: set[str] = set()  # quantized weights, whose modules accept any shape in silence
-        self.keyed: dict[str, str] = {}
+        self.wrapped_keys: dict[str, str] = {}
         self.overridden = overrides_loading(self.root)  # torch calls only the root's override
         if as_one_unit or self.overridden:
-            self.units[""] = self.root
+            self.units[""], self.positions[""] = self.root, 0
         inside = "" if self.units else None
         for module, prefix, keyed, full, segment in self.places:
             if inside is None or not full.startswith(inside):
                 inside = None
                 if segment is None and _compat.has_loading_code(module):
-                    self.units[prefix], inside = module, full
+                    self.units[prefix], self.positions[prefix], inside = module, len(self.plain), full
             for name, tensor, persistent in _compat.own_tensors(module):
                 key = prefix + name
                 if keyed != prefix:
-                    self.keyed[key] = keyed + name
+                    self.wrapped_keys[key] = keyed + name
                 if not persistent:
                     self.transient[key] = tensor
                     continue
                 self.tensors[key], self.shapes[key] = tensor, shape_of(tensor)
                 if inside is None:
-                    self.stock[key] = tensor
+                    self.plain[key] = tensor
         for prefix, module in self.units.items():
             for name, value in self.current_state(module).items():
                 if (key := prefix + name) not in self.tensors:
@@ -93,22 +95,6 @@ class Inventory:
                     self.shapes[key] = shape_of(value)
                     if isinstance(first, Tensor) and first.is_quantized:
                         self.packed.add(key)
-
-    def units_are_entangled(self) -> bool:
-        """Whether a unit's code can see weights outside it, so that the order of loading matters."""
-        if not self.units or self.units.get("") is self.root:
-            return False
-        modules = {id(place.module) for place in self.places}
-        outside = {memory_id(tensor) for tensor in self.stock.values()}
-        for unit in self.units.values():
-            own = list(unit.modules())
-            owners = {
-                id(getattr(hook, "__self__", None)) for module in own for hook in _compat.load_hooks(module)
-            }
-            tied = any(memory_id(tensor) in outside for tensor in unit.parameters())
-            if tied or (owners & modules) - set(map(id, own)):
-                return True
-        return False
 
     @staticmethod
     def current_state(module: nn.Module) -> dict[str, Any]:

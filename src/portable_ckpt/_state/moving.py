@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from .. import _compat, _devices
 from .._errors import DeviceError
-from .._load_into.copy_checks import identity
-from .._transfer.memory import view_storage
+from .._transfer.memory import view_storage, with_bits
+from .._transfer.views import view_key
 from . import wrappers
 
 Undo = list[Callable[[], None]]
@@ -45,7 +45,7 @@ def move(
 
     One from `meta` is zeroed, unless its id is in `filled`, which says that it is about to be overwritten.
     """
-    moved: dict[Any, Tensor] = {}
+    moved: dict[Any, Tensor] = {}  # by view; `undo` keeps the old memory, so no key comes twice
     storages: dict[int, torch.UntypedStorage] = {}
     pending = {id(tensor): tensor for tensor in tensors}
     pending |= {id(t.grad): t.grad for t in pending.values() if t.is_leaf and t.grad is not None}
@@ -61,7 +61,7 @@ def move(
             continue
         with torch.inference_mode(False):
             old = _compat.data_of(tensor)
-            tie = identity(old) if len(identity(tensor)) > 1 else id(tensor)
+            tie = view_key(tensor)
             if tie not in moved:
                 moved[tie] = (
                     _materialise(old, wanted, storages, id(tensor) in filled)
@@ -83,9 +83,10 @@ def _materialise(tensor: Tensor, device: torch.device, storages: dict[int, Any],
             return torch.zeros_like(tensor, device=device)
         storages[_compat.storage_id(old)] = old, memory.untyped_storage()
     _, storage = storages[_compat.storage_id(old)]
-    return view_storage(
+    view = view_storage(
         storage, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
     )
+    return with_bits(view, conj=tensor.is_conj(), neg=tensor.is_neg())
 
 
 def settle(model: nn.Module) -> None:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _compat
-from .._tree import Path
+from .._nests import map_nest, walk_nest
+from .._tree import KeyPath
 from . import wrappers
 
 HARDWARE = ("fused", "foreach", "capturable")  # options that describe the machine, not the run
@@ -33,14 +34,18 @@ def class_name(obj: Any) -> str:
     )
 
 
-def parameter_names(optimizer: Optimizer, modules: Mapping[Path, nn.Module]) -> list[list[Path | None]]:
-    """For each parameter, the path of its module and its key there."""
-    names: dict[int, Path] = {}
+def tensor_paths(modules: Mapping[KeyPath, nn.Module]) -> dict[int, KeyPath]:
+    """By the id of each tensor of these modules, the path of its module and its key there."""
+    paths: dict[int, KeyPath] = {}
     for path, module in modules.items():
         for place in wrappers.places(module):
             for name, tensor, _ in _compat.own_tensors(place.module):
-                names.setdefault(id(tensor), (*path, place.prefix + name))
-    return [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
+                paths.setdefault(id(tensor), (*path, place.prefix + name))
+    return paths
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def remember(optimizer: Optimizer) -> Callable[[], None]:
@@ -98,12 +103,14 @@ def install(
             outer.update((name, value) for name, value in group.items() if name not in STRUCTURE)
 
 
-def _uncast(loaded: Any, given: Any, key: Any = None) -> Any:
+def _uncast(loaded: Any, given: Any) -> Any:
     """torch casts all state but `step` to its parameter's dtype, and garbles text."""
-    if isinstance(loaded, Tensor) and isinstance(given, Tensor):
-        return loaded if key == "step" or loaded.dtype == given.dtype else given.to(loaded.device)
-    if isinstance(loaded, dict) and isinstance(given, dict):
-        return {name: _uncast(value, given.get(name), name) for name, value in loaded.items()}
-    if type(loaded) in (list, tuple) and type(given) is type(loaded) and len(given) == len(loaded):
-        return type(loaded)(map(_uncast, loaded, given))
-    return given if isinstance(given, str) else loaded
+    originals = dict(walk_nest(given, scalars=True))
+
+    def original(path: KeyPath, value: Any) -> Any:
+        before = originals.get(path)
+        if isinstance(value, Tensor) and isinstance(before, Tensor):
+            return value if path[-1:] == ("step",) or value.dtype == before.dtype else before.to(value.device)
+        return before if isinstance(before, str) else value
+
+    return map_nest(original, loaded, scalars=True)

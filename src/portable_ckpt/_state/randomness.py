@@ -1,7 +1,5 @@
 """The random number generators of a process, as one object with state."""
 
-from __future__ import annotations
-
 import hashlib
 import importlib
 import importlib.util
@@ -13,9 +11,10 @@ from typing import Any
 import torch
 
 from .. import _devices
-from .._errors import counted
+from .._errors import counted, public
 
 
+@public
 class RandomState:
     """Stands for the generators of Python, numpy (if it is imported), torch and each accelerator.
 

@@ -18,7 +18,7 @@ from . import system
 if sys.platform != "win32":
     import fcntl
 
-_SUFFIX = ".portable-ckpt-tmp"
+SUFFIX = ".portable-ckpt-tmp"
 _FOLDER_LOCK = "lock"
 _ABANDONED = 24 * 3600  # seconds
 
@@ -39,18 +39,16 @@ def replacing(path: str) -> Iterator[int]:
     target = os.path.realpath(path)  # write through a symbolic link, not over it
     folder = os.path.dirname(target)
     make_folders(folder)
-    old = os.stat(target) if os.path.exists(target) else None
-    if old is not None and not os.access(target, os.W_OK):  # a rename would ignore the protection
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+    old = status_to_replace(target, path)
     remove_leftovers(folder)
     temporary, descriptor = "", -1
     try:
         while descriptor < 0:
-            temporary = temporary_name(target)
+            temporary = _temporary_name(folder)
             descriptor = _create_locked(temporary, 0o666 if old is None else 0o600)
         yield descriptor
         if old is not None:
-            _inherit_permissions(temporary, old)
+            inherit_permissions(temporary, old)
         system.sync(descriptor)
         if sys.platform == "win32":  # an open file cannot be renamed there
             descriptor, closing = -1, descriptor
@@ -72,47 +70,32 @@ def replacing(path: str) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def scratch_folder(target: str) -> Iterator[str]:
-    """A sibling folder, removed afterwards unless it has been renamed, and by a later save if we are killed."""
-    make_folders(os.path.dirname(target))
-    remove_leftovers(os.path.dirname(target))
-    folder = temporary_name(target)
-    os.mkdir(folder)
-    descriptor = _create_locked(os.path.join(folder, _FOLDER_LOCK), 0o666)
+def scratch_folder(parent: str, tag: str, mode: int) -> Iterator[str]:
+    """A hidden folder with `tag` in its name. It is removed afterwards, or by a later save if we are killed."""
+    folder, descriptor = "", -1
     try:
+        while descriptor < 0:
+            os.mkdir(folder := _temporary_name(parent, tag), mode)
+            with contextlib.suppress(FileExistsError, FileNotFoundError):  # it was taken for a leftover
+                descriptor = _create_locked(os.path.join(folder, _FOLDER_LOCK), 0o666)
         yield folder
     finally:
-        os.close(descriptor)
+        if descriptor >= 0:
+            os.close(descriptor)
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def merge_folder(folder: str, target: str, *, last: str, stale: tuple[str, ...]) -> None:
-    """Publish a folder whose file `last` names the others, under names that the target does not use.
-
-    No portable call replaces a folder, so the files move in beside the old ones, and `last` is the switch.
-    """
-    names = [name for name in os.listdir(folder) if name not in (last, _FOLDER_LOCK)]
-    sync_folder(folder)
-    if not os.path.exists(target):
-        whole = os.path.join(folder, "whole")
-        os.mkdir(whole)
-        merge_folder(folder, whole, last=last, stale=())
-        os.rename(whole, target)
-        sync_folder(os.path.dirname(target))
-        return
-    old = [name for name in os.listdir(target) if name.endswith(stale)]
-    for batch in ([name for name in names if name != "whole"], [last]):
-        for name in batch:
-            os.replace(os.path.join(folder, name), os.path.join(target, name))
-        sync_folder(target)
-    for name in old:
-        with contextlib.suppress(OSError):
-            os.unlink(os.path.join(target, name))
+def status_to_replace(target: str, path: str) -> os.stat_result | None:
+    """The status of the file that a rename would replace, unless it is write-protected."""
+    old = os.stat(target) if os.path.exists(target) else None
+    if old is not None and not os.access(target, os.W_OK):  # a rename would ignore the protection
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+    return old
 
 
-def temporary_name(target: str) -> str:
-    """A hidden sibling, whose name is short however long the target's is."""
-    return os.path.join(os.path.dirname(target), f"{_host()}{os.urandom(6).hex()}{_SUFFIX}")
+def _temporary_name(folder: str, tag: str = "") -> str:
+    """A hidden name, which is short however long the target's is."""
+    return os.path.join(folder, f"{_host()}{tag}{os.urandom(6).hex()}{SUFFIX}")
 
 
 def _host() -> str:
@@ -144,16 +127,18 @@ def _create_locked(temporary: str, mode: int) -> int:
     if sys.platform != "win32":
         with contextlib.suppress(OSError):  # where there are no locks, nobody removes leftovers either
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-        if not os.path.exists(temporary):
-            os.close(descriptor)
-            return -1
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(descriptor), os.stat(temporary)):
+                return descriptor
+        os.close(descriptor)
+        return -1
     return descriptor
 
 
 def remove_leftovers(folder: str) -> None:
     """Remove the files of killed saves. A live save holds a lock, which dies with its process."""
     try:
-        names = [name for name in os.listdir(folder) if name.endswith(_SUFFIX)]
+        names = [name for name in os.listdir(folder) if name.endswith(SUFFIX)]
     except OSError:
         return
     for name in names:
@@ -162,18 +147,19 @@ def remove_leftovers(folder: str) -> None:
             # On some cluster file systems a lock is visible only on its own host.
             if not name.startswith(_host()) and time.time() - os.path.getmtime(leftover) < _ABANDONED:
                 continue
-            lock = os.path.join(leftover, _FOLDER_LOCK) if os.path.isdir(leftover) else leftover
-            if sys.platform == "win32":  # there, removing a file that is open fails
-                os.unlink(lock)
-            else:
-                with open(lock, "r+b") as file:
+            is_folder = os.path.isdir(leftover)
+            lock = os.path.join(leftover, _FOLDER_LOCK) if is_folder else leftover
+            with open(lock, "a+b" if is_folder else "r+b") as file:  # a kill may leave a folder with no lock
+                if sys.platform == "win32":  # there, removing a file that a live save has open fails
+                    file.close()
+                else:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    os.unlink(lock)
-            if lock != leftover:
-                shutil.rmtree(leftover)
+                os.unlink(lock)
+                if is_folder:
+                    shutil.rmtree(leftover)
 
 
-def _inherit_permissions(temporary: str, old: os.stat_result) -> None:
+def inherit_permissions(temporary: str, old: os.stat_result) -> None:
     if hasattr(os, "chown"):
         for owner in (old.st_uid, -1):  # only root may give a file away, but a member may keep its group
             with contextlib.suppress(OSError):

@@ -8,7 +8,6 @@ from pathlib import Path, PureWindowsPath
 
 from .._errors import FormatError, quoted
 from .opening import is_url
-from .sources import CHANGED, read_bytes
 
 
 def contained(folder: str, name: str) -> str:
@@ -46,19 +45,3 @@ def _in_hub_cache(home: Path, link: Path) -> bool:
     return any(
         target.is_relative_to(root / "blobs") for s in snapshots for root in (s.parent, s.parent.parent)
     )
-
-
-class LazyFile:
-    """A file that is open only while it is read, as a folder may hold more than a process may open."""
-
-    def __init__(self, path: str) -> None:
-        self._path, self.size = path, os.path.getsize(path)
-
-    def read_into(self, buffer: memoryview, offset: int) -> None:
-        with open(self._path, "rb") as file:
-            file.seek(offset)
-            if file.readinto(buffer) != len(buffer):
-                raise FormatError(CHANGED)
-
-    def read(self, offset: int, nbytes: int) -> bytes:
-        return read_bytes(self, offset, nbytes)

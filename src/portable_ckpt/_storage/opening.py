@@ -16,7 +16,8 @@ from typing import IO, Any
 from .._errors import FormatError, quoted
 from .._tree import Source
 from .remote import RemoteSource, StorageOptions, redacted
-from .sources import CHANGED, BytesSource, FileSource, Spool, StreamSource
+from .sources import CHANGED, BytesSource, ClosedFile, FileSource, Spool, StreamSource
+from .system import most_open_files
 
 PathLike = str | os.PathLike[str]
 Readable = PathLike | bytes | bytearray | memoryview | IO[bytes]
@@ -26,6 +27,7 @@ _SLOW_SEEKERS = (gzip.GzipFile, bz2.BZ2File, lzma.LZMAFile, zipfile.ZipExtFile)
 
 
 def path_of(f: object) -> str | None:
+    """The path or URL that `f` means, or None if it is bytes or an open file."""
     if not isinstance(f, (str, os.PathLike)):
         return None
     path = os.fsdecode(f)
@@ -33,7 +35,7 @@ def path_of(f: object) -> str | None:
         from urllib.request import url2pathname  # slow to import
 
         return url2pathname(path.removeprefix("file://").removeprefix("localhost"))
-    return path
+    return os.path.expanduser(path)
 
 
 def is_url(path: str) -> bool:
@@ -65,6 +67,8 @@ class Files(contextlib.ExitStack):
             self._watched.append(remote := RemoteSource(path, self.storage_options))
             self.callback(remote.close)
             return remote
+        if path is not None and self._watched and len(self._watched) >= most_open_files() // 4:
+            return ClosedFile(path)  # the rest of the process needs descriptors too
         if path is not None:
             f = self.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
         if isinstance(f, io.TextIOBase):

@@ -114,10 +114,13 @@ def redacted(text: str) -> str:
 
 
 class RemoteSource:
+    """An object behind a URL, with a local copy of the parts that have been fetched."""
+
     def __init__(self, url: str, options: StorageOptions) -> None:
         self._url = url
         self._filesystem, self._path = locate(url, options)
         self._identity = self._current_identity()
+        self.stamp = redacted(url), repr(self._identity)
         self._cache = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
         self._cache_lock, self._fetch_lock = threading.Lock(), threading.Lock()
         self._edges: list[int] = []  # the starts and ends of what has been fetched, in order

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import tempfile
@@ -25,6 +26,8 @@ def read_bytes(source: Source, offset: int, nbytes: int) -> bytes:
 
 
 class BytesSource:
+    """Bytes in memory."""
+
     def __init__(self, data: bytes | bytearray | memoryview) -> None:
         self._data = memoryview(data).cast("B")
         self.size = len(self._data)
@@ -36,6 +39,9 @@ class BytesSource:
 
     def read(self, offset: int, nbytes: int) -> bytes:
         return bytes(self._data[offset : offset + nbytes])
+
+    def changed(self) -> bool:
+        return False
 
 
 class StreamSource:
@@ -68,14 +74,23 @@ class StreamSource:
     def read(self, offset: int, nbytes: int) -> bytes:
         return read_bytes(self, offset, nbytes)
 
+    def changed(self) -> bool:
+        return False
+
+
+def stamp_of(file: int | str) -> tuple[int, int, int]:
+    """Differs between two files, even copies, and after a write. It is the same on every host that mounts it."""
+    status = os.stat(file)
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
 
 class FileSource(StreamSource):
     """A regular file. It is read, not mapped, so shortening it gives an error and not a crash."""
 
-    def __init__(self, stream: IO[bytes], *, mappable: bool = True) -> None:
+    def __init__(self, stream: IO[bytes], *, is_spool: bool = False) -> None:
         self.descriptor = stream.fileno()
-        self.mappable = mappable
-        self._stamp = self._current_stamp()
+        self.is_spool = is_spool  # our own temporary file, which grows while it is read
+        self.stamp = stamp_of(self.descriptor)
         expect_sequential_reads(self.descriptor)
         super().__init__(stream)
 
@@ -91,13 +106,32 @@ class FileSource(StreamSource):
                 return data
         return super().read(offset, nbytes)
 
-    def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self.descriptor)
-        return status.st_size, status.st_mtime_ns
-
     def changed(self) -> bool:
         """Whether it was written in place. Renaming another file over it does not affect a reader."""
-        return self._current_stamp() != self._stamp
+        return not self.is_spool and stamp_of(self.descriptor) != self.stamp
+
+
+class ClosedFile:
+    """A file that is open only while it is read, as a folder may hold more than a process may open."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self.stamp = os.path.abspath(path), stamp_of(path)
+        self.size = self.stamp[0]
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        if offset + len(buffer) > self.size:
+            raise truncated(offset + len(buffer) - self.size, at_least=True)
+        with contextlib.suppress(FileNotFoundError), open(self._path, "rb") as file:
+            file.seek(offset)
+            if file.readinto(buffer) == len(buffer) and stamp_of(file.fileno()) == self.stamp:
+                return
+        raise FormatError(CHANGED)
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        return read_bytes(self, offset, nbytes)
+
+    def changed(self) -> bool:
+        return False  # each read has checked
 
 
 class Window:
@@ -113,6 +147,9 @@ class Window:
 
     def read(self, offset: int, nbytes: int) -> bytes:
         return self.source.read(self.start + offset, max(0, min(nbytes, self.size - offset)))
+
+    def changed(self) -> bool:
+        return self.source.changed()
 
 
 def outermost(source: Source, offset: int) -> tuple[Source, int]:
@@ -133,7 +170,7 @@ class Spool:
     def add(self, chunks: Iterable[bytes]) -> Window:
         if self._file is None or self._source is None:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
-            self._source = FileSource(self._file, mappable=False)
+            self._source = FileSource(self._file, is_spool=True)
         start = self._source.size
         for chunk in chunks:
             # The chunks may come from an earlier part of this same file, so seek each time.
@@ -149,6 +186,8 @@ class Spool:
 
 
 class _Cursor(io.RawIOBase):
+    """A source as a file that can be read in order."""
+
     def __init__(self, source: Source, position: int) -> None:
         self._source, self._position = source, position
 

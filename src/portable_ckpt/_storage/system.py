@@ -49,6 +49,15 @@ def expect_sequential_reads(descriptor: int) -> None:
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
 
+def most_open_files() -> int:
+    if sys.platform == "win32":
+        return 8192  # the C runtime's limit
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
 def sync(descriptor: int) -> None:
     if sys.platform == "darwin":  # there, fsync leaves the data in the drive's cache
         import fcntl

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,9 +11,14 @@ from torch import Tensor
 
 from .. import _compat
 from .._devices import CPU
+from .._storage.atomic_folder import Naming
+from .._storage.checksums import combine, crc32
 from .._storage.threads import run_all, thread_count
+from .._tree import Lazy
 from . import pieces
+from .lazy import Gathered
 from .memory import as_buffer
+from .reading import Reader
 from .staging import SLOT, Staging, staging
 
 _CHUNK = 4 << 20  # one thread's share at a time
@@ -24,32 +28,11 @@ _QUICK_COPY = 256 << 10  # not worth letting go of the interpreter lock
 Part = bytes | memoryview | Tensor
 
 
-@dataclass(eq=False)
-class Pending:
-    """A tensor that is made only when it is written. Writers take these one at a time, in the file's order."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    fetch: Callable[[], Tensor | Iterable[Tensor]]  # whole, or in pieces in row-major order
-    local: Tensor | None = None  # this process's part of it
-    taken: bool = False
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def take(self) -> Iterable[Tensor]:
-        self.taken = True
-        made = self.fetch()
-        return [made] if isinstance(made, Tensor) else made
-
-
 @dataclass(slots=True, eq=False)
 class Record:
     """A header and its payload. A tensor is written in row-major order, from any device."""
 
-    payload: Part | Pending
+    payload: Part | Lazy
     nbytes: int
     header: bytes = b""
     crc_at: int | None = None  # where the header has room for the payload's CRC-32, if it is wanted
@@ -69,6 +52,7 @@ class Layout:
 
     records: Sequence[Record]
     trailer: Callable[[], bytes] = field(default=bytes)
+    reader: Reader = field(default_factory=Reader)  # for the payloads that are lazy
 
     @property
     def nbytes(self) -> int:
@@ -79,23 +63,31 @@ class Layout:
         return [record for record in self.records if isinstance(record.payload, Tensor)]
 
     @property
-    def pending(self) -> list[Pending]:
-        return [record.payload for record in self.records if isinstance(record.payload, Pending)]
+    def gathered(self) -> list[Gathered]:
+        return [record.payload for record in self.records if isinstance(record.payload, Gathered)]
 
     @property
     def devices(self) -> set[torch.device]:
         return {record.payload.device for record in self.records if isinstance(record.payload, Tensor)}
 
 
-def parts(payload: Part | Pending, stage: Staging) -> Iterator[tuple[Part, int]]:
+@dataclass(eq=False)
+class FolderLayout:
+    """This rank's files of a folder, each made of some layouts back to back."""
+
+    files: dict[str, list[Layout]]
+    naming: Naming
+
+
+def parts(payload: Part | Lazy, stage: Staging, reader: Reader) -> Iterator[tuple[Part, int]]:
     """Cut a payload into parts that `fetch` takes, each with its size."""
-    if isinstance(payload, Pending):
-        for piece in payload.take():
+    if isinstance(payload, Lazy):
+        for piece in reader.rows(payload):
             stage.catch_up(piece.device)  # the work that makes it has only just been queued
-            yield from parts(piece, stage)
+            yield from parts(piece, stage, reader)
     elif isinstance(payload, Tensor) and (not _is_flat(payload, stage) or may_change(payload)):
         for (part,) in pieces.split(payload, limit=SLOT):
-            yield pieces.read(part), part.nbytes
+            yield part, part.nbytes
     else:
         whole = fetch(payload, stage)
         for at in range(0, len(whole), _CHUNK):
@@ -116,11 +108,11 @@ def fetch(part: Part, stage: Staging) -> memoryview:
     flat = torch.empty(part.shape, dtype=part.dtype, device="cpu")
     limit = _SERIAL_COPY * part.dtype.itemsize if part.is_cpu else part.nbytes
     for target, source in pieces.split(flat, part, limit=limit):
-        pieces.read(target).copy_(pieces.read(source))
+        target.copy_(source)
     return as_buffer(flat, flat.nbytes)
 
 
-def may_change(payload: Part | Pending) -> bool:
+def may_change(payload: Part | Lazy) -> bool:
     """Other processes may be training what is in shared memory, and a checksum must be of the bytes written."""
     if not isinstance(payload, Tensor) or not payload.is_cpu or not _compat.has_memory(payload):
         return False
@@ -130,6 +122,12 @@ def may_change(payload: Part | Pending) -> bool:
 def _is_flat(tensor: Tensor, stage: Staging) -> bool:
     """Whether its bytes can be read where they lie. Tests have the CPU stand in for an accelerator."""
     return tensor.is_cpu and tensor.is_contiguous() and not stage.serves(CPU)
+
+
+def checksum_of(payload: Part | Lazy) -> int:
+    """The CRC-32 that a payload would have in a file."""
+    with staging([payload.device] if isinstance(payload, Tensor) else []) as stage:
+        return combine((crc32(fetch(part, stage)), size) for part, size in parts(payload, stage, Reader()))
 
 
 def detach(layout: Layout, memory: memoryview) -> None:
@@ -147,7 +145,7 @@ def detach(layout: Layout, memory: memoryview) -> None:
     with staging(layout.devices) as stage:
         for record in layout.tensors:
             start = position
-            for part, size in parts(record.payload, stage):
+            for part, size in parts(record.payload, stage, layout.reader):
                 tasks.append((part, memory[position : position + size]))
                 position += size
             record.payload = memory[start:position]

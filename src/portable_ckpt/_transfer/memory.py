@@ -7,6 +7,7 @@ import sys
 
 import torch
 
+from .. import _compat
 from .._devices import CPU
 from .._storage.system import prefer_huge_pages
 
@@ -45,6 +46,12 @@ def view_storage(
     strides: tuple[int, ...],
 ) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+
+def with_bits(tensor: torch.Tensor, *, conj: bool, neg: bool) -> torch.Tensor:
+    """The same memory, read as its conjugate, its negative, both or neither."""
+    tensor = tensor.conj() if conj else tensor
+    return _compat.negative_view(tensor) if neg else tensor
 
 
 def raw_view(tensor: torch.Tensor) -> torch.Tensor:

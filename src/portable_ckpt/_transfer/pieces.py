@@ -1,21 +1,22 @@
-"""Reading a stored tensor a bounded piece at a time."""
+"""Cutting tensors, live or lazy, into pieces of a bounded size."""
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .. import _compat
-from .._tree import Blob, TensorRef, TiledRef, extent
-from .memory import allocate, as_buffer, view_storage
+from .._tree import Blob, Lazy, TensorRef, TiledRef, extent
+from .lazy import Cast, Values
+from .memory import view_storage, with_bits
+
+V = TypeVar("V", bound=Values)
 
 PIECE = 2 << 20  # bytes: small enough that a few temporaries of a wider dtype stay small too
-
-Values = Tensor | TensorRef | TiledRef
-STORED = (TensorRef, TiledRef)
 
 
 def needs_swap(blob: Blob) -> bool:
@@ -24,9 +25,7 @@ def needs_swap(blob: Blob) -> bool:
 
 def view_as(ref: TensorRef, storage: torch.UntypedStorage, offset: int) -> Tensor:
     tensor = view_storage(storage, ref.dtype, offset, ref.shape, ref.strides)
-    if ref.conj:
-        tensor = tensor.conj()
-    return _compat.negative_view(tensor) if ref.neg else tensor
+    return with_bits(tensor, conj=ref.conj, neg=ref.neg)
 
 
 def part_of_blob(ref: TensorRef) -> Blob:
@@ -37,7 +36,7 @@ def part_of_blob(ref: TensorRef) -> Blob:
     )
 
 
-def by_tile(target: Tensor, ref: TiledRef) -> Iterator[tuple[Tensor, TensorRef]]:
+def by_tile(target: Tensor, ref: TiledRef) -> Iterator[tuple[Tensor, Lazy]]:
     """Each tile, with the part of `target` that it fills."""
     for tile in ref.tiles:
         part = target.detach()
@@ -46,48 +45,38 @@ def by_tile(target: Tensor, ref: TiledRef) -> Iterator[tuple[Tensor, TensorRef]]
         yield part, tile.open()
 
 
-def read(values: Values) -> Tensor:
-    """Read just the bytes that a tensor spans. Checking the blob's checksum is the caller's job."""
-    if isinstance(values, Tensor):
-        return values
-    if isinstance(values, TiledRef):
-        whole = torch.empty(values.shape, dtype=values.dtype, device="cpu")
-        for part, ref in by_tile(whole, values):
-            part.copy_(read(ref))
-        return whole
-    span = part_of_blob(values)
-    storage = allocate(span.nbytes)
-    if span.nbytes:
-        span.source.read_into(as_buffer(storage, span.nbytes), span.offset)
-        if needs_swap(values.blob):
-            storage.byteswap(values.dtype)
-    return view_as(values, storage, 0)
-
-
-def split(*tensors: Values, limit: int = PIECE) -> Iterator[tuple[Values, ...]]:
+def split(*tensors: V, limit: int = PIECE) -> Iterator[tuple[V, ...]]:
     """Cut tensors of one shape alike, until each piece is small in memory and in the file."""
     shape = tuple(tensors[0].shape)
-    count = 1
-    for size in shape:
-        count *= size
+    count = math.prod(shape)
     nbytes, dim = 0, 0
     for tensor in tensors:
-        size = count * tensor.dtype.itemsize
+        size, stored = count * tensor.dtype.itemsize, tensor.source if isinstance(tensor, Cast) else tensor
         cut = next((axis for axis, length in enumerate(shape) if length > 1), 0)
-        if isinstance(tensor, TensorRef) and count > 1 and any(tensor.strides):
-            size = max(size, extent(shape, tensor.strides) * tensor.dtype.itemsize)
-            cut = max(range(len(shape)), key=lambda axis: (shape[axis] > 1, tensor.strides[axis]))
-        if size > nbytes or (size == nbytes and isinstance(tensor, TensorRef)):
+        if isinstance(stored, TensorRef) and count > 1 and any(stored.strides):
+            size = max(size, extent(shape, stored.strides) * stored.dtype.itemsize)
+            steps = [(length > 1, stride) for length, stride in zip(shape, stored.strides)]
+            cut = steps.index(max(steps))
+        if size > nbytes or (size == nbytes and isinstance(stored, TensorRef)):
             nbytes, dim = size, cut
     if nbytes <= limit or count <= 1:
         yield tensors
         return
-    step = max(1, shape[dim] * limit // nbytes)
-    for start in range(0, shape[dim], step):
-        length = min(step, shape[dim] - start)
-        yield from split(*(tensor.narrow(dim, start, length) for tensor in tensors), limit=limit)
+    for pieces in _cut(tensors, dim, shape[dim] * limit // nbytes):
+        yield from split(*pieces, limit=limit)
 
 
-def in_pieces(*tensors: Values) -> Iterator[tuple[Tensor, ...]]:
-    for pieces in split(*tensors):
-        yield tuple(map(read, pieces))
+def rows(tensor: Lazy, limit: int) -> Iterator[Lazy]:
+    """Cut a tensor in row-major order, as a writer needs it, whatever its order in the file."""
+    if tensor.nbytes <= limit:
+        yield tensor
+        return
+    dim = next(dim for dim, size in enumerate(tensor.shape) if size > 1)
+    for (piece,) in _cut([tensor], dim, tensor.shape[dim] * limit // tensor.nbytes):
+        yield from rows(piece, limit)
+
+
+def _cut(tensors: Sequence[Any], dim: int, step: int) -> Iterator[tuple[Any, ...]]:
+    size, step = tensors[0].shape[dim], max(1, step)
+    for start in range(0, size, step):
+        yield tuple(tensor.narrow(dim, start, min(step, size - start)) for tensor in tensors)

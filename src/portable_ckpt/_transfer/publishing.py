@@ -1,15 +1,19 @@
-"""Sending a laid-out file to what a caller passes as `f`."""
+"""Sending a laid-out file or folder to what a caller passes as `f`."""
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
+from collections.abc import Iterator
 from typing import IO, Any
 
-from .._storage import atomic, remote
+from .._errors import CheckpointError
+from .._ranks import Ranks
+from .._storage import atomic, atomic_folder, remote, system
 from .._storage.opening import PathLike, is_url, label_of, path_of
 from .._storage.progress import Progress
-from .layout import Layout
+from .layout import FolderLayout, Layout
 from .writing import write_to_file, write_to_stream
 
 Writable = PathLike | IO[bytes]
@@ -36,13 +40,12 @@ def identify(f: Any) -> object:
     return id(f) if path is None else path if is_url(path) else os.path.realpath(path)
 
 
-def exists(path: str, storage_options: remote.StorageOptions) -> bool:
+def exists(f: str, storage_options: remote.StorageOptions) -> bool:
+    path = path_of(f) or ""
     return remote.exists(path, storage_options) if is_url(path) else os.path.lexists(path)
 
 
-def publish(
-    layout: Layout, f: Any, progress: Progress, storage_options: remote.StorageOptions = None
-) -> None:
+def publish_file(layout: Layout, f: Any, progress: Progress, storage_options: remote.StorageOptions) -> None:
     path = path_of(f)
     progress.expect(layout.nbytes)
     if path is None:
@@ -57,3 +60,40 @@ def publish(
     else:
         with open(path, "wb") as stream:
             write_to_stream(layout, stream, progress)
+
+
+def publish_folder(layout: FolderLayout, path: str, progress: Progress, ranks: Ranks) -> None:
+    """Collective. Each rank writes its files into one scratch folder, which the first then puts in place."""
+    with contextlib.ExitStack() as replacement:
+        with ranks.together(), _naming_errors(path):
+            folder = (
+                replacement.enter_context(atomic_folder.replacing(path, layout.naming))
+                if ranks.is_first
+                else ""
+            )
+        folder = ranks.from_first(folder)
+        with ranks.together(), _naming_errors(path):
+            if not os.path.isdir(folder):
+                raise CheckpointError(
+                    f"This rank cannot see {folder}. sharded=True needs a shared file system."
+                )
+            progress.expect(sum(each.nbytes for layouts in layout.files.values() for each in layouts))
+            for name, layouts in layout.files.items():
+                with open(os.path.join(folder, name), "xb") as file:
+                    start = 0
+                    for each in layouts:
+                        start += write_to_file(each, file.fileno(), progress, start)
+                    system.sync(file.fileno())
+        with ranks.together(), _naming_errors(path):
+            replacement.close()
+
+
+@contextlib.contextmanager
+def _naming_errors(path: str) -> Iterator[None]:
+    """Make the system's errors name the caller's path, and not a scratch file or nothing."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and (error.filename is None or atomic.SUFFIX in str(error.filename)):
+            error.filename = path
+        raise

@@ -1,4 +1,4 @@
-"""Checking blobs and moving their bytes to where they belong, in parallel."""
+"""Reading lazy tensors: checking their blobs, and moving the bytes to where they belong, in parallel."""
 
 from __future__ import annotations
 
@@ -13,17 +13,20 @@ from torch import Tensor
 
 from .. import _compat
 from .._errors import FormatError
+from .._limits import Budget
 from .._storage.checksums import combine, crc32
 from .._storage.progress import Progress
 from .._storage.remote import RemoteSource
-from .._storage.sources import FileSource, outermost
+from .._storage.sources import CHANGED, FileSource, outermost
 from .._storage.threads import run_all, thread_count
-from .._tree import Blob, Source, TensorRef, TiledRef, is_dense
+from .._tree import Blob, Lazy, Source, TensorRef, TiledRef, is_dense
 from . import pieces
+from .lazy import Cast, Gathered, Values
 from .memory import allocate, as_buffer, as_bytes
 from .staging import SLOT, Staging, staging
 
 _CHUNK = 8 << 20  # one thread's share at a time
+_ROWS = 16 << 20  # what a writer is given at a time
 _STEP = 1 << 20  # checksummed while still in the cache; smaller steps contend for the interpreter lock
 _SMALL = 64 << 10  # below this, threads would mostly wait for the interpreter lock
 
@@ -38,6 +41,8 @@ class ChecksumError(FormatError):
 
 @dataclass(slots=True, eq=False)
 class _Read:
+    """One run of bytes to read, and where to."""
+
     source: Source
     start: int
     nbytes: int
@@ -76,12 +81,16 @@ def prefetch(blobs: Iterable[Blob]) -> list[Blob]:
 
 
 class Reader:
-    """Reads for one call, and checks each blob's checksum at most once."""
+    """The only way to the values of lazy tensors, for one call.
 
-    def __init__(self, *, verify: bool, progress: Progress | None = None) -> None:
-        self.verifies = verify
-        self.progress = progress or Progress()
-        self._verified: set[Blob] = set()
+    Whatever it gives or fills has passed its checksum, fits the file's budget, and came from a file that did
+    not change meanwhile. Each blob is checked at most once.
+    """
+
+    def __init__(self, budget: Budget | None = None, *, verify: bool = True) -> None:
+        self.verifies, self.progress = verify, Progress()
+        self._budget = budget
+        self._ready: set[Blob] = set()  # fetched, located and, if that is wanted, verified
         self._local = threading.local()
 
     @contextlib.contextmanager
@@ -95,23 +104,81 @@ class Reader:
     def unverified(self, blobs: Iterable[Blob]) -> list[Blob]:
         if not self.verifies:
             return []
-        return [blob for blob in blobs if blob.crc is not None and blob not in self._verified]
+        return [blob for blob in blobs if blob.crc is not None and blob not in self._ready]
 
     def verify(self, blobs: Iterable[Blob]) -> None:
-        """Check checksums without keeping the bytes. Every blob is fetched and located, checked or not."""
-        blobs = _located(blobs)
-        if due := self.unverified(blobs):
-            self._scan(dict.fromkeys(due), ())
+        """Check checksums now, all in one parallel pass, rather than as each tensor is read."""
+        if new := _located({blob: None for blob in blobs if blob not in self._ready}):
+            self._scan(dict.fromkeys(self.unverified(new)), ())
+            self._ready.update(new)
+
+    def leave_to_another_rank(self, blobs: Iterable[Blob]) -> None:
+        """Take blobs for verified. The caller must learn of that rank's failure before it changes anything."""
+        self._ready.update(blobs)
 
     def load(self, devices: Mapping[Blob, torch.device]) -> dict[Blob, torch.UntypedStorage]:
         """Read whole blobs into fresh memory, checking them on the way."""
         # Locating proves that the bytes exist, before memory is allocated for them.
         storages = {blob: allocate(blob.nbytes, devices[blob]) for blob in _located(devices)}
         self._scan(storages, devices.values())
+        self._ready.update(storages)
         return storages
 
-    def fill(self, pairs: Sequence[tuple[Tensor, pieces.Values]]) -> None:
+    def read(self, values: Values) -> Tensor:
+        """A lazy tensor's values, in fresh memory on the CPU. A live tensor is returned as it is."""
+        if isinstance(values, Tensor):
+            return values
+        with self._reading([values], bounded=True):
+            return _unverified(values)
+
+    def empty_for(self, values: Values, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A new tensor that `fill` can put the values in."""
+        if isinstance(values, Lazy) and device.type != "meta":
+            self.verify(values.blobs())  # which proves that the bytes exist
+            self._check_budget(values)
+        return torch.empty(values.shape, dtype=dtype, device=device)
+
+    def pieces(self, *tensors: Values) -> Iterator[tuple[Tensor, ...]]:
+        """Matching pieces of tensors of one shape, small enough to compute with, in any order."""
+        with self._reading(tensors, bounded=True):
+            for parts in pieces.split(*tensors):
+                yield tuple(map(_unverified, parts))
+
+    def rows(self, tensor: Lazy) -> Iterator[Tensor]:
+        """Pieces of a tensor in row-major order."""
+        if isinstance(tensor, Gathered):
+            yield tensor.take()
+            return
+        self.verify(tensor.blobs())
+        self._check_budget(tensor)
+        for piece in pieces.rows(tensor, _ROWS):
+            memory = torch.empty(piece.shape, dtype=piece.dtype, device="cpu")
+            with self.reporting(Progress()):  # the writer counts these bytes
+                self.fill([(memory, piece)])
+            yield memory
+
+    def fill(self, pairs: Sequence[tuple[Tensor, Values]]) -> None:
         """Copy values into live tensors of the same shape, with a bounded amount of extra memory."""
+        with self._reading([values for _, values in pairs], bounded=False):
+            self._fill(pairs)
+
+    @contextlib.contextmanager
+    def _reading(self, tensors: Sequence[Values], *, bounded: bool) -> Iterator[None]:
+        """The checks around every read. `bounded` is for a size that only the file vouches for."""
+        lazy = [tensor for tensor in tensors if isinstance(tensor, Lazy)]
+        blobs = [blob for tensor in lazy for blob in tensor.blobs()]
+        self.verify(blobs)
+        if bounded:
+            for tensor in lazy:
+                self._check_budget(tensor)
+        yield
+        _check_unchanged(blobs)
+
+    def _check_budget(self, tensor: Lazy) -> None:
+        if self._budget is not None:
+            self._budget.check(tensor.nbytes, "a tensor")
+
+    def _fill(self, pairs: Sequence[tuple[Tensor, Values]]) -> None:
         reads: dict[tuple[object, ...], _Read] = {}  # tied weights are read once
         devices, converted = set(), []
         for target, values in _untiled(pairs):
@@ -128,14 +195,13 @@ class Reader:
                 torch.autograd.graph.increment_version(target)
         self._run(list(reads.values()), devices)
         for target, values in converted:
+            in_pieces = isinstance(values, Lazy) and _compat.has_memory(target)
             # Only inference mode may write to an inference tensor. Other tensors still count the change.
             with torch.inference_mode():
-                if isinstance(values, TensorRef) and _compat.has_memory(target):
-                    for part, piece in pieces.in_pieces(target, values):
-                        _assign(part, piece)
-                else:
-                    _assign(target, pieces.read(values))
-            self.progress.advance(values.nbytes if isinstance(values, TensorRef) else 0)
+                for part, piece in pieces.split(target, values) if in_pieces else [(target, values)]:
+                    _assign(_unverified(part), _unverified(piece))
+            if isinstance(values, Lazy):
+                self.progress.advance(values.nbytes)
 
     def _scan(
         self, memories: Mapping[Blob, torch.UntypedStorage | None], devices: Iterable[torch.device]
@@ -148,12 +214,15 @@ class Reader:
             for blob in blobs
         ]
         self._run(reads, devices)
+        _check_unchanged(blobs)
         for blob, read in zip(blobs, reads):
             if read.crc is not None and read.crc != blob.crc:
                 raise ChecksumError(blob)
-        self._verified |= due
 
     def _run(self, reads: list[_Read], devices: Iterable[torch.device]) -> None:
+        if not reads:
+            return
+
         def perform(batch: list[_Read]) -> None:
             for read in batch:
                 self._transfer(read, stage)
@@ -194,6 +263,32 @@ def _read(read: _Read, done: int, buffer: memoryview) -> None:
         read.crc = crc32(buffer, read.crc)
 
 
+def _unverified(values: Values) -> Tensor:
+    """Read just the bytes that a tensor spans, for a caller that has verified its blobs."""
+    if isinstance(values, Tensor):
+        return values
+    if isinstance(values, Cast):
+        return _unverified(values.source).to(values.dtype)
+    if isinstance(values, TiledRef):
+        whole = torch.empty(values.shape, dtype=values.dtype, device="cpu")
+        for part, tile in pieces.by_tile(whole, values):
+            part.copy_(_unverified(tile))
+        return whole
+    assert isinstance(values, TensorRef)
+    span = pieces.part_of_blob(values)
+    storage = allocate(span.nbytes)
+    if span.nbytes:
+        span.source.read_into(as_buffer(storage, span.nbytes), span.offset)
+        if pieces.needs_swap(values.blob):
+            storage.byteswap(values.dtype)
+    return pieces.view_as(values, storage, 0)
+
+
+def _check_unchanged(blobs: Iterable[Blob]) -> None:
+    if any(source.changed() for source in {blob.source for blob in blobs}):
+        raise FormatError(CHANGED)
+
+
 def _located(blobs: Iterable[Blob]) -> list[Blob]:
     """Find the blobs' bytes, which raises if what leads to them is damaged."""
     blobs = prefetch(blobs)
@@ -211,10 +306,10 @@ def _in_turns(batches: list[list[_Read]], threads: int) -> list[list[_Read]]:
     return [batch for turn in range(stretch) for batch in batches[turn::stretch]]
 
 
-def _untiled(pairs: Iterable[tuple[Tensor, pieces.Values]]) -> Iterator[tuple[Tensor, pieces.Values]]:
+def _untiled(pairs: Iterable[tuple[Tensor, Values]]) -> Iterator[tuple[Tensor, Values]]:
     for target, values in pairs:
         if isinstance(values, TiledRef) and _compat.has_memory(target):
-            yield from pieces.by_tile(target, values)
+            yield from _untiled(pieces.by_tile(target, values))
         else:
             yield target, values
 

@@ -16,7 +16,9 @@ from .._storage import system
 from .._storage.checksums import combine, crc32
 from .._storage.progress import Progress
 from .._storage.threads import run_all, thread_count
-from .layout import Layout, Part, Pending, Record, fetch, may_change, parts
+from .._tree import Lazy
+from .layout import Layout, Part, Record, fetch, may_change, parts
+from .reading import Reader
 from .staging import Staging, staging
 
 _SMALL = 256 << 10  # smaller records are gathered, and written together
@@ -39,7 +41,7 @@ def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> No
                 for block in _through_a_file(record, progress):
                     send(block)
                 continue
-            cut = list(parts(record.payload, stage))
+            cut = list(parts(record.payload, stage, layout.reader))
             checked = cut if record.crc_at is not None else ()
             send(record.seal(combine((crc32(fetch(part, stage)), size) for part, size in checked)))
             progress.advance(len(record.header))
@@ -60,7 +62,7 @@ def _through_a_file(record: Record, progress: Progress) -> Iterator[bytes]:
 def write_to_file(layout: Layout, descriptor: int, progress: Progress, start: int = 0) -> int:
     """Write each part at its final offset, from several threads. Returns how many bytes that was."""
     with staging(layout.devices) as stage:
-        return _FileWriter(descriptor, stage, progress).write_all(layout, start) - start
+        return _FileWriter(descriptor, stage, layout.reader, progress).write_all(layout, start) - start
 
 
 @dataclass(slots=True, eq=False)
@@ -74,14 +76,18 @@ class _Piece:
 
 
 class _FileWriter:
-    def __init__(self, descriptor: int, stage: Staging, progress: Progress) -> None:
-        self._descriptor, self._stage, self._progress = descriptor, stage, progress
+    """Writes one layout into an open file: live tensors in parallel, then lazy ones in order."""
+
+    def __init__(self, descriptor: int, stage: Staging, reader: Reader, progress: Progress) -> None:
+        self._descriptor, self._stage, self._reader, self._progress = descriptor, stage, reader, progress
         self._lock = threading.Lock()
 
     def write_all(self, layout: Layout, start: int) -> int:
         batches, large, end = _arrange(layout.records, start)
         ready = {
-            record: list(self._cut(record, at)) for record, at in large if type(record.payload) is not Pending
+            record: list(self._cut(record, at))
+            for record, at in large
+            if not isinstance(record.payload, Lazy)
         }
         if large:
             system.reserve(self._descriptor, end)
@@ -95,7 +101,7 @@ class _FileWriter:
 
     def _cut(self, record: Record, start: int) -> Iterator[_Piece]:
         position = start + len(record.header)
-        for part, size in parts(record.payload, self._stage):
+        for part, size in parts(record.payload, self._stage, self._reader):
             yield _Piece(part, size, position, None if record.crc_at is None else 0)
             position += size
 
@@ -118,7 +124,7 @@ class _FileWriter:
     def _write_batch(self, records: list[Record], start: int) -> None:
         data = bytearray()
         for record in records:
-            assert not isinstance(record.payload, Pending)
+            assert not isinstance(record.payload, Lazy)
             payload = fetch(record.payload, self._stage)
             data += record.header if record.crc_at is None else record.seal(crc32(payload))
             data += payload
@@ -161,7 +167,7 @@ def _arrange(
     batches: dict[int, list[Record]] = {}
     large, batch_start = [], None
     for record in records:
-        if record.nbytes >= _SMALL or type(record.payload) is Pending:
+        if record.nbytes >= _SMALL or isinstance(record.payload, Lazy):
             large.append((record, position))
             batch_start = None
         elif batch_start is None or position - batch_start >= _BATCH:

@@ -25,6 +25,12 @@ class _Forwarding(nn.Module):
         if hasattr(self.module, "dim"):  # a common name in models; the wrapper's is always 0
             vars(self).pop("dim", None)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A copy is built as the original was: the attributes that torch's code sets are the wrapper's own.
+        own = {name: value for name, value in state.items() if name != "_forwarding"}
+        super().__setstate__(own)  # type: ignore[no-untyped-call]
+        vars(self)["_forwarding"] = True
+
     def _forwards(self, name: str) -> bool:
         own = name == "module" or name in vars(self) or hasattr(type(self), name)
         return "_forwarding" in vars(self) and not own

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
 import types
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
+from .._nests import members, rebuilt
 from .._state import closures, wrappers
 
 _LONGEST = 1024  # a longer container is data, such as a vocabulary, and is not searched on every forward
@@ -49,21 +49,16 @@ def follow(value: Any, own: dict[int, Any], device: torch.device, depth: int = 4
         func, args, keywords = followed = follow(parts, own, device, depth)
         return value if followed is parts else functools.partial(func, *args, **keywords)
     if isinstance(value, (dict, list, tuple)) and 0 < len(value) <= _LONGEST:
-        pairs = value.items() if isinstance(value, dict) else enumerate(value)
-        changes = {key: new for key, old in pairs if (new := follow(old, own, device, depth - 1)) is not old}
-        if changes and isinstance(value, tuple):
-            items = [changes.get(key, old) for key, old in enumerate(value)]
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        if changes:
-            value = copy.copy(value)
-            for key, new in changes.items():
-                value[key] = new
+        changes = {
+            key: new for key, old in members(value) if (new := follow(old, own, device, depth - 1)) is not old
+        }
+        return rebuilt(value, changes) if changes else value
     return value
 
 
 def hazards(model: nn.Module) -> list[str]:
     """What `repair` cannot mend, each with the way out."""
-    members = {id(item) for item in (*model.modules(), *model.parameters(), *model.buffers())}
+    parts = {id(item) for item in (*model.modules(), *model.parameters(), *model.buffers())}
     found = {}
     for module, prefix, *_ in wrappers.places(model):
         hooks = [(t, hook) for t in _compat.FORWARD_HOOK_TABLES for hook in vars(module).get(t, {}).values()]
@@ -75,38 +70,38 @@ def hazards(model: nn.Module) -> list[str]:
                 what = f"the hook {label} on {prefix[:-1] or 'the model'}"
             if isinstance(value, nn.Module) or (is_hook and isinstance(value, dict)):
                 continue
-            if name not in _compat.REPLICA_TABLES and _reaches(value, members):
+            if name not in _compat.REPLICA_TABLES and _reaches(value, parts):
                 found[what] = (
                     "holds on to a part of the original model (make it a method, or pass the module in)"
                 )
-            elif is_hook and closures.writes_shared_state(value, owner_is_shared=_is_foreign(value, members)):
+            elif is_hook and closures.writes_shared_state(value, owner_is_shared=_is_foreign(value, parts)):
                 found[what] = "writes to state that all replicas share (return the value from forward)"
     return [f"{what} {why}" for what, why in found.items()]
 
 
-def _reaches(value: Any, members: set[int], depth: int = 3, *, followed: bool = True) -> bool:
+def _reaches(value: Any, parts: set[int], depth: int = 3, *, followed: bool = True) -> bool:
     """Whether an attribute leads to the original model by a way that `follow` does not take."""
     if (
-        id(value) in members
-        or id(getattr(value, "__self__", None) if type(value) is types.MethodType else None) in members
+        id(value) in parts
+        or id(getattr(value, "__self__", None) if type(value) is types.MethodType else None) in parts
     ):
         return not followed or any(
-            id(item) in members for item in closures.captured(value) if type(value) is types.MethodType
+            id(item) in parts for item in closures.captured(value) if type(value) is types.MethodType
         )
     if depth == 0 or isinstance(value, (str, int, float, type, Tensor, types.ModuleType, nn.Module)):
         return False
     if isinstance(value, (dict, list, tuple)):
         items = itertools.islice(value.values() if isinstance(value, dict) else value, _LONGEST)
-        return any(_reaches(item, members, depth - 1, followed=followed) for item in items)
-    if any(id(item) in members for item in closures.captured(value)):
+        return any(_reaches(item, parts, depth - 1, followed=followed) for item in items)
+    if any(id(item) in parts for item in closures.captured(value)):
         return True
-    return _reaches(getattr(value, "__dict__", None), members, depth - 1, followed=False)
+    return _reaches(getattr(value, "__dict__", None), parts, depth - 1, followed=False)
 
 
-def _is_foreign(hook: Any, members: set[int]) -> bool:
+def _is_foreign(hook: Any, parts: set[int]) -> bool:
     """Whether the hook is a method of, or itself, an object that is not replicated."""
     if isinstance(hook, types.MethodType):
-        return id(hook.__self__) not in members
+        return id(hook.__self__) not in parts
     return not isinstance(hook, (types.FunctionType, functools.partial)) and not type(
         hook
     ).__module__.startswith("torch.")

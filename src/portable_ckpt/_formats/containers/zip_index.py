@@ -18,7 +18,7 @@ from ..._storage.checksums import crc32
 from ..._storage.sources import Window
 from ..._tree import Blob, Source
 from ..opened import Context
-from .decompression import Decompression, Inflater
+from .compression import Decompression, Inflater
 
 LOCAL = struct.Struct("<4sHHHHHIIIHH")
 CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")

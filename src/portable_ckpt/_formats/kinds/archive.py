@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from ..._errors import FormatError, damaged, listing, quoted
+from ..._errors import FormatError, damaged, listing, quoted, within
+from ..._storage import atomic
 from ..._storage.sources import Window
 from ..._transfer.reading import ChecksumError, Reader
 from ..._tree import Blob, Source
 from .. import diagnosis
-from ..opened import Contents, Context
-from . import huggingface
+from ..opened import Contents, Context, Kind, Members
+from . import dcp, huggingface
 
 # Names decide nothing but whether skipping a member is worth a word.
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".tar", ".zip", ".tgz", ".tar.gz")
@@ -22,17 +23,15 @@ class Unreadable(FormatError):
 
 
 def open_archive(
-    kind: str,
-    members: Mapping[str, Blob],
-    end: int,
-    context: Context,
-    open_member: Callable[[Source], Contents | None],
+    kind: str, members: Members, context: Context, open_member: Callable[[Source], Contents | None]
 ) -> Contents:
     """`open_member` gives None for a file that is no checkpoint."""
     if refusal := diagnosis.of_archive(members.keys()):
         raise refusal
-    contents = Contents(f"{kind} of checkpoints", {}, end)
-    found: dict[str, Contents] = {}
+    contents = Contents(Kind.ARCHIVE, {}, title=f"{kind} of checkpoints")
+    members = {name: blob for name, blob in members.items() if atomic.SUFFIX not in name}  # a killed save's
+    folders = _take_sharded_folders(members, context)
+    found = dict(folders)
     indexes: dict[str, Source] = {}
     for name, blob in members.items():
         source, inner, reason = Window(*blob.locate(), blob.nbytes), None, None
@@ -41,10 +40,10 @@ def open_archive(
         except Unreadable as error:
             reason = error
         except FormatError as error:
-            raise FormatError(f"in its member {quoted(name)}: {error}") from error.__cause__
+            raise within(error, f"in its member {quoted(name)}") from error.__cause__
         if blob.crc is not None and not (inner and inner.checksummed):
             try:  # only this covers it, or tells that it was a checkpoint before the damage
-                Reader(verify=True).verify([blob])
+                Reader().verify([blob])
             except ChecksumError:
                 raise damaged(f"the checksum of its member {quoted(name)} is wrong") from None
         if inner is not None and inner.refusal is None:
@@ -62,12 +61,37 @@ def open_archive(
             f"it is a {kind} with no checkpoint directly in it. It holds: {listing(members) or 'nothing'}. "
             f"Unpack it, and load the file that has the weights. {' '.join(contents.caveats[:1])}".strip()
         )
+    if len(found) == 1 and folders:  # nothing but one folder, packed up
+        (folder,) = found.values()
+        folder.packing.append(f"in a {kind}")
+        folder.caveats += contents.caveats
+        return folder
     contents.checksummed = all(inner.checksummed for inner in found.values())
     for name, inner in found.items():
         contents.root[name] = inner.root
-        contents.caveats += inner.caveats
-        contents.manifest.adopt(inner.manifest, name)
+        contents.adopt(inner, (name,))
+        contents.sole_member = inner if len(found) == 1 else None
     return contents
+
+
+def _take_sharded_folders(members: dict[str, Blob], context: Context) -> dict[str, Contents]:
+    """Open each sharded folder, by its name, and remove its files from `members`."""
+    folders: dict[str, dict[str, Blob]] = {
+        posixpath.dirname(name): {}
+        for name in members
+        if name.endswith(dcp.CHUNKS_SUFFIX) and not is_junk(name)
+    }
+    for name in list(members):
+        folder, file = posixpath.split(name)
+        if folder in folders and dcp.is_part(file):
+            folders[folder][file] = members.pop(name)
+    found = {}
+    for folder, files in folders.items():
+        try:
+            found[folder or "."] = dcp.open_folder(files, context)
+        except FormatError as error:
+            raise within(error, f"in its folder {quoted(folder or '.')}") from error.__cause__
+    return found
 
 
 def is_junk(name: str) -> bool:

@@ -4,51 +4,88 @@ torch's own reader runs code from `.metadata` and from every value that is no te
 Here both go through our unpickler, and each chunk's zip is opened, and checked, only when it is needed.
 
 The format flattens nesting and loses integer keys, so our own folders add an outline: an ordinary checkpoint
-of the whole object, with a marker in place of each tensor.
+of the whole object, with a marker in place of each tensor, and with the details of those that are more than
+values, such as parameters.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
+from ... import _nests
 from ..._errors import FormatError, damaged, quoted
 from ..._limits import exceeded
 from ..._storage.checksums import crc32
-from ..._storage.folders import contained
-from ..._storage.sources import Window
-from ..._tree import Blob, Instance, Source, TensorRef, Tile, TiledRef, walk
+from ..._storage.sources import Window, stamp_of
+from ..._tree import Instance, Source, TensorRef, Tile, TiledRef, walk
 from ..containers import zip_index
-from ..opened import Contents, Context
+from ..containers.directory import Directory
+from ..opened import Contents, Context, Kind, Members, check_structure
 from ..pickling import torch_values
 from ..pickling.unpickler import Unpickler
-from ..structure import check_structure
 from . import torch_zip
 
-FORMAT = "sharded folder"
 METADATA = ".metadata"
 MARKER = "portable_ckpt.tensor"
 OUTLINE_SUFFIX = ".outline.pt"
+CHUNKS_SUFFIX = ".distcp"
 OUR_FILE = re.compile(r"([0-9a-f]{12})(_\d+\.distcp|\.outline\.pt)")  # the id makes names unique to one save
 
 
-def matches(folder: str) -> bool:
-    return os.path.isfile(os.path.join(folder, METADATA))
+_MOST_HELD_OPEN = 64  # more would be too many opens for a shared file system, from every rank of a large run
 
 
-def open_folder(folder: str, context: Context) -> Contents:
+def matches(members: Members) -> bool:
+    return METADATA in members or any(name.endswith(CHUNKS_SUFFIX) and "/" not in name for name in members)
+
+
+def is_part(name: str) -> bool:
+    """Whether a file's name is that of a part of a sharded folder."""
+    return name.endswith(CHUNKS_SUFFIX) or name == METADATA or OUR_FILE.fullmatch(name) is not None
+
+
+def refuse_lone_part(path: str) -> None:
+    """A file of chunks would pass for its first chunk, and the outline for a checkpoint of markers."""
+    if is_part(os.path.basename(path)):
+        raise FormatError("it is only one file of a sharded folder. Pass the folder.")
+
+
+def held_open(path: str, context: Context) -> Members:
+    """A local folder's files of one moment, opened so that a save which replaces them disturbs no reader."""
+    index = os.path.join(path, METADATA)
+    while os.path.isfile(index):
+        before = stamp_of(index)
+        folder = Directory(path, os.listdir(path), context)
+        parts = [name for name in folder if is_part(name)]
+        for name in parts if len(parts) <= _MOST_HELD_OPEN else ():
+            with contextlib.suppress(OSError, FormatError):  # raised again if the file is really needed
+                folder[name]
+        if stamp_of(index) == before and METADATA in folder:
+            return folder
+    return Directory(path, [name for name in os.listdir(path) if name != METADATA], context)
+
+
+def open_folder(members: Members, context: Context) -> Contents:
+    if METADATA not in members:
+        raise FormatError(
+            f"it holds the chunks of a sharded folder, but not its hidden file {METADATA}. `cp FOLDER/*` leaves "
+            "that out: copy the folder itself. Otherwise, its save never finished."
+        )
+
     @functools.cache
     def file(name: str) -> Source:
         try:
-            return context.open_beside(contained(folder, name))
-        except FileNotFoundError:
+            return Window(*members[name].locate(), members[name].nbytes)
+        except (KeyError, FileNotFoundError):
             raise FormatError(
                 f"its file {quoted(name)} is missing, or the folder was replaced while it was read."
             ) from None
@@ -68,7 +105,7 @@ def open_folder(folder: str, context: Context) -> Contents:
         )
         return _open_zip(Window(source, start, size), context)
 
-    data = zip_index.read_whole(Blob(file(METADATA), 0, file(METADATA).size), METADATA, context)
+    data = zip_index.read_whole(members[METADATA], METADATA, context)
     known = dict(context.names)
     metadata = Unpickler(io.BytesIO(data), len(data), context).load()
     context.names = known  # the format's own classes say nothing about the checkpoint
@@ -76,12 +113,16 @@ def open_folder(folder: str, context: Context) -> Contents:
     try:
         places = {_index(key.state): info.state for key, info in metadata.state["storage_data"].items()}
         items = metadata.state["state_dict_metadata"]
+        tilings: dict[Hashable, tuple[Tile, ...]] = {}
         refs = {
-            name: _tiled(name, item, places, stored, context) for name, item in items.items() if item.state
+            name: _tiled(name, item, places, stored, tilings, context)
+            for name, item in items.items()
+            if item.state
         }
-        saves = {found[1] for info in places.values() if (found := OUR_FILE.fullmatch(info["relative_path"]))}
-        if not places:
-            saves = {found[1] for name in os.listdir(folder) if (found := OUR_FILE.fullmatch(name))}
+        names = [info["relative_path"] for info in places.values()]
+        if not names:  # an empty checkpoint has no chunk to name its save
+            names = [name for name in members if name[:12].encode() in data] or list(members)
+        saves = {found[1] for name in names if (found := OUR_FILE.fullmatch(name))}
         if saves:
             return _ours(_open_zip(file(min(saves) + OUTLINE_SUFFIX), context), refs, crc32(data))
         paths = metadata.state.get("planner_data") or {}
@@ -97,15 +138,17 @@ def open_folder(folder: str, context: Context) -> Contents:
         raise
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise damaged(f"its {METADATA} is malformed") from error
-    return Contents(FORMAT, root, 0)  # its chunks' checksums are checked, but its metadata has none
+    return Contents(
+        Kind.SHARDED, root, index_crc=crc32(data)
+    )  # its chunks' checksums are checked, but its metadata has none
 
 
 def _open_zip(source: Source, context: Context) -> Contents:
-    members, end = zip_index.read_directory(source, context)
+    members, _ = zip_index.read_directory(source, context)
     top = torch_zip.top_folder(members)
     if top is None:
         raise damaged("a chunk is no torch zip")
-    return torch_zip.open_records(torch_zip.Records(members, top, context), end)
+    return torch_zip.open_records(torch_zip.Records(members, top, context))
 
 
 def _index(state: dict[str, Any]) -> tuple[str, tuple[int, ...] | None]:
@@ -114,8 +157,14 @@ def _index(state: dict[str, Any]) -> tuple[str, tuple[int, ...] | None]:
 
 
 def _tiled(
-    name: str, item: Instance, places: dict[Any, Any], stored: Callable[[Any], Contents], context: Context
+    name: str,
+    item: Instance,
+    places: dict[Any, Any],
+    stored: Callable[[Any], Contents],
+    tilings: dict[Hashable, tuple[Tile, ...]],
+    context: Context,
 ) -> TiledRef:
+    """`tilings` holds the tiles of the earlier tensors, by where they lie. Tensors that share them are tied."""
     properties = item.state["properties"].state
     dtype = properties[0] if isinstance(properties, tuple) else properties["dtype"]
     torch_values.require(type(dtype) is torch.dtype, "a tensor has no dtype")
@@ -148,7 +197,11 @@ def _tiled(
     if sum(math.prod(tile.sizes) for tile in tiles) != math.prod(shape) or _overlap(tiles, context):
         raise damaged(f"the chunks of {quoted(name)} do not cover it exactly")
     context.budget.check(math.prod(shape) * dtype.itemsize - stored_size, "a tensor")
-    return TiledRef(dtype, shape, tiles=tuple(tiles))
+    infos = (places[name, tile.offsets] for tile in tiles)
+    where = tuple(
+        (t.offsets, t.sizes, info["relative_path"], info["offset"]) for t, info in zip(tiles, infos)
+    )
+    return TiledRef(dtype, shape, tiles=tilings.setdefault((where, dtype), tuple(tiles)))
 
 
 def _overlap(tiles: list[Tile], context: Context) -> bool:
@@ -173,14 +226,15 @@ def _overlap(tiles: list[Tile], context: Context) -> bool:
 def _ours(outline: Contents, refs: dict[str, TiledRef], crc: int) -> Contents:
     if outline.root["metadata_crc32"] != crc:
         raise damaged(f"the checksum of its {METADATA} is wrong")
-    for node in list(walk(outline.root)):
-        for key, value in list(
-            node.items() if isinstance(node, dict) else enumerate(node) if type(node) is list else ()
-        ):
+    for name, (parameter, requires_grad, attributes) in outline.root.get("details", {}).items():
+        ref = refs[name]
+        ref.parameter, ref.requires_grad, ref.attributes = bool(parameter), bool(requires_grad), attributes
+    for node in list(walk(outline.root["state"])):
+        for key, value in list(_nests.members(node)) if isinstance(node, (dict, list)) else ():
             if type(value) is tuple and len(value) == 3 and value[0] == MARKER:
                 node[key] = ref = refs[value[1]]
-                ref.device = torch_values.device_tag(value[2])
-    return Contents(FORMAT, outline.root["state"], 0, True, outline.manifest)
+                ref.saved_on = torch_values.device_tag(value[2])
+    return Contents(Kind.SHARDED, outline.root["state"], 0, True, outline.manifest, index_crc=crc)
 
 
 def _place(root: Any, path: Any, value: Any, context: Context) -> None:

@@ -1,157 +1,119 @@
-"""Writing a sharded folder, with `torch.distributed.checkpoint` planning who writes what."""
+"""Laying out a sharded folder, with `torch.distributed.checkpoint` planning which rank writes what."""
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-import os
-from collections.abc import Callable, Mapping
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystemWriter
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
-from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import SavePlan
 
 from ... import _compat
-from ..._errors import CheckpointError, dotted, listing, quoted, summarised
-from ..._storage import atomic, system
+from ..._errors import CheckpointError, quoted
+from ..._storage.atomic_folder import Naming, new_save_id
 from ..._storage.checksums import crc32
-from ..._storage.progress import Progress
-from ..._transfer.layout import Layout, Pending, Record
-from ..._transfer.writing import write_to_file
-from ..._tree import Path, walk
-from ..manifest import Manifest
+from ..._transfer.fitting import unplaceable
+from ..._transfer.layout import FolderLayout, Layout, Record
+from ..._transfer.lazy import Gathered
+from ..draft import Draft, Output
 from ..pickling import pickler
-from . import dcp, torch_zip_writer
+from . import dcp
+from .dcp_outline import Flat
+from .torch_zip_writer import zip_of
 
 
-class Flattened:
-    """An object as the format wants it, flat, and as our outline keeps it.
+def lay_out(draft: Draft) -> Output:
+    """Collective. Gives each rank its file of chunks, and the first rank the outline and the metadata too."""
+    ranks, planner = draft.ranks, DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    with ranks.together():
+        flat = Flat(draft.root)
+        values = _own_tensors(flat)
+        if ranks.is_first:
+            outline, pickled = flat.outline(draft)
+            values |= dict.fromkeys(flat.others)  # the planner needs only to know that they are no tensors
+        planner.set_up_planner(values, is_coordinator=ranks.is_first)
+        offer = planner.create_local_plan(), _fingerprints(flat) if ranks.size > 1 else {}
 
-    `offers` says whether this rank may be the one to write a value that every rank has.
-    """
+    offers, shares = ranks.collect(offer), []
+    with ranks.together():
+        if ranks.is_first:
+            plans, metadata = planner.create_global_plan(_without_odd_copies(offers))
+            save_id = new_save_id()
+            shares = [(save_id, plan) for plan in plans]
 
-    def __init__(self, root: Any, offers: Callable[[Path, Any], bool]) -> None:
-        if not isinstance(root, dict):
-            raise CheckpointError(f"a sharded folder holds a module or a dict, not a {type(root).__name__}.")
-        self.values: dict[str, Any] = {}
-        self.paths: dict[str, Path] = {}
-        self._offers = offers
-        self._firsts: dict[Any, str] = {}
-        self.outline = self._visit(root, ())
-
-    def _visit(self, value: Any, path: Path) -> Any:
-        if len(path) > 100:
-            raise CheckpointError(
-                f"{quoted(dotted(path[:4]))} contains itself, which a sharded folder cannot hold."
-            )
-        if isinstance(value, dict) or (type(value) is list and _is_nest(value)):
-            outline = copy.copy(value)
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                outline[key] = self._visit(item, (*path, str(key) if isinstance(value, dict) else key))
-            return outline
-        name, dense = dotted(path), type(value) is Tensor and _compat.has_memory(value) and not value.is_meta
-        if not isinstance(value, Pending) and any(isinstance(part, Pending) for part in walk(value)):
-            raise CheckpointError(
-                f"{quoted(name)} holds sharded tensors in a tuple, which this format cannot. Use a list."
-            )
-        if isinstance(value, Tensor) and not dense:
-            return value  # sparse, quantized or a Parameter: the outline holds it
-        if self.paths.setdefault(name, path) != path:
-            raise CheckpointError(f"two entries would both be called {quoted(name)} in a sharded folder.")
-        if isinstance(value, Pending):
-            if value.local is not None:
-                self.values[name] = value.local
-        elif self._offers(path, value):
-            self.values[name] = value.detach().resolve_conj().resolve_neg() if dense else value
-        if not dense and not isinstance(value, Pending):
-            return value
-        tie = (
-            (value.data_ptr(), value.shape, value.stride(), value.dtype, value.is_conj())
-            if dense
-            else id(value)
-        )
-        return dcp.MARKER, self._firsts.setdefault(tie, name), str(value.device)
-
-
-def _is_nest(values: list[Any]) -> bool:
-    return any(isinstance(v, (dict, Tensor, Pending)) or (type(v) is list and _is_nest(v)) for v in values)
-
-
-class _Planner(DefaultSavePlanner):
-    def __init__(self, paths: Mapping[str, Path]) -> None:
-        super().__init__()
-        self._paths = paths
-
-    def create_local_plan(self) -> SavePlan:
-        self.plan = dataclasses.replace(super().create_local_plan(), planner_data=dict(self._paths))
-        return self.plan
-
-
-class _Writer(FileSystemWriter):
-    """Writes each chunk with our own writer: in parallel, and with a checksum whatever torch's settings are."""
-
-    def __init__(self, folder: str, name: str, progress: Progress) -> None:
-        super().__init__(folder)
-        self._folder, self._name, self._progress = folder, name, progress
-
-    def storage_meta(self) -> None:
-        """Leave out the path of the scratch folder."""
-
-    def write_data(self, plan: SavePlan, planner: SavePlanner) -> torch.futures.Future[list[WriteResult]]:
-        layouts = []
+    save_id, plan = ranks.deal(shares)
+    with ranks.together():
+        name, chunks, places, start = f"{save_id}_{ranks.rank}{dcp.CHUNKS_SUFFIX}", [], {}, 0
         for item in plan.items:
-            data = planner.resolve_data(item)
-            if isinstance(data, Tensor):
-                layouts.append(torch_zip_writer.lay_out(pickler.dump(data.detach()), None))
-            else:
-                layouts.append(Layout([Record(data.getvalue(), len(data.getvalue()))]))
-        self._progress.expect(sum(layout.nbytes for layout in layouts))
-        results, start = [], 0
-        with open(os.path.join(self._folder, self._name), "xb") as file:
-            for item, layout in zip(plan.items, layouts):
-                size = write_to_file(layout, file.fileno(), self._progress, start)
-                results.append(
-                    WriteResult(item.index, size, _compat.dcp_storage_info(self._name, start, size))
-                )
-                start += size
-            system.sync(file.fileno())
-        done: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
-        done.set_result(results)
-        return done
+            key = item.index.fqn
+            value = flat.others[key] if key in flat.others else planner.resolve_data(item)
+            chunks.append(zip_of(pickler.dump(value, substitute=draft.substitute)))
+            size = chunks[-1].nbytes + len(chunks[-1].trailer())
+            places[item.index] = _compat.dcp_storage_info(name, start, size)
+            start += size
+    layout = FolderLayout(
+        {name: chunks}, Naming(save_id, dcp.METADATA, (dcp.CHUNKS_SUFFIX, dcp.OUTLINE_SUFFIX))
+    )
+
+    everywhere = {index: place for each in ranks.collect(places) for index, place in each.items()}
+    with ranks.together():
+        if ranks.is_first:
+            index = pickle.dumps(_completed(metadata, everywhere, flat, save_id), 4)
+            whole = pickler.dump(
+                {**outline, "metadata_crc32": crc32(index)}, draft.protocol, draft.substitute
+            )
+            layout.files[save_id + dcp.OUTLINE_SUFFIX] = [zip_of(whole, draft.manifest)]
+            layout.files[dcp.METADATA] = [Layout([Record(index, len(index))])]
+    return Output(layout, whole.foreign, pickled.separated) if ranks.is_first else Output(layout)
 
 
-def write_chunks(
-    flat: Flattened, folder: str, save_id: str, group: Any, rank: int, progress: Progress
-) -> None:
-    """Collective. If any rank fails, torch raises on all of them, though not an `Exception`."""
-    try:
-        _compat.dcp_save(
-            flat.values, _Writer(folder, f"{save_id}_{rank}.distcp", progress), _Planner(flat.paths), group
-        )
-    except CheckpointException as failure:
-        first = next(iter(failure.failures.values()))[0]
-        ranks = listing([str(rank) for rank in failure.failures])
-        raise CheckpointError(f"Failed on rank {ranks}: {summarised(first)}") from first
+def _own_tensors(flat: Flat) -> dict[str, Any]:
+    """The tensors, or parts of tensors, that this rank could write."""
+    own = {}
+    for name, tensor in flat.tensors.items():
+        if isinstance(tensor, Tensor):
+            own[name] = _compat.data_of(tensor)
+        elif isinstance(tensor, Gathered) and tensor.local is not None:
+            own[name] = part = tensor.local
+            if _compat.is_dtensor(part) and _compat.local_offsets(part) is None:
+                raise CheckpointError(f"{quoted(name)} {unplaceable(part)}, or save to one file.")
+            if _compat.is_dtensor(part) and not _compat.has_memory(_compat.local_part(part)):
+                raise CheckpointError(f"the shards of {quoted(name)} are no plain tensors. Save to one file.")
+    return own
 
 
-def publish(flat: Flattened, manifest: Manifest, folder: str, save_id: str, target: str) -> None:
-    """Add the outline, and put the folder in place. Over an older one, replacing `.metadata` is the switch."""
-    with open(os.path.join(folder, dcp.METADATA), "rb") as file:
-        outline = {"state": flat.outline, "metadata_crc32": crc32(file.read())}
-    with atomic.replacing(os.path.join(folder, save_id + dcp.OUTLINE_SUFFIX)) as descriptor:
-        write_to_file(torch_zip_writer.lay_out(pickler.dump(outline), manifest), descriptor, Progress())
-    atomic.merge_folder(folder, target, last=dcp.METADATA, stale=(".distcp", dcp.OUTLINE_SUFFIX))
+def _fingerprints(flat: Flat) -> dict[str, Any]:
+    """Something that is equal on two ranks only if their copies of a whole tensor are."""
+    return {
+        name: pickler.fingerprint(_compat.data_of(tensor))
+        for name, tensor in flat.tensors.items()
+        if isinstance(tensor, Tensor)
+    }
 
 
-def check_target(target: str) -> None:
-    if os.path.lexists(target) and not (
-        os.path.isdir(target) and (dcp.matches(target) or not os.listdir(target))
-    ):
-        raise CheckpointError(
-            f"{quoted(target)} exists, and is no sharded checkpoint. Choose another path, or remove it."
-        )
+def _without_odd_copies(offers: Sequence[tuple[SavePlan, Mapping[str, Any]]]) -> list[SavePlan]:
+    """A whole tensor is the first rank's. Another rank may share the writing only if its copy is equal."""
+    _, firsts = offers[0]
+    return [
+        replace(plan, items=[i for i in plan.items if own.get(i.index.fqn) == firsts.get(i.index.fqn)])
+        for plan, own in offers
+    ]
+
+
+def _completed(metadata: Metadata, places: dict[Any, Any], flat: Flat, save_id: str) -> Metadata:
+    """The planner's metadata, with where each chunk lies. All the names of a tied set lead to the same chunks."""
+    aliases: dict[str, list[str]] = {}
+    for alias, first in flat.aliases.items():
+        aliases.setdefault(first, []).append(alias)
+    for index, place in list(places.items()):
+        places |= {replace(index, fqn=alias): place for alias in aliases.get(index.fqn, ())}
+    described = metadata.state_dict_metadata
+    metadata.state_dict_metadata = {name: described[flat.aliases.get(name, name)] for name in flat.paths}
+    metadata.planner_data, metadata.storage_data = flat.paths, places
+    metadata.storage_meta = StorageMeta(save_id=save_id)
+    _compat.stamp_dcp_version(metadata)
+    return metadata

@@ -6,7 +6,8 @@ import os
 from collections.abc import Callable
 
 from ..._errors import FormatError, listing
-from ..._storage.folders import LazyFile, contained
+from ..._storage.folders import contained
+from ..._storage.sources import ClosedFile
 from ..._tree import Blob
 from ..opened import Context
 from . import huggingface, torch_zip, torchscript
@@ -47,7 +48,7 @@ def unzipped_members(folder: str, context: Context) -> dict[str, Blob]:
     for parent, _, names in os.walk(tops[0]):
         for name in names:
             relative = os.path.relpath(os.path.join(parent, name), tops[0]).replace(os.sep, "/")
-            file = LazyFile(contained(tops[0], relative))
+            file = ClosedFile(contained(tops[0], relative))
             context.budget.grow(file.size)
             members[relative] = Blob(file, 0, file.size)
     return members

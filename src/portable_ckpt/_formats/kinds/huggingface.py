@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import _compat
-from ..._errors import FormatError, damaged, quoted
+from ..._errors import FormatError, damaged, quoted, within
 from ..._limits import exceeded
 from ..._tree import Source
-from ..opened import Contents, Context
+from ..opened import Contents, Context, Kind
 
 # In the order in which transformers, diffusers and peft look for them.
 WEIGHT_FILES = [
@@ -51,7 +51,7 @@ def open_index(source: Source, context: Context, open_shard: Callable[[str], Con
                 f"its shard {quoted(name)} is missing. Download the whole folder again."
             ) from error
         except FormatError as error:
-            raise FormatError(f"in its shard {quoted(name)}: {error}") from error.__cause__
+            raise within(error, f"in its shard {quoted(name)}") from error.__cause__
         if not isinstance(shards[name].root, dict):
             raise damaged(f"its shard {quoted(name)} is no dict of tensors")
 
@@ -64,7 +64,9 @@ def open_index(source: Source, context: Context, open_shard: Callable[[str], Con
         state.update((key, value) for key, value in shard.root.items() if key not in state)
         if isinstance(versions := getattr(shard.root, _compat.METADATA, None), dict):
             vars(state).setdefault(_compat.METADATA, {}).update(versions)
-    kinds = " and ".join(dict.fromkeys(shard.format for shard in shards.values())) or "no"
-    return Contents(
-        f"index of {kinds} shards", state, source.size, all(s.checksummed for s in shards.values())
-    )
+    kinds = " and ".join(dict.fromkeys(shard.description for shard in shards.values())) or "no"
+    checksummed = all(shard.checksummed for shard in shards.values())
+    contents = Contents(Kind.INDEX, state, source.size, checksummed, title=f"index of {kinds} shards")
+    for shard in shards.values():
+        contents.adopt(shard, ())
+    return contents

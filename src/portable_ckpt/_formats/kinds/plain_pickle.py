@@ -8,7 +8,7 @@ from typing import Any
 from ..._errors import FormatError, damaged
 from ..._storage.sources import BytesSource, as_stream
 from ..._tree import Source, StorageRef
-from ..opened import Contents, Context
+from ..opened import Contents, Context, Kind
 from ..pickling import torch_values
 from ..pickling.allowed import CONSTRUCTORS, EMBEDDED_STORAGE, Eager
 from ..pickling.stdlib_values import raw_bytes
@@ -19,9 +19,10 @@ from . import torch_stream
 _TEXT_START = re.compile(rb"\(*([dl]p\d|[}\]]q|c[\w.]+\n[\w.]+\n)")
 
 
-def matches(head: bytes, tail: bytes) -> bool:
+def matches(source: Source) -> bool:
+    head = source.read(0, 1024)
     binary = len(head) > 1 and head[0] == 0x80 and 2 <= head[1] <= 5
-    return binary or (tail == b"." and _TEXT_START.match(head) is not None)
+    return binary or (_TEXT_START.match(head) is not None and source.read(source.size - 1, 1) == b".")
 
 
 def open_pickle(source: Source, context: Context) -> Contents:
@@ -41,4 +42,4 @@ def open_pickle(source: Source, context: Context) -> Contents:
         raise
     if type(root) is int and stream.tell() < source.size:  # torch's stream format starts with a number
         raise damaged("its header is wrong")
-    return Contents("pickle", root, stream.tell())
+    return Contents(Kind.PICKLE, root, stream.tell())

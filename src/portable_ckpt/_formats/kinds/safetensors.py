@@ -10,7 +10,7 @@ import json
 import math
 import sys
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,10 +20,14 @@ from torch import Tensor
 from ... import _compat
 from ..._errors import USE_A_GROUP, CheckpointError, FormatError, damaged, quoted, truncated
 from ..._limits import exceeded
-from ..._transfer.layout import Layout, Pending, Record
-from ..._tree import Blob, Source, StorageRef, TensorRef, contiguous_strides
+from ..._storage.sources import Window
+from ..._transfer.layout import Layout, Record
+from ..._transfer.lazy import Values, home_of
+from ..._transfer.views import storage_key, view_key
+from ..._tree import Blob, Lazy, Source, StorageRef, TensorRef, contiguous_strides
+from ..draft import Draft, Output
 from ..manifest import Manifest
-from ..opened import Contents, Context
+from ..opened import Contents, Context, Kind
 from ..pickling import torch_values
 
 _NAMES = {
@@ -39,7 +43,8 @@ _PACKED = "F4"  # torch counts pairs in the last dimension, and safetensors coun
 _HEADER_METADATA, _OURS = "__metadata__", "portable_ckpt"
 
 
-def matches(head: bytes) -> bool:
+def matches(source: Source) -> bool:
+    head = source.read(0, 1024)
     return head[5:8] == b"\0\0\0" and head[8:].lstrip()[:2] in (b"{", b'{"', b"{}", b"{ ", b"{\n")
 
 
@@ -69,12 +74,14 @@ def open_safetensors(source: Source, context: Context) -> Contents:
         end += blob.nbytes
     if end > source.size:
         raise truncated(end - source.size)
-    if end < source.size and not matches(source.read(end, 16)):  # with no checksum, this is the only sign
+    if end < source.size and not matches(
+        Window(source, end, source.size - end)
+    ):  # with no checksum, this is the only sign
         raise damaged(
             f"it is {source.size - end:,} bytes longer than its header says, as after a text-mode transfer"
         )
     return Contents(
-        "safetensors",
+        Kind.SAFETENSORS,
         _with_ties(refs, manifest),
         end,
         manifest=manifest,
@@ -117,38 +124,35 @@ def _with_ties(refs: dict[str, TensorRef], manifest: Manifest) -> dict[str, Any]
     return state
 
 
-def lay_out(state: Any, manifest: Manifest) -> tuple[Layout, list[str]]:
-    """The file, and the keys that shared only a part of their memory, and so are stored apart."""
+def lay_out(draft: Draft) -> Output:
+    state = draft.root
     if sys.byteorder != "little":
         raise CheckpointError("safetensors can be written only on a little-endian machine.")
     if not isinstance(state, Mapping):
         raise CheckpointError(
             f"safetensors holds a module or a dict of tensors, not a {type(state).__name__}."
         )
-    stored: dict[str, Tensor | Pending] = {}
-    firsts: dict[tuple[Any, ...], str] = {}
+    stored: dict[str, Values] = {}
+    firsts: dict[Hashable, str] = {}
     ties, separated, storages = [], [], set()
     for position, (name, tensor) in enumerate(state.items()):
         _check(name, tensor)
-        if isinstance(tensor, Pending):
-            if (first := firsts.setdefault((id(tensor),), name)) != name:
+        if tensor.nbytes:
+            if (first := firsts.setdefault(view_key(tensor), name)) != name:
                 ties.append((position, name, first))
                 continue
-        elif _compat.has_memory(tensor) and tensor.numel():
-            storage = _compat.storage_id(tensor.untyped_storage())
-            view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj())
-            if (first := firsts.setdefault((storage, *view, tensor.is_neg()), name)) != name:
-                ties.append((position, name, first))
-                continue
-            separated += [name] * (storage in storages)
+            if (storage := storage_key(tensor)) in storages:
+                separated.append(name)
             storages.add(storage)
         stored[name] = tensor
 
     offsets, end = {}, 0
     for name in sorted(stored, key=lambda name: -stored[name].dtype.itemsize):  # so that each is aligned
         offsets[name] = [end, end := end + stored[name].nbytes]
-    devices = {name: str(tensor.device) for name, tensor in stored.items() if tensor.device.type != "cpu"}
-    record = replace(manifest, devices=devices, ties=ties, versions=getattr(state, _compat.METADATA, None))
+    devices = {name: str(home) for name, tensor in stored.items() if (home := home_of(tensor)).type != "cpu"}
+    record = replace(
+        draft.manifest, devices=devices, ties=ties, versions=getattr(state, _compat.METADATA, None)
+    )
     header: dict[str, Any] = {_HEADER_METADATA: {"format": "pt", _OURS: record.encode().decode()}}
     for name, tensor in stored.items():
         code, shape = _CODES[tensor.dtype], list(tensor.shape)
@@ -161,23 +165,29 @@ def lay_out(state: Any, manifest: Manifest) -> tuple[Layout, list[str]]:
         for t in map(stored.__getitem__, offsets)
     ]
     records = [Record(len(text).to_bytes(8, "little") + text, 8 + len(text))]
-    return Layout(records + [Record(payload, payload.nbytes) for payload in payloads]), separated
+    records += [Record(payload, payload.nbytes) for payload in payloads]
+    return Output(Layout(records, reader=draft.reader), separated=separated)
+
+
+def _is_dense(tensor: Values) -> bool:
+    """Whether the format can hold a tensor of this kind. An accelerator's may have no storage to show."""
+    if isinstance(tensor, Lazy) or _compat.has_memory(tensor):
+        return True
+    return not tensor.is_cpu and tensor.layout is torch.strided
 
 
 def _check(name: Any, tensor: Any) -> None:
     if not isinstance(name, str) or name == _HEADER_METADATA:
         what = "not a name that it allows"
-    elif isinstance(tensor, Pending) and tensor.dtype in _CODES:
-        return
     elif _compat.is_dtensor(tensor):
         raise CheckpointError(f"{quoted(name)} is sharded across processes. {USE_A_GROUP}")
-    elif not isinstance(tensor, Tensor):
+    elif not isinstance(tensor, (Tensor, Lazy)):
         what = f"a {type(tensor).__name__}"
-    elif torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or _compat.is_freed(tensor):
-        raise CheckpointError(f"{quoted(name)} holds no data, being on meta or not yet initialised.")
-    elif not _compat.has_memory(tensor) and (tensor.is_cpu or tensor.layout != torch.strided):
+    elif isinstance(tensor, Tensor) and _compat.holds_no_data(tensor):
+        raise CheckpointError(f"{quoted(name)} holds no data, being on meta, freed or not yet initialised.")
+    elif not _is_dense(tensor):
         what = "not a plain dense tensor"
-    elif tensor.dtype not in _CODES or (_CODES[tensor.dtype] == _PACKED and not tensor.dim()):
+    elif tensor.dtype not in _CODES or (_CODES[tensor.dtype] == _PACKED and not tensor.shape):
         what = f"of the dtype {tensor.dtype}"
     else:
         return

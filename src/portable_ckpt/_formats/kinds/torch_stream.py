@@ -8,7 +8,7 @@ from typing import Any
 from ..._errors import damaged, truncated
 from ..._storage.sources import as_stream
 from ..._tree import Blob, Source, StorageRef
-from ..opened import Contents, Context
+from ..opened import Contents, Context, Kind
 from ..pickling import torch_values
 from ..pickling.unpickler import Unpickler
 
@@ -16,8 +16,9 @@ _MAGIC = 0x1950A86A20F9469CFC6C
 _VERSION = 1001
 
 
-def matches(head: bytes) -> bool:
-    return pickle.encode_long(_MAGIC) in head[:24] or str(_MAGIC).encode() in head[:32]
+def matches(source: Source) -> bool:
+    head = source.read(0, 32)
+    return pickle.encode_long(_MAGIC) in head[:24] or str(_MAGIC).encode() in head
 
 
 def open_stream(source: Source, context: Context) -> Contents:
@@ -57,7 +58,7 @@ def open_stream(source: Source, context: Context) -> Contents:
             raise damaged("a storage is not of the size that it states")
         storage.blob.offset = position + 8
         position += 8 + storage.blob.nbytes
-    return Contents("torch stream", root, position)
+    return Contents(Kind.TORCH_STREAM, root, position)
 
 
 def part_of(storage: StorageRef, start: Any, numel: Any) -> StorageRef:

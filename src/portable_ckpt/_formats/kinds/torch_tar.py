@@ -9,17 +9,17 @@ from typing import Any
 from ..._errors import FormatError, damaged
 from ..._storage.sources import Window, as_stream
 from ..._tree import Blob, StorageRef
-from ..opened import Contents, Context
+from ..opened import Contents, Context, Kind, Members
 from ..pickling import torch_values
 from ..pickling.unpickler import Unpickler
 from .torch_stream import part_of
 
 
-def matches(members: Mapping[str, Blob]) -> bool:
+def matches(members: Members) -> bool:
     return {"storages", "tensors", "pickle"} <= members.keys()
 
 
-def open_tar(members: Mapping[str, Blob], end: int, context: Context) -> Contents:
+def open_tar(members: Members, context: Context) -> Contents:
     def unpickler(name: str) -> tuple[Window, Unpickler]:
         window = Window(*members[name].locate(), members[name].nbytes)
         return window, Unpickler(as_stream(window), window.size, context)
@@ -34,7 +34,7 @@ def open_tar(members: Mapping[str, Blob], end: int, context: Context) -> Content
         raise
     except (ValueError, TypeError, LookupError, struct.error) as error:
         raise damaged("its list of tensors is malformed") from error
-    return Contents("torch tar", unpickler("pickle")[1].load(persistent), end)
+    return Contents(Kind.TORCH_TAR, unpickler("pickle")[1].load(persistent))
 
 
 def _storages(window: Window, unpickler: Unpickler) -> dict[int, StorageRef]:

@@ -12,7 +12,7 @@ from ..._tree import Blob, Source, StorageRef
 from .. import manifest
 from ..containers import zip_index
 from ..containers.zip_index import read_whole
-from ..opened import Contents, Context
+from ..opened import Contents, Context, Kind, Members
 from ..pickling import torch_values
 from ..pickling.unpickler import Unpickler
 
@@ -22,7 +22,7 @@ PICKLE = "data.pkl"
 class Records:
     """The members of a torch archive, by their names within its top folder."""
 
-    def __init__(self, members: Mapping[str, Blob], top: str, context: Context) -> None:
+    def __init__(self, members: Members, top: str, context: Context) -> None:
         self.members, self.top, self.context = members, top, context
         for optional in ("byteorder", manifest.NAME):
             # The directory has no checksum. A record whose name is damaged there must not pass for absent.
@@ -70,7 +70,7 @@ class Records:
         return Unpickler(io.BytesIO(data), len(data), self.context).load(storage)
 
 
-def top_folder(members: Mapping[str, Blob], marker: str = PICKLE) -> str | None:
+def top_folder(members: Members, marker: str = PICKLE) -> str | None:
     """The folder that holds the archive: the only one with the marker, and with a version beside it."""
     tops = [name.removesuffix(marker) for name in members if name == marker or name.endswith("/" + marker)]
     tops = [top for top in tops if top + "version" in members or top + ".data/version" in members]
@@ -105,7 +105,7 @@ def shortfall(source: Source, context: Context) -> FormatError | None:
     return truncated(missing, at_least=True) if missing > 0 else None
 
 
-def open_records(records: Records, end: int) -> Contents:
+def open_records(records: Records) -> Contents:
     ours = manifest.Manifest.parse(records.read(manifest.NAME)) if manifest.NAME in records else None
     root = records.unpickle(PICKLE, ours.devices if ours else {})
     checksummed = records.blob(PICKLE).crc is not None
@@ -113,10 +113,5 @@ def open_records(records: Records, end: int) -> Contents:
         name.startswith(records.top) and getattr(blob, "method", 0) in (0, 8)
         for name, blob in records.members.items()
     )
-    return Contents(
-        "torch zip" if readable else "torch zip, repacked",
-        root,
-        end,
-        checksummed,
-        ours or manifest.Manifest(),
-    )
+    packing = [] if readable else ["repacked"]
+    return Contents(Kind.TORCH_ZIP, root, 0, checksummed, ours or manifest.Manifest(), packing=packing)

@@ -7,12 +7,13 @@ import sys
 from dataclasses import replace
 from functools import partial
 
-from torch import Tensor
-
 from ..._devices import CPU
-from ..._transfer.layout import Layout, Pending, Record
+from ..._transfer.layout import Layout, Record
+from ..._transfer.lazy import Values
 from .. import manifest
 from ..containers import zip_index as zips
+from ..draft import Draft, Output
+from ..pickling import pickler
 from ..pickling.pickler import Pickled
 
 _TOP = b"archive/"
@@ -24,10 +25,17 @@ _CRC_AT = 14  # in a member's header
 _PADDINGS = [struct.pack(f"<2sH{size}x", b"FB", size) for size in range(_ALIGNMENT)]
 
 
-def lay_out(pickled: Pickled, record: manifest.Manifest | None) -> Layout:
+def lay_out(draft: Draft) -> Output:
+    pickled = pickler.dump(draft.root, draft.protocol, draft.substitute)
+    layout = zip_of(pickled, draft.manifest)
+    layout.reader = draft.reader
+    return Output(layout, pickled.foreign, pickled.separated)
+
+
+def zip_of(pickled: Pickled, record: manifest.Manifest | None = None) -> Layout:
     devices = {stored.key: str(stored.device) for stored in pickled.storages if stored.device != CPU}
     # `.format_version` is left out: with it, torch may compute offsets from its own writer's padding.
-    payloads: dict[str, bytes | Tensor | Pending] = {
+    payloads: dict[str, bytes | Values] = {
         "data.pkl": pickled.data,
         "byteorder": sys.byteorder.encode(),
         "version": b"3\n",

@@ -12,12 +12,10 @@ from ... import _compat
 from ..._errors import FormatError, counted, damaged
 from ..._limits import exceeded
 from ..._tree import Global, Instance, Ref, StorageRef, walk
-from ..opened import Contents
+from ..opened import Contents, Kind, check_structure
 from ..pickling import pickled_modules, quantized_layers, torch_values
-from ..structure import check_structure
 from .torch_zip import PICKLE, Records
 
-FORMAT = "TorchScript"
 FIRST_GENERATION = "model.json"  # torch 1.0 to 1.2
 _CONSTANTS = "constants.pkl"
 _DECLARATION = re.compile(
@@ -33,10 +31,10 @@ def matches(records: Records) -> bool:
     return _CONSTANTS in records or FIRST_GENERATION in records
 
 
-def open_script(records: Records, end: int) -> Contents:
+def open_script(records: Records) -> Contents:
     first = FIRST_GENERATION in records
     checksummed = records.blob(FIRST_GENERATION if first else PICKLE).crc is not None
-    contents = Contents(FORMAT, {}, end, checksummed, members=records.members.values())
+    contents = Contents(Kind.TORCHSCRIPT, {}, 0, checksummed, members=records.members.values(), scripts=[()])
     try:
         contents.root, constants, frozen = (_from_json if first else _from_pickle)(records)
         if constants and (frozen or not contents.root):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import io
 import pickle
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,11 +17,14 @@ from torch import Tensor, nn
 from ... import _compat
 from ..._errors import USE_A_GROUP, CheckpointError, dotted, listing, printable, quoted, summarised
 from ..._opaque import WAYS_TO_TRUST, Opaque
-from ..._transfer.layout import Pending
-from ..._tree import Shape
+from ..._transfer.layout import checksum_of
+from ..._transfer.lazy import Values, home_of
+from ..._tree import Lazy, Shape, TensorRef
 from . import opcodes
 from .allowed import is_allowed
 from .storage_records import Packer, Stored, Use
+
+Substitute = Callable[[nn.Module], nn.Module] | None
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _LONG_TEXT = 1 << 16
@@ -38,13 +43,16 @@ _STORAGE, _CPU = opcodes.text("storage"), opcodes.text("cpu")
 
 @dataclass
 class Pickled:
+    """A pickle, the records that it refers to, and what it will not bring back as it was."""
+
     data: bytes
     storages: list[Stored]
     foreign: dict[str, None] = field(default_factory=dict)  # classes that a default load leaves opaque
     separated: list[str] = field(default_factory=list)  # keys that no longer share their storage
 
 
-def dump(obj: Any, protocol: int = 2, substitute: Callable[[nn.Module], nn.Module] | None = None) -> Pickled:
+def dump(obj: Any, protocol: int = 2, substitute: Substitute = None) -> Pickled:
+    """`substitute` gives the module to pickle in place of each one that is met."""
     pickler = _Pickler(protocol, substitute)
     try:
         pickler.save(obj)
@@ -58,7 +66,7 @@ def dump(obj: Any, protocol: int = 2, substitute: Callable[[nn.Module], nn.Modul
     if pickler.dataless:
         keys = listing(pickler.dataless, _NAMED_IN_ERRORS)
         raise CheckpointError(
-            f"some tensors hold no data, being on meta or not yet initialised: {keys}. Load or initialise "
+            f"some tensors hold no data, being on meta, freed or not yet initialised: {keys}. Load or initialise "
             "them first, or leave them out."
         )
     storages = pickler.packer.pack()
@@ -67,18 +75,26 @@ def dump(obj: Any, protocol: int = 2, substitute: Callable[[nn.Module], nn.Modul
     return Pickled(data, storages, pickler.foreign, pickler.separated)
 
 
+def fingerprint(obj: Any) -> tuple[Any, ...]:
+    """Something small that is equal for two objects only if they would be saved as the same bytes."""
+    pickled = dump(obj)
+    return hashlib.sha256(pickled.data).digest(), *(
+        checksum_of(record.payload) for record in pickled.storages
+    )
+
+
 class _Pickler(pickle._Pickler):
     """The pure-Python pickler, as the C one offers no hook for strings and sets."""
 
     memo: dict[int, tuple[int, Any]]  # by id; its length is the next index
     proto: int
 
-    def __init__(self, protocol: int, substitute: Callable[[nn.Module], nn.Module] | None) -> None:
+    def __init__(self, protocol: int, substitute: Substitute) -> None:
         super().__init__(io.BytesIO(), protocol)
         # Where a view lies in its record is known only once all of that storage's users are.
         self.chunks: list[bytes | Use] = []
         self.write = self.chunks.append
-        self._write_large_bytes = lambda header, data: self.chunks.extend((header, bytes(data)))
+        self._write_large_bytes = functools.partial(_write_large, self.chunks)
         self.substitute = substitute
         self.packer = Packer()
         self.foreign: dict[str, None] = {}
@@ -113,12 +129,13 @@ class _Pickler(pickle._Pickler):
             self._save_dict(obj)
         elif isinstance(obj, Tensor):
             self._save_tensor(obj)
-        elif cls is Pending:
-            self._save_dense(obj, obj)
+        elif isinstance(obj, Lazy):
+            self._save_lazy(obj)
         elif isinstance(obj, (torch.TypedStorage, torch.UntypedStorage)):
-            storage, dtype = _compat.untyped(obj)
-            self.chunks.append(self._storage_id(dtype))
-            self._add_use(self.packer.add_storage(storage, dtype))
+            self._save_storage(*_compat.untyped(obj))
+        elif cls is pickle.PickleBuffer and self.proto >= 5:
+            # Python remembers the buffer under a `bytes` object, and all empty or one-byte ones are one object.
+            self.save(bytes(obj.raw()) if obj.raw().readonly else bytearray(obj.raw()))
         elif cls in (set, frozenset):
             self.save_reduce(cls, (sorted(obj, key=_order),), obj=obj)  # type: ignore[attr-defined]
         elif cls is bytes:  # torch's restricted unpickler refuses the usual spelling of b""
@@ -176,44 +193,62 @@ class _Pickler(pickle._Pickler):
         if use.separated:
             self.separated.append(self.key() if len(self.separated) < _NAMED_IN_ERRORS else "")
 
+    def _add_dataless(self) -> None:
+        self.dataless.append(self.key() if len(self.dataless) < _NAMED_IN_ERRORS else "")
+
+    def _save_storage(self, storage: torch.UntypedStorage, dtype: torch.dtype | None) -> None:
+        if storage.device.type == "meta":
+            return self._add_dataless()
+        self.chunks.append(self._storage_id(dtype))
+        return self._add_use(self.packer.add_storage(storage, dtype))
+
+    def _save_lazy(self, tensor: Lazy) -> None:
+        if not tensor.parameter:
+            return self._save_dense(tensor, tensor)
+        data = replace(tensor, parameter=False, requires_grad=False)
+        arguments: tuple[Any, ...] = (data, tensor.requires_grad, OrderedDict())
+        return self.save_reduce(_compat.REBUILD_PARAMETER, arguments, obj=tensor)  # type: ignore[attr-defined,no-any-return]
+
     def _save_tensor(self, tensor: Tensor) -> None:
         plain = type(tensor) is Tensor and not vars(tensor) and _compat.has_memory(tensor)
-        if plain and not tensor.is_meta and tensor.data_ptr():
+        if plain and not tensor.is_meta and not _compat.is_unbacked(tensor):
             return self._save_dense(tensor, tensor)
         if _compat.is_dtensor(tensor):
             raise CheckpointError(
                 f"{quoted(self.key())} is sharded across processes, and this one holds only a part of it. "
                 f"{USE_A_GROUP}"
             )
-        if nn.parameter.is_lazy(tensor) or tensor.is_meta or _compat.is_freed(tensor):
-            self.dataless.append(self.key() if len(self.dataless) < _NAMED_IN_ERRORS else "")
+        if _compat.holds_no_data(tensor):
+            self._add_dataless()
         elif _compat.has_dispatch(tensor) and not tensor.is_cpu and type(moved := tensor.cpu()) is Tensor:
             self._save_dense(moved, tensor)  # a backend whose tensors have no storage
-        elif plain:
-            self._save_dense(tensor, tensor)
         else:  # torch reduces it to plain tensors and storages, which come back here
             self.save_reduce(*tensor.__reduce_ex__(self.proto), obj=tensor)  # type: ignore[attr-defined]
         return None
 
-    def _save_dense(self, tensor: Tensor | Pending, original: Tensor | Pending) -> None:
+    def _save_dense(self, tensor: Values, original: Values) -> None:
         dtype, shared = tensor.dtype, self._shared
         classic = dtype in _STORAGE_CLASSES
         self.chunks.append(
             shared(_REBUILD_V2 if classic else _REBUILD_V3) + pickle.MARK + self._storage_id(dtype)
         )
-        if isinstance(tensor, Pending):
-            self._add_use(self.packer.add_pending(tensor))
+        if isinstance(tensor, Tensor):
+            self._add_use(self.packer.add_tensor(tensor, home_of(original)))
+            conj, neg = tensor.is_conj(), tensor.is_neg()
         else:
-            self._add_use(self.packer.add_tensor(tensor, original.device))
-        requires_grad = pickle.NEWTRUE if getattr(original, "requires_grad", False) else pickle.NEWFALSE
+            self._add_use(self.packer.add_lazy(tensor))
+            conj, neg = (tensor.conj, tensor.neg) if isinstance(tensor, TensorRef) else (False, False)
+        requires_grad = pickle.NEWTRUE if original.requires_grad else pickle.NEWFALSE
         self.chunks.append(requires_grad + shared(_ORDERED_DICT) + opcodes.CALL_WITH_NOTHING)
         if not classic:
             self.save(dtype)
-        if isinstance(tensor, Tensor) and (tensor.is_conj() or tensor.is_neg()):
-            self.save(
-                {name: True for name, on in (("conj", tensor.is_conj()), ("neg", tensor.is_neg())) if on}
-            )
+        if conj or neg:
+            self.save({name: True for name, on in (("conj", conj), ("neg", neg)) if on})
         self.chunks.append(opcodes.CALL_WITH_MARKED + self._remember(original))
+
+
+def _write_large(chunks: list[bytes | Use], header: bytes, data: Any) -> None:
+    chunks += header, bytes(data)
 
 
 def _order(value: Any) -> tuple[str, Any]:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+import threading
+import types
+import weakref
+from collections import ChainMap
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ... import _compat
+from ..._errors import log, summarised
+from ..._state import closures
 from ..._state.inventory import all_tensors
-
-Originals = Mapping[int, tuple[Tensor, Tensor]]  # by the id of a tensor's twin: the twin and the tensor
+from .reach import LOCKS, LiveModules, reachable, seen_by_code
+from .tensor_watch import ReachesOutside
 
 
 def twin_of(tensor: Tensor, *, on_meta: bool) -> Tensor:
@@ -33,18 +38,120 @@ def twin_of(tensor: Tensor, *, on_meta: bool) -> Tensor:
     return twin
 
 
-def clone(module: nn.Module, *, on_meta: bool) -> tuple[nn.Module, Originals]:
-    """A deep copy. `copy.copy` would not do: its hooks would still receive the original."""
-    memo: dict[int, Any] = {}
-    originals = {}
-    for tensor in all_tensors(module):
-        if id(tensor) not in memo:
-            plain = nn.parameter.is_lazy(tensor) or _compat.has_memory(tensor) or _compat.is_dtensor(tensor)
-            twin = memo[id(tensor)] = twin_of(tensor, on_meta=on_meta) if plain else copy.deepcopy(tensor)
-            originals[id(twin)] = twin, tensor
-    for inner in module.modules():  # copying a DDP would build a second reducer, which is collective
-        if isinstance(inner, nn.parallel.DistributedDataParallel):
-            memo[id(inner)] = stand_in = nn.DataParallel.__new__(nn.DataParallel)
-            nn.Module.__init__(stand_in)
-            stand_in.module = copy.deepcopy(inner.module, memo)
-    return copy.deepcopy(module, memo), originals
+class Unavailable:
+    """Stands in a copy for an attribute that cannot be copied, such as an open file. Using it fails."""
+
+
+class Clone:
+    """A deep copy of a module that leads back to no live part of the target.
+
+    `copy.copy` would not do: its hooks would still receive the original.
+
+    Attributes:
+        module: The copy.
+        originals: By the id of each of its tensors, that tensor and the one that it stands for.
+        is_partial: Whether some attributes are `Unavailable`.
+
+    Raises:
+        ReachesOutside: There can be no such copy.
+    """
+
+    def __init__(self, module: nn.Module, live: LiveModules, *, on_meta: bool) -> None:
+        self.originals: dict[int, tuple[Tensor, Tensor]] = {}
+        self.is_partial = False
+        self._live, seen = live, list(seen_by_code(module))
+        try:
+            memo = self._twins(module, seen, on_meta)
+            try:
+                self.module = self._copy(module, seen, dict(memo))
+            except Exception:
+                self.is_partial = True
+                self.module = self._copy(module, seen, memo | _stand_ins(module, memo))
+        except Exception as error:
+            log.debug("%s cannot be copied: %s", type(module).__name__, summarised(error))
+            raise ReachesOutside from None
+        if live.any_in(seen_by_code(self.module)):
+            self.discard()
+            raise ReachesOutside
+
+    def discard(self) -> None:
+        """Free the copy's tensors now. Hooks often put a module in a cycle, which would keep them."""
+        for module in list(self.module.modules()):
+            if id(module) not in self._live.parts:
+                vars(module).clear()
+
+    def _twins(self, module: nn.Module, seen: list[Any], on_meta: bool) -> dict[int, Any]:
+        """What `deepcopy` is to use for the tensors and the locks, by their ids."""
+        memo: dict[int, Any] = {}
+        others = (obj for obj in seen if on_meta and isinstance(obj, Tensor) and id(obj) in self._live.parts)
+        for tensor in (*all_tensors(module), *others):
+            if id(tensor) not in memo:
+                plain = (
+                    nn.parameter.is_lazy(tensor) or _compat.has_memory(tensor) or _compat.is_dtensor(tensor)
+                )
+                twin = memo[id(tensor)] = twin_of(tensor, on_meta=on_meta) if plain else copy.deepcopy(tensor)
+                self.originals[id(twin)] = twin, tensor
+        for lock in (obj for obj in seen if type(obj) in LOCKS):
+            memo[id(lock)] = threading.RLock()
+        return memo
+
+    def _copy(self, module: nn.Module, seen: list[Any], memo: dict[int, Any]) -> nn.Module:
+        # `deepcopy` shares functions and weak references. Those that lead to the target must lead to the copy.
+        functions = [obj for obj in seen if type(obj) is types.FunctionType and self._leads_back(obj)]
+        cells = {
+            id(cell): (cell, types.CellType())
+            for function in functions
+            for cell in function.__closure__ or ()
+            if self._leads_back(cell)
+        }
+        for function in functions:
+            closure = tuple(
+                cells[id(cell)][1] if id(cell) in cells else cell for cell in function.__closure__ or ()
+            )
+            named = closures.named_globals(function).values()
+            space = dict(function.__globals__) if any(map(self._leads_back, named)) else function.__globals__
+            memo[id(function)] = types.FunctionType(
+                function.__code__, space, function.__name__, None, closure
+            )
+        for inner in module.modules():  # copying a DDP would build a second reducer, which is collective
+            if isinstance(inner, nn.parallel.DistributedDataParallel):
+                memo[id(inner)] = stand_in = nn.DataParallel.__new__(nn.DataParallel)
+                nn.Module.__init__(stand_in)
+                stand_in.module = copy.deepcopy(inner.module, memo)
+        clone = copy.deepcopy(module, memo)
+
+        def followed(value: Any) -> Any:
+            return copy.deepcopy(value, memo) if self._leads_back(value) else value
+
+        for old, new in cells.values():
+            new.cell_contents = followed(old.cell_contents)
+        for function in functions:
+            twin = memo[id(function)]
+            twin.__defaults__ = tuple(map(followed, function.__defaults__ or ()))
+            twin.__kwdefaults__ = {
+                name: followed(value) for name, value in (function.__kwdefaults__ or {}).items()
+            }
+            twin.__globals__.update(
+                {name: followed(v) for name, v in closures.named_globals(function).items()}
+            )
+        for inner in clone.modules():
+            for name, value in list(vars(inner).items()):
+                if type(value) is weakref.ref and isinstance(target := memo.get(id(value())), nn.Module):
+                    vars(inner)[name] = weakref.ref(target)
+        return clone
+
+    def _leads_back(self, obj: Any) -> bool:
+        return self._live.any_in(reachable([obj], through_code=True))
+
+
+def _stand_ins(module: nn.Module, memo: dict[int, Any]) -> dict[int, Any]:
+    """By id, something to put in the place of each attribute that cannot be copied."""
+    known = memo | {id(inner): inner for inner in module.modules()}
+    found = {}
+    for inner in module.modules():
+        for value in vars(inner).values():
+            try:
+                copy.deepcopy(value, ChainMap({}, known))  # type: ignore[arg-type]
+            except Exception:
+                found[id(value)] = Unavailable()
+    return found

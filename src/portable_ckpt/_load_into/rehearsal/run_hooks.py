@@ -22,6 +22,8 @@ Metadata = Mapping[str, Mapping[str, Any]]
 
 @dataclass
 class Outcome:
+    """What loading code reported, as `load_state_dict` would."""
+
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)

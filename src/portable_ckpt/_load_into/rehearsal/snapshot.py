@@ -1,71 +1,209 @@
-"""A copy of a module's state, good enough to undo its own loading code."""
+"""A record of live objects, to undo what the caller's own loading code does to them, or to say that we cannot."""
 
 from __future__ import annotations
 
+import array
+import contextlib
+import pickle
+import random
+import sys
+import types
+import typing
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import Dataset
 
 from ... import _compat
+from ..._state import optimizers
 from ..._state.inventory import all_tensors
+from ..._transfer.fitting import collapsed
+from ..._transfer.views import view_key
+from .reach import CODE, LOCKS, reachable
+
+CHEAP = 8 << 20  # bytes that are copied without asking whether it is needed
+
+_CONTAINERS = (dict, list, set, deque, bytearray, array.array)
+_NO_STATE = (tuple, frozenset, types.CellType, Dataset, *CODE, *LOCKS)
+_ABSENT = object()
+_MADE_AT_RUN_TIME = 1 << 9  # CPython's flag for a class that is not compiled in
+
+
+class CannotUndo(Exception):
+    """Loading code has run, and may have changed objects of the classes named, which cannot be put back."""
 
 
 class Snapshot:
-    """Covers tensors, attributes, and the builtin containers and plain objects that attributes lead to.
+    """The state of all that some objects lead to: tensors, arrays, generators, containers and attributes.
 
-    What the code does elsewhere, to a file or a global, cannot be undone.
+    What the code does elsewhere, to a file on disk or to a global, is not the target's, and is not covered.
+
+    Args:
+        copied: The ids of tensors to copy whatever their size. Others are copied while that is cheap.
+        skipped: The ids of tensors whose values the caller restores, or has no need of.
     """
 
-    def __init__(self, *roots: Any) -> None:
-        self._classes: list[tuple[Any, type]] = []
-        self._containers: list[tuple[Any, Any]] = []
-        self._tensors: list[tuple[Tensor, Tensor, Tensor]] = []
-        seen: set[int] = set()
-        stack = list(roots)
-        while stack:
-            obj = stack.pop()
-            if id(obj) in seen:
-                continue
-            seen.add(id(obj))
-            if _compat.is_dtensor(obj):
-                stack.append(_compat.local_part(obj))
-            elif isinstance(obj, Tensor):
-                self._classes.append((obj, type(obj)))  # a lazy parameter changes class
-                self._tensors.append((obj, _compat.data_of(obj), _compat.data_of(obj).clone()))
-            elif isinstance(obj, (dict, list, set)):
-                contents = dict(obj) if isinstance(obj, dict) else list(obj)
-                self._containers.append((obj, contents))
-                stack += contents.values() if isinstance(contents, dict) else contents
-            elif isinstance(obj, tuple):
-                stack += obj
-            elif isinstance(obj, nn.Module):
-                self._classes.append((obj, type(obj)))
-                stack.append(vars(obj))
-                if isinstance(obj, torch.jit.ScriptModule):
-                    stack += all_tensors(obj)
-            elif any(obj is root for root in roots) or _is_plain_object(obj):
-                stack.append(getattr(obj, "__dict__", None))
+    def __init__(
+        self, roots: Iterable[Any], *, copied: Collection[int] = (), skipped: Collection[int] = ()
+    ) -> None:
+        self._copied, self._skipped, self._room = copied, skipped, CHEAP
+        self._steps: list[Callable[[], object]] = []
+        self._checks: list[
+            tuple[str, Callable[[], bool]]
+        ] = []  # for what is not copied: is it still the same?
+        roots = list(roots)
+        for obj in (
+            root for root in roots if isinstance(root, (Optimizer, Dataset))
+        ):  # not looked into unasked
+            roots = [*roots, {k: v for k, v in vars(obj).items() if k not in ("state", "param_groups")}]
+            self._add_attributes(obj)
+        for obj in reachable(roots):
+            self._add(obj)
 
     def restore(self) -> None:
-        for container, contents in self._containers:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
-        for obj, cls in self._classes:
-            if type(obj) is not cls:
-                obj.__class__ = cls
-        for tensor, memory, values in self._tensors:
-            with torch.inference_mode(memory.is_inference()), torch.no_grad():
-                _compat.rebind(tensor, memory)
-                if not memory.is_meta:
-                    for dim, stride in enumerate(memory.stride() if _compat.has_memory(memory) else ()):
-                        if stride == 0 and memory.shape[dim]:  # `copy_` refuses an expanded target
-                            memory, values = memory.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
-                    memory.copy_(values)
+        for step in self._steps:
+            step()
+        if lost := {name for name, is_same in self._checks if not is_same()}:
+            raise CannotUndo(*sorted(lost))
+
+    def _add(self, obj: Any) -> None:
+        numpy = sys.modules.get("numpy")
+        if isinstance(obj, Tensor):
+            self._add_tensor(obj)
+        elif isinstance(obj, _NO_STATE):
+            pass
+        elif isinstance(obj, Optimizer):
+            self._steps.append(optimizers.remember(obj))
+        elif isinstance(obj, torch.Generator):
+            self._steps.append(partial(obj.set_state, obj.get_state()))
+        elif isinstance(obj, random.Random) and not isinstance(obj, random.SystemRandom):
+            self._steps.append(partial(obj.setstate, obj.getstate()))
+        elif numpy is not None and isinstance(obj, numpy.ndarray):
+            if obj.flags.writeable and self._affords(obj.nbytes):
+                self._steps.append(partial(numpy.copyto, obj, obj.copy()))
+            elif obj.flags.writeable:
+                self._checks.append(("ndarray", bool))
+        elif type(obj).__module__.startswith("numpy.random"):
+            self._add_numpy_generator(obj)
+        else:
+            self._add_attributes(obj)
+            if isinstance(obj, _CONTAINERS):
+                self._steps.append(partial(_refill, obj, dict(obj) if isinstance(obj, dict) else list(obj)))
+            elif isinstance(obj, torch.jit.ScriptModule):
+                for tensor in all_tensors(obj):
+                    self._add_tensor(tensor)
+            elif _has_hidden_state(obj):
+                self._checks.append((type(obj).__name__, partial(_pickles_as, obj, _pickled(obj))))
+
+    def _add_numpy_generator(self, obj: Any) -> None:
+        if hasattr(obj, "set_state"):
+            self._steps.append(partial(obj.set_state, obj.get_state(legacy=False)))
+        elif hasattr(bits := getattr(obj, "bit_generator", obj), "random_raw"):
+            self._steps.append(partial(setattr, bits, "state", bits.state))
+
+    def _add_attributes(self, obj: Any) -> None:
+        if isinstance(obj, nn.Module):  # a lazy module changes class
+            self._steps.append(partial(_set_class, obj, type(obj)))
+        with contextlib.suppress(AttributeError):
+            if type(attributes := object.__getattribute__(obj, "__dict__")) is dict:
+                self._steps.append(partial(_refill, attributes, dict(attributes)))
+        for cls in type(obj).__mro__:
+            for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
+                if isinstance(slot, types.MemberDescriptorType):
+                    self._steps.append(partial(_set_slot, obj, slot, _get_slot(obj, slot)))
+
+    def _add_tensor(self, tensor: Tensor) -> None:
+        needed, skipped = id(tensor) in self._copied, id(tensor) in self._skipped
+        if _compat.is_dtensor(tensor):
+            tensor = _compat.local_part(tensor)
+        memory = _compat.data_of(tensor)
+        self._steps += partial(_set_class, tensor, type(tensor)), partial(_rebind, tensor, memory)
+        if skipped or _compat.holds_no_data(memory):
+            return
+        if needed or self._affords(memory.numel() * memory.itemsize):
+            self._steps.append(partial(_overwrite, memory, memory.to("cpu", copy=True)))
+        else:
+            self._checks.append(("Tensor", partial(_has_version, tensor, _compat.version_of(tensor))))
+
+    def _affords(self, nbytes: int) -> bool:
+        if nbytes > self._room:
+            return False
+        self._room -= nbytes
+        return True
 
 
-def _is_plain_object(obj: Any) -> bool:
-    """A config or a counter, as opposed to machinery (a logger, a thread) that must be left alone."""
-    attributes = getattr(obj, "__dict__", None) if not callable(obj) else None
-    plain = (str, int, float, bool, type(None), list, tuple, dict, Tensor)
-    return type(attributes) is dict and all(isinstance(value, plain) for value in attributes.values())
+def _has_hidden_state(obj: Any) -> bool:
+    """Whether it is made by a class written in C, and so may hold more than its attributes."""
+    classes = (cls for cls in type(obj).__mro__ if cls not in (object, types.SimpleNamespace))
+    return any(
+        not cls.__flags__ & _MADE_AT_RUN_TIME
+        or isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+        for cls in classes
+        if cls is not typing.Generic
+    )
+
+
+def _pickled(obj: Any) -> bytes | None:
+    try:
+        return pickle.dumps(obj)
+    except Exception:
+        return None
+
+
+def _pickles_as(obj: Any, before: bytes | None) -> bool:
+    return before is not None and _pickled(obj) == before
+
+
+def _has_version(tensor: Tensor, before: int | None) -> bool:
+    return before is not None and _compat.version_of(tensor) == before
+
+
+def _refill(container: Any, contents: Any) -> None:
+    """Put a container's contents back. One that is as it was is left alone, as another thread may be using it."""
+    now, before = ([*x, *x.values()] if isinstance(x, dict) else list(x) for x in (container, contents))
+    numbers = isinstance(container, (bytearray, array.array))
+    if len(now) == len(before) and all(a == b if numbers else a is b for a, b in zip(now, before)):
+        return
+    if numbers:
+        del container[:]
+    else:
+        container.clear()
+    if isinstance(container, dict):
+        for key, value in contents.items():  # a Counter's `update` would add
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(contents)
+
+
+def _set_class(obj: Any, cls: type) -> None:
+    if type(obj) is not cls:
+        obj.__class__ = cls
+
+
+def _get_slot(obj: Any, slot: Any) -> Any:
+    try:
+        return slot.__get__(obj)
+    except AttributeError:
+        return _ABSENT
+
+
+def _set_slot(obj: Any, slot: Any, value: Any) -> None:
+    if _get_slot(obj, slot) is not value:
+        slot.__delete__(obj) if value is _ABSENT else slot.__set__(obj, value)
+
+
+def _rebind(tensor: Tensor, memory: Tensor) -> None:
+    if view_key(_compat.data_of(tensor)) != view_key(memory) and not _compat.has_dispatch(tensor):
+        with torch.inference_mode(memory.is_inference()), torch.no_grad():
+            _compat.rebind(tensor, memory)
+
+
+def _overwrite(memory: Tensor, values: Tensor) -> None:
+    with torch.inference_mode(memory.is_inference()), torch.no_grad():
+        target, source = collapsed(memory, values)
+        target.copy_(source)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""Seeing what a module's loading code does with tensors, during a rehearsal."""
+"""Seeing what a module's loading code does with tensors."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..._nests import map_nest
+from ..._tree import KeyPath
+
 _NEEDS_NO_VALUES = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "layout", "is_quantized")),
     *(getattr(Tensor, name) for name in ("size", "dim", "numel", "is_floating_point", "__len__")),
@@ -16,7 +19,7 @@ _NEEDS_NO_VALUES = {
 
 
 class ReachesOutside(Exception):
-    """The code refers to the live model, so only a snapshot of the whole model contains it."""
+    """A module's code cannot be tried on a copy without touching the live target."""
 
 
 class Watch(TorchFunctionMode):
@@ -38,7 +41,7 @@ class Watch(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._given, self._placeholders, self._live, self._on_copy = given, placeholders, live, on_copy
-        self.realised: dict[int, Tensor] = {}
+        self.materialised: dict[int, Tensor] = {}
         self.used: set[int] = set()
         self.escaped = self._paused = False
 
@@ -50,12 +53,16 @@ class Watch(TorchFunctionMode):
         finally:
             self._paused = False
 
+    def __exit__(self, *exception: Any) -> None:
+        del self._on_copy  # it refers back to the watch, and a cycle would keep the tensors that were read
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if self._paused or func in _NEEDS_NO_VALUES:
             return func(*args, **(kwargs or {}))
-        swapped = self._swap(args)
+        swapped = self._swap(tuple(args))
         if (
             func is Tensor.copy_
             and len(args) > 1
@@ -65,16 +72,17 @@ class Watch(TorchFunctionMode):
             return swapped[0]
         return func(*swapped, **self._swap(kwargs or {}))
 
-    def _swap(self, value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(map(self._swap, value))
-        if type(value) is dict:
-            return {name: self._swap(item) for name, item in value.items()}
+    def _swap(self, arguments: Any) -> Any:
+        return map_nest(self._swap_one, arguments)
+
+    def _swap_one(self, _: KeyPath, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
         if id(value) in self._live:
             self.escaped = True
             raise ReachesOutside
         if id(value) in self._given:
             self.used.add(id(value))
-        if id(value) in self._placeholders and id(value) not in self.realised:
-            self.realised[id(value)] = self._placeholders[id(value)]()
-        return self.realised.get(id(value), value)
+        if id(value) in self._placeholders and id(value) not in self.materialised:
+            self.materialised[id(value)] = self._placeholders[id(value)]()
+        return self.materialised.get(id(value), value)

@@ -1,0 +1,86 @@
+"""`convert`: a file's contents enter the save pipeline as a draft, and what is lost on the way is listed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from .._errors import counted, dotted, listing
+from .._formats.checkpoint import open_checkpoint
+from .._formats.draft import Draft
+from .._formats.table import format_for
+from .._matching.rules import Rules
+from .._nests import walk_nest
+from .._save import pipeline
+from .._save.rewrite import Rewrite
+from .._storage.progress import ProgressOption
+from .._storage.remote import StorageOptions
+from .._transfer.views import view_key
+from .._tree import KeyPath, Lazy
+from .extraction import Extraction
+
+
+@dataclass
+class Converted:
+    """What a conversion wrote, and what it did not."""
+
+    tensors: int = 0
+    left_out: dict[str, str] = field(default_factory=dict)  # each with why
+    notes: list[str] = field(default_factory=list)
+
+
+def convert(
+    source: str,
+    destination: str,
+    *,
+    key: KeyPath,
+    rules: Rules,
+    dtype: torch.dtype | None,
+    progress: ProgressOption,
+    storage_options: StorageOptions,
+) -> Converted:
+    format = format_for(destination)
+    with open_checkpoint(source, storage_options=storage_options) as checkpoint:
+        checkpoint.enter_sole_member([key])
+        start = checkpoint.spelled(key)
+        found = Extraction(checkpoint, start, rules, only_weights=format.flat)
+        done = Converted(0, found.left_out, found.notes)
+        with pipeline.refusals(destination):
+            rewrite = Rewrite(found.draft, found.weights, rules, dtype)
+            draft = _flat(rewrite.draft, next(iter(found.weights)), done) if format.flat else rewrite.draft
+            output = pipeline.lay_out(draft, format)
+        pipeline.publish(
+            output.layout, destination, draft.ranks, progress, storage_options, label="converting"
+        )
+
+    def named(path: KeyPath, otherwise: str = "") -> str:
+        return dotted((*start, *path)) or otherwise
+
+    done.tensors = len({view_key(value) for _, value in walk_nest(draft.root) if isinstance(value, Lazy)})
+    done.left_out |= dict.fromkeys(map(named, rewrite.ignored), "ignored")
+    done.notes += [
+        f"removed wrappers from the keys of {named(at, 'the weights')}" for at in rewrite.unwrapped
+    ]
+    if output.separated:
+        done.notes.append(f"no longer sharing memory with another tensor: {listing(output.separated)}")
+    if dtype is not None:
+        where = listing([named(path, "the top level") for path in found.weights]) or "the file"
+        done.notes.append(f"cast {counted(rewrite.cast_count, 'dense tensor')} of {where}")
+    done.notes += rules.unused() + checkpoint.contents.caveats
+    return done
+
+
+def _flat(draft: Draft, path: KeyPath, done: Converted) -> Draft:
+    """The only set of weights, as the whole checkpoint."""
+    table = draft.root
+    for key in path:
+        table = table[key]
+    for name in [
+        name for name, value in table.items() if type(name) is not str or not isinstance(value, Lazy)
+    ]:
+        done.left_out[str(name)] = "safetensors holds only dense tensors under names"
+        del table[name]
+    if len(set(map(view_key, table.values()))) < len(table):
+        done.notes.append("tied tensors are stored under their first name, as safetensors expects")
+    return replace(draft, root=table, manifest=draft.manifest.within(path))

@@ -1,0 +1,34 @@
+"""What a format is given to lay out, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._ranks import Ranks
+from .._transfer.layout import FolderLayout, Layout
+from .._transfer.reading import Reader
+from .manifest import Manifest
+from .pickling.pickler import Substitute
+
+
+@dataclass
+class Draft:
+    """A checkpoint that is yet to be written: a nest whose tensors may be live or lazy, and its manifest."""
+
+    root: Any
+    manifest: Manifest
+    protocol: int = 2
+    substitute: Substitute = None  # for modules that are pickled whole
+    ranks: Ranks = field(default_factory=lambda: Ranks(None))  # those that hold a draft of it
+    reader: Reader = field(default_factory=Reader)  # for its lazy tensors
+
+
+@dataclass
+class Output:
+    """A draft with every byte in its place, and what the format could not keep of it."""
+
+    layout: Layout | FolderLayout
+    foreign: Collection[str] = ()  # classes that a default load leaves opaque
+    separated: Collection[str] = ()  # keys that no longer share memory with another

@@ -1,0 +1,1 @@
+"""All that we know of other libraries' objects. Nothing here imports those libraries."""

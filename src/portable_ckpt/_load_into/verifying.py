@@ -1,0 +1,110 @@
+"""The first pass over the data: every checksum, before anything changes, shared out among the ranks."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from .. import _compat
+from .._errors import CheckpointError
+from .._formats.checkpoint import Checkpoint
+from .._ranks import Ranks
+from .._storage.progress import Progress
+from .._storage.sources import outermost
+from .._transfer.fitting import localised
+from .._transfer.pieces import part_of_blob
+from .._transfer.reading import prefetch
+from .._tree import Blob, KeyPath, Lazy, TensorRef
+from .copy_checks import Copy
+from .job import Job
+from .module_job import ModuleJob
+
+
+class Verification:
+    """The blobs that some jobs will read, and which of them this rank checks.
+
+    A checksum covers a whole tensor. Ranks that each need a part of one take turns to check it, if they read the
+    very same file. Make this, call `agree` on every rank, and then `run`.
+    """
+
+    def __init__(self, jobs: Mapping[KeyPath, Job], checkpoint: Checkpoint) -> None:
+        self._reader, self._nbytes = checkpoint.reader, 0
+        self._own: set[Blob] = set()
+        self._shared: dict[Blob, None] = {}  # those of which this rank needs only a part
+        self._parts: list[Blob] = []
+        origins: dict[tuple[int, ...], list[str]] = defaultdict(
+            list
+        )  # by the ranks that hold a sharded tensor
+        for name, job in jobs.items():
+            self._own.update(job.blobs())
+            copies = list(job.reads())
+            for copy in copies:
+                self._add(copy)
+            copies += job.unit_copies if isinstance(job, ModuleJob) else ()
+            if sharded := [copy for copy in copies if _compat.is_dtensor(copy.target)]:
+                keys = {new: old for old, new in job.names.items()} if isinstance(job, ModuleJob) else {}
+                for copy in sharded:
+                    localised(copy.target, copy.values)  # which refuses a placement that cannot be filled
+                    crc = (
+                        copy.values.blob.crc
+                        if isinstance(copy.values, TensorRef)
+                        else checkpoint.contents.index_crc
+                    )
+                    origin = name, copy.key, job.path, keys.get(copy.key), crc
+                    origins[_compat.mesh_ranks(copy.target)].append(repr(origin))
+        self._origins = {mesh: _digest(sorted(found)) for mesh, found in origins.items()}
+
+    def _add(self, copy: Copy) -> None:
+        if isinstance(copy.values, Lazy):
+            _, values = localised(copy.target, copy.values)
+            self._nbytes += values.nbytes
+            if isinstance(copy.values, TensorRef) and _compat.is_dtensor(copy.target):
+                self._shared[copy.values.blob] = None
+                if isinstance(values, TensorRef):
+                    self._parts.append(part_of_blob(values))
+            elif isinstance(values, Lazy):
+                self._own.update(values.blobs())
+
+    def agree(self, ranks: Ranks, *, proceeds: bool) -> None:
+        """Collective. Compare what the ranks are about to read. One that will refuse anyway does not `proceed`."""
+        files = self._files() if proceeds and self._reader.verifies else None
+        everyone = ranks.gather((self._origins if proceeds else None, files))
+        for mesh in {mesh: None for origins, _ in everyone for mesh in origins or ()}:
+            holders = [
+                (rank, each)
+                for rank, (each, _) in zip(ranks.members, everyone)
+                if rank in mesh and each is not None
+            ]
+            if odd := [rank for rank, origins in holders if origins.get(mesh) != holders[0][1].get(mesh)]:
+                raise CheckpointError(
+                    f"Rank {odd[0]} would fill its shards from other tensors than rank {holders[0][0]}. Pass every "
+                    "rank the same file, key, rename and ignore. The target was not changed."
+                )
+        peers = (
+            [rank for rank, (_, other) in enumerate(everyone) if other == files] if files else [ranks.rank]
+        )
+        self._own.update(list(self._shared)[peers.index(ranks.rank) :: len(peers)])
+
+    def _files(self) -> bytes | None:
+        """Equal on two ranks only if they share the same blobs of one file, and not of copies of it."""
+        places = []
+        for blob in self._shared:
+            source, offset = outermost(blob.source, blob.offset)
+            if not hasattr(source, "stamp") or getattr(source, "is_spool", False):
+                return None
+            places.append((source.stamp, offset, blob.crc))
+        return _digest(places)
+
+    def run(self, progress: Progress) -> None:
+        reader = self._reader
+        progress.expect(self._nbytes + sum(blob.nbytes for blob in reader.unverified(self._own)))
+        with reader.reporting(progress):
+            reader.verify(self._own)
+        reader.leave_to_another_rank(self._shared)
+        prefetch(self._parts)
+
+
+def _digest(value: Any) -> bytes:
+    return hashlib.sha256(repr(value).encode()).digest()

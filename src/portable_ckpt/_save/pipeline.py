@@ -1,0 +1,114 @@
+"""The steps of every save: capture, then `rewrite` if anything is to change, lay out, and publish.
+
+`save` takes them in a row, alone or in a group. `save_async` publishes on another thread, and `convert`
+starts with a draft that it has read from a file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch.optim import Optimizer
+
+from .._errors import CheckpointError, log
+from .._formats.draft import Draft, Output
+from .._formats.manifest import Manifest
+from .._formats.table import Format
+from .._ranks import Ranks
+from .._state import optimizers, wrappers
+from .._state.capture import Capture
+from .._storage.opening import label_of, path_of
+from .._storage.progress import ProgressOption, reporting
+from .._storage.remote import StorageOptions
+from .._transfer.layout import FolderLayout, Layout
+from .._transfer.publishing import identify, publish_file, publish_folder
+from . import background, by_rank, gathering
+
+
+@contextlib.contextmanager
+def refusals(f: Any) -> Iterator[None]:
+    """Add the file's name to what the block refuses."""
+    try:
+        yield
+    except CheckpointError as error:
+        if type(error) is not CheckpointError:  # such as damage in the file that is being converted
+            raise
+        raise CheckpointError(f"Cannot save {label_of(f)}: {error} Nothing was written.") from error.__cause__
+
+
+def capture(obj: Any, ranks: Ranks, *, pickle_modules: bool, protocol: int) -> Draft:
+    """Take the state of live objects, without copying a tensor. Collective."""
+    with ranks.together():
+        state = Capture(obj, keep_modules=pickle_modules, in_group=ranks.group is not None)
+        manifest = _manifest_of(state)
+    root = state.root
+    if ranks.group is not None:
+        root = gathering.with_sharded_tensors(state, manifest, ranks)
+        root = by_rank.with_each_ranks_own(root, state.stateful, ranks)
+    return Draft(root, manifest, protocol, wrappers.peel, ranks)
+
+
+def _manifest_of(state: Capture) -> Manifest:
+    manifest, modules = Manifest(), state.modules
+    named = any(isinstance(obj, Optimizer) for obj in state.stateful.values())
+    paths = optimizers.tensor_paths(modules) if named else {}
+    for path, obj in state.stateful.items():
+        if path in modules:
+            manifest.modules[path] = type(wrappers.peel(obj)).__name__
+            manifest.wrappers[path] = state.wrappers[id(obj)]
+            continue
+        manifest.objects[path] = optimizers.class_name(obj)
+        if isinstance(obj, Optimizer):
+            manifest.optimizers[path] = [
+                [paths.get(id(p)) for p in each["params"]] for each in obj.param_groups
+            ]
+    return manifest
+
+
+def lay_out(draft: Draft, format: Format) -> Output:
+    """Give every byte its place. All that a format refuses is refused here. Collective."""
+    assert format.lay_out is not None
+    with contextlib.nullcontext() if format.folder else draft.ranks.together():
+        return format.lay_out(draft)
+
+
+def publish(
+    layout: Layout | FolderLayout,
+    f: Any,
+    ranks: Ranks,
+    progress: ProgressOption,
+    storage_options: StorageOptions,
+    *,
+    label: str = "saving",
+    after_pending: bool = True,
+) -> None:
+    """Write the bytes and put them in place, after any earlier saves to the same place. Collective."""
+    with contextlib.ExitStack() as stack:
+        with ranks.together():
+            if after_pending:
+                background.wait_for(lambda: identify(f))
+            writes = ranks.is_first or isinstance(layout, FolderLayout)
+            counter = stack.enter_context(reporting(progress if writes else None, label))
+        if isinstance(layout, FolderLayout):
+            publish_folder(layout, path_of(f) or "", counter, ranks)
+        else:
+            with ranks.together(), _gathering(layout):
+                if ranks.is_first:
+                    publish_file(layout, f, counter, storage_options)
+    log.debug("saved %s", label_of(f))
+
+
+@contextlib.contextmanager
+def _gathering(layout: Layout) -> Iterator[None]:
+    """The writer gathers each sharded tensor as it comes to it, and the other ranks take part here.
+
+    So does the writer after a failure, or the others would wait for ever.
+    """
+    try:
+        yield
+    finally:
+        for tensor in layout.gathered:
+            if not tensor.taken:
+                tensor.take()

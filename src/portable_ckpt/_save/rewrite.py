@@ -1,0 +1,123 @@
+"""Changing a draft on its way to a file: leaving keys out, renaming them, and casting weights."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from .._errors import CheckpointError, dotted, quoted
+from .._formats.draft import Draft
+from .._matching import keys
+from .._matching.rules import Rules, prefixes, strip
+from .._nests import LEFT_OUT, map_nest
+from .._transfer.casts import cast_problem
+from .._transfer.lazy import cast
+from .._tree import KeyPath, Lazy
+
+
+class Rewrite:
+    """A draft with the caller's rules applied. No value is computed until the file is written.
+
+    Args:
+        weights: The path of each dict of weights, and whether to take wrappers out of its keys. Only these are
+            renamed and cast. With none, the tensors that have no name are cast.
+
+    Attributes:
+        draft: The new draft.
+        ignored: The paths that were left out.
+        unwrapped: The dicts whose keys lost wrappers.
+        cast_count: How many tensors were cast.
+    """
+
+    def __init__(
+        self, draft: Draft, weights: Mapping[KeyPath, bool], rules: Rules, dtype: torch.dtype | None
+    ) -> None:
+        self._weights, self._rules, self._dtype, self._reader = weights, rules, dtype, draft.reader
+        self.ignored: list[KeyPath] = []
+        self.unwrapped: list[KeyPath] = []
+        self.cast_count = 0
+        self._done: dict[int, Any] = {}  # by the id of a dict or tensor, what it has become
+        self._names: dict[KeyPath, dict[str, str]] = {}  # for each dict of weights, the new name of each key
+        kept = map_nest(self._unless_ignored, draft.root, scalars=True) if rules.ignore else draft.root
+        root = map_nest(self._rewritten, kept)
+        manifest = draft.manifest.with_paths(self._new_path)
+        for path, names in self._names.items():
+            if any(strip(name) != name for name in names.values()):  # so that nobody takes them for wrappers
+                manifest.modules.setdefault(path, "Module")
+        self.draft = replace(draft, root=root, manifest=manifest)
+
+    def _unless_ignored(self, path: KeyPath, value: Any) -> Any:
+        # A weight is judged later, by its new name.
+        if (
+            path
+            and type(path[-1]) is str
+            and path[:-1] not in self._weights
+            and self._rules.ignores(dotted(path))
+        ):
+            self.ignored.append(path)
+            return LEFT_OUT
+        return value
+
+    def _rewritten(self, path: KeyPath, value: Any) -> Any:
+        if path in self._weights:
+            if id(value) not in self._done:
+                self._done[id(value)] = self._table(path, value)
+            table, self._names[path] = self._done[id(value)]
+            return table
+        if not self._weights and isinstance(value, Lazy) and all(type(key) is int for key in path):
+            return self._cast(dotted(path), value)
+        return value
+
+    def _table(self, path: KeyPath, old: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[str, str]]:
+        """One dict of weights, and the new name of each of its keys."""
+        texts = [key for key in old if type(key) is str]
+        bare = {strip(key) for key in texts}
+        unwraps = self._weights[path] and len(bare) == len(texts) and bare != set(texts)
+        if unwraps:
+            self.unwrapped.append(path)
+        table: dict[Any, Any] = OrderedDict()
+        names = {}
+        for key, value in old.items():
+            name = key
+            if type(key) is str and ("." in key or isinstance(value, (Tensor, Lazy))):
+                name = self._rules.renamed(strip(key) if unwraps else key)
+            if name == "":
+                raise CheckpointError(f"--rename leaves nothing of {quoted(key)}.")
+            if name in table:
+                raise CheckpointError(f"--rename makes {quoted(name)} of two keys.")
+            if type(name) is str and (
+                self._rules.ignores(name) or self._rules.ignores(dotted((*path, name)))
+            ):
+                self.ignored.append((*path, name))
+                continue
+            table[name] = self._cast(name, value) if isinstance(value, Lazy) else value
+            if type(key) is str:
+                names[key] = name
+        if (versions := getattr(old, _compat.METADATA, None)) is not None:
+            modules = {prefix[:-1] for name in names.values() for prefix in prefixes(name)}
+            setattr(table, _compat.METADATA, keys.align_metadata(versions, names, sorted(modules)))
+        return table, names
+
+    def _cast(self, name: str, tensor: Lazy) -> Lazy:
+        if self._dtype is None or self._dtype == tensor.dtype or not tensor.dtype.is_floating_point:
+            return tensor
+        if id(tensor) not in self._done:
+            if problem := cast_problem(tensor, self._dtype, self._reader, where="wanted"):
+                raise CheckpointError(f"{quoted(name)} {problem}.")
+            self._done[id(tensor)] = cast(tensor, self._dtype)
+        self.cast_count += 1
+        result: Lazy = self._done[id(tensor)]
+        return result
+
+    def _new_path(self, path: KeyPath) -> KeyPath | None:
+        """Where an entry or a parameter that the manifest names is now."""
+        if not path or path[:-1] not in self._names:
+            return path
+        name = self._names[path[:-1]].get(path[-1])
+        return None if name is None else (*path[:-1], name)

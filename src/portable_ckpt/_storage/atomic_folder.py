@@ -1,0 +1,111 @@
+"""Replacing a folder of files so that a crash, or a rival save, leaves one checkpoint whole.
+
+No portable call replaces a folder. So each save gives its files names that start with its own id, they move
+in beside the old ones, and replacing the one file that names the others, the index, is the switch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .._errors import CheckpointError, quoted
+from . import atomic
+
+_ID = re.compile(r"[0-9a-f]{12}(?=[_.])")
+
+
+def new_save_id() -> str:
+    return os.urandom(6).hex()
+
+
+@dataclass(frozen=True)
+class Naming:
+    """What the files of one save are called."""
+
+    save_id: str
+    index: str  # its bytes hold the id
+    suffixes: tuple[str, ...]  # of the other files. A file with any other ending is never touched.
+
+
+@contextlib.contextmanager
+def replacing(path: str, naming: Naming) -> Iterator[str]:
+    """Yield an empty folder whose files, which must be synced, become `path` if the block succeeds."""
+    target = os.path.realpath(path)  # write through a symbolic link, not over it
+    _check_replaceable(target, naming)
+    old = atomic.status_to_replace(os.path.join(target, naming.index), path)
+    parent = os.path.dirname(target)
+    atomic.make_folders(parent)
+    for folder in (parent, target):
+        atomic.remove_leftovers(folder)
+    try:
+        # Within the target if it exists, as it may be a mount point, or the only folder that we may write to.
+        home = target if os.path.isdir(target) else parent
+        with atomic.scratch_folder(home, naming.save_id, 0o777 if old is None else 0o700) as scratch:
+            os.mkdir(files := os.path.join(scratch, "files"))
+            yield files
+            if old is not None:
+                for name in os.listdir(files):
+                    atomic.inherit_permissions(os.path.join(files, name), old)
+            atomic.sync_folder(files)
+            if home == target or not _rename(files, target):
+                _merge(files, target, naming)
+    finally:
+        _remove_stale(target, naming)
+
+
+def _check_replaceable(target: str, naming: Naming) -> None:
+    if not os.path.lexists(target):
+        return
+    if os.path.isdir(target):
+        names = os.listdir(target)
+        # A first save into an empty folder may have been killed, or still be going on.
+        ours = (n.endswith(atomic.SUFFIX) or (_ID.match(n) and n.endswith(naming.suffixes)) for n in names)
+        if naming.index in names or all(ours):
+            return
+    raise CheckpointError(
+        f"{quoted(target)} exists, and is no sharded checkpoint. Choose another path, or remove it."
+    )
+
+
+def _rename(files: str, target: str) -> bool:
+    """Make a new folder appear whole. Returns False if a rival save has made it first."""
+    try:
+        os.rename(files, target)
+    except OSError:
+        if os.path.isdir(target):
+            return False
+        raise
+    atomic.sync_folder(os.path.dirname(target))
+    return True
+
+
+def _merge(files: str, target: str, naming: Naming) -> None:
+    # This folder's name tells rival saves that the files moving in are not stale.
+    with atomic.scratch_folder(target, naming.save_id, 0o777):
+        for batch in ([name for name in os.listdir(files) if name != naming.index], [naming.index]):
+            for name in batch:
+                os.replace(os.path.join(files, name), os.path.join(target, name))
+            atomic.sync_folder(target)
+
+
+def _remove_stale(target: str, naming: Naming) -> None:
+    """Remove the files that the index does not name, and that no live save is about to name.
+
+    This needs no lock, but the three looks must come in this order. A save whose scratch folder is gone has
+    made its switch, if it ever will. So if the index, read after that, does not name it, it never will.
+    """
+    with contextlib.suppress(OSError):
+        names = [name for name in os.listdir(target) if name.endswith(naming.suffixes)]
+        in_use = b"/".join(os.fsencode(name) for name in os.listdir(target) if name.endswith(atomic.SUFFIX))
+        with contextlib.suppress(FileNotFoundError), open(os.path.join(target, naming.index), "rb") as index:
+            in_use += index.read()
+        owners = {name: found[0] if (found := _ID.match(name)) else name for name in names}
+        stale = {owner for owner in set(owners.values()) if os.fsencode(owner) not in in_use}
+        for name in names:
+            if owners[name] in stale:
+                with contextlib.suppress(OSError):
+                    os.unlink(os.path.join(target, name))

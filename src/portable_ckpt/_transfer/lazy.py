@@ -1,0 +1,81 @@
+"""Lazy tensors that are not read from a file as they are, but computed from others or gathered."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .._devices import CPU
+from .._tree import Blob, Lazy, Tile, TiledRef
+
+Values = Tensor | Lazy
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Cast(Lazy):
+    """Another lazy tensor, in this one's dtype."""
+
+    source: Lazy
+
+    def narrow(self, dim: int, start: int, length: int) -> Cast:
+        return replace(self, shape=self._narrowed(dim, length), source=self.source.narrow(dim, start, length))
+
+    def blobs(self) -> Iterable[Blob]:
+        return self.source.blobs()
+
+    def view_key(self) -> Hashable:
+        return self.source.view_key(), self.dtype
+
+
+def cast(source: Lazy, dtype: torch.dtype) -> Lazy:
+    if dtype == source.dtype:
+        return source
+    return Cast(dtype, source.shape, (), source.requires_grad, source.parameter, source=source)
+
+
+def concatenate(parts: Sequence[Lazy], dim: int) -> TiledRef:
+    """As `torch.cat`, for parts of one dtype."""
+    first, tiles, end = parts[0], [], 0
+    for part in parts:
+        others = [(*each.shape[:dim], *each.shape[dim + 1 :], each.dtype) for each in (first, part)]
+        if others[0] != others[1]:
+            raise ValueError(f"{part.dtype} {part.shape} cannot be joined to {first.dtype} {first.shape}")
+        offsets = tuple(end if axis == dim else 0 for axis in range(len(part.shape)))
+        tiles.append(Tile(offsets, part.shape, partial(lambda opened: opened, part)))
+        end += part.shape[dim]
+    return TiledRef(first.dtype, (*first.shape[:dim], end, *first.shape[dim + 1 :]), tiles=tuple(tiles))
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Gathered(Lazy):
+    """A tensor that no rank has whole.
+
+    Taking it is a collective call, so it cannot be sliced, and every rank must take it exactly once, in the
+    order of the file.
+    """
+
+    gather: Callable[[], Tensor]
+    local: Tensor | None  # this rank's part, if it has one
+    home: torch.device  # where its parts are
+    taken: bool = False
+
+    def take(self) -> Tensor:
+        self.taken = True
+        return self.gather()
+
+    def blobs(self) -> Iterable[Blob]:
+        return ()
+
+    def view_key(self) -> Hashable:
+        return id(self.gather)
+
+
+def home_of(tensor: Values) -> torch.device:
+    """The device that a file records for a tensor. What comes out of another file is on the CPU."""
+    if isinstance(tensor, Tensor):
+        return tensor.device
+    return tensor.home if isinstance(tensor, Gathered) else CPU
