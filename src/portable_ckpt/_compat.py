@@ -283,7 +283,7 @@ ASSIGN_FLAG = "assign_to_params_buffers"
 
 _FSDP_MODULES = ("torch.distributed.fsdp._fully_shard", "torch.distributed._composable.fsdp")
 # BatchNorm's override only excuses a missing counter, which is excused here anyway.
-_STOCK_LOADERS = (nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict)
+_TORCHS_LOADERS = (nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict)
 
 
 def children(module: nn.Module) -> Mapping[str, nn.Module | None]:
@@ -311,7 +311,7 @@ def has_extra_state(module: nn.Module) -> bool:
 
 def has_loading_code(module: nn.Module) -> bool:
     return bool(
-        type(module)._load_from_state_dict not in _STOCK_LOADERS
+        type(module)._load_from_state_dict not in _TORCHS_LOADERS
         or has_extra_state(module)
         or ((module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks) and load_hooks(module))
         or "_load_from_state_dict" in vars(module)
@@ -323,7 +323,7 @@ def may_change_state(module: nn.Module) -> bool:
     own = {id(hook) for hook in load_hooks(module)}
     return (
         any(id(getattr(hook, "hook", hook)) in own for hook in module._load_state_dict_pre_hooks.values())
-        or type(module)._load_from_state_dict not in _STOCK_LOADERS
+        or type(module)._load_from_state_dict not in _TORCHS_LOADERS
         or "_load_from_state_dict" in vars(module)
     )
 

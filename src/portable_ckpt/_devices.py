@@ -18,6 +18,8 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Machine:
+    """The accelerators that a process can see, and its place among the ranks of its host."""
+
     counts: Mapping[str, int] = field(default_factory=dict)  # by kind, the preferred kind first
     current: int = 0  # the current index of the preferred kind
     local_rank: int | None = None
@@ -83,7 +85,7 @@ def resolve(wanted: DeviceLike, machine: Machine) -> torch.device:
     if not colon or number.isdecimal():
         if kind in ("cpu", "meta"):
             return torch.device(kind)
-        index = int(number) if colon else machine.current * (kind == machine.kind)
+        index = int(number) if colon else machine.current if kind == machine.kind else 0
         if index < machine.counts.get(kind, 0):
             return torch.device(kind, index)
     raise DeviceError(

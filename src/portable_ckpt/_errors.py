@@ -79,7 +79,7 @@ def damaged(cause: str) -> FormatError:
 
 
 def truncated(missing: int | None = None, *, at_least: bool = False) -> FormatError:
-    amount = "its end is" if missing is None else f"{'at least ' * at_least}{missing:,} bytes are"
+    amount = "its end is" if missing is None else f"{'at least ' if at_least else ''}{missing:,} bytes are"
     return _damage(f"it is truncated: {amount} missing. Copy or download it again.")
 
 
@@ -134,7 +134,7 @@ def listing(names: Collection[Any], limit: int = 6) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def summarised(error: BaseException) -> str:

@@ -37,7 +37,7 @@ class Limits:
 
 
 class OverLimit(FormatError):
-    pass
+    """A file would cost more than `Limits` allows. It may be sound."""
 
 
 def exceeded(limits: Limits, name: str, what: str) -> FormatError:

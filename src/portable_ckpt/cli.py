@@ -25,6 +25,8 @@ _LISTED = 20
 
 
 class _Result(NamedTuple):
+    """A command's exit status, and its output in both forms."""
+
     status: int
     lines: list[str]
     data: Any  # for --json
@@ -139,7 +141,9 @@ def _shows_progress() -> bool:
 
 
 def _cut(lines: list[str]) -> list[str]:
-    return lines[:_LISTED] + [f"  and {len(lines) - _LISTED:,} more: see --json"] * (len(lines) > _LISTED)
+    if len(lines) <= _LISTED:
+        return lines
+    return [*lines[:_LISTED], f"  and {len(lines) - _LISTED:,} more: see --json"]
 
 
 def _inspect(options: argparse.Namespace) -> _Result:

@@ -45,7 +45,7 @@ class Builder:
         self._tensors = tensors
         self._checkpoint, self._placement, self._trust = checkpoint, placement, trust
         self._built: dict[int, Any] = {}
-        self._nodes: list[Any] = []  # kept alive, so that their ids stay theirs
+        self._nodes: list[Any] = []  # kept alive, so that no other node gets one of their ids
         self._storages: dict[Blob, torch.UntypedStorage] = {}
         self._in_real_module: set[int] = set()
         self._postponed: list[Instance] = []
@@ -165,7 +165,7 @@ class Builder:
         tensor = self._checked(self._plain_tensor, ref, parts)
         if ref.subclass is not None and ref.subclass in self._trust:
             tensor = self._keep(ref, tensor.as_subclass(self._trust[ref.subclass]))
-            self._set_state(tensor, (yield ref.attributes), stock=torch.Tensor.__setstate__)
+            self._set_state(tensor, (yield ref.attributes), default=torch.Tensor.__setstate__)
         elif ref.subclass is not None:
             opaque = self._keep(ref, self._new_opaque(ref.subclass.dotted))
             opaque.args, opaque.state = (tensor,), (yield ref.attributes)
@@ -224,9 +224,8 @@ class Builder:
                     raise
         elif isinstance(node.maker, Global) and node.maker in self._trust and entry is None:
             return (yield from self._trusted(node))
-        if node.items and any(
-            isinstance(part, Ref) for part in self._walk(node.items)
-        ):  # weights stay in reach
+        # An unknown dict of tensors becomes a plain one, so that the weights can still be used.
+        if node.items and any(isinstance(part, Ref) for part in self._walk(node.items)):
             self.simplified[node.class_name] = None
             mapping = self._keep(node, OrderedDict() if isinstance(node.state, dict) else {})
             yield from self._fill(mapping, node.items)
@@ -336,10 +335,10 @@ class Builder:
         return value
 
     @staticmethod
-    def _set_state(value: Any, state: Any, stock: Any = None) -> None:
+    def _set_state(value: Any, state: Any, default: Any = None) -> None:
         if state is None:
             return
-        if getattr(type(value), "__setstate__", stock) is not stock:
+        if getattr(type(value), "__setstate__", default) is not default:
             value.__setstate__(state)
             return
         attributes, slots = state if type(state) is tuple and len(state) == 2 else (state, None)

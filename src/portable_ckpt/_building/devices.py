@@ -56,7 +56,7 @@ class Placement:
             storages = {blob: s for blob in wanted if (s := self._map(blob, blobs[blob])) is not None}
             self.reader.verify(storages)
         unread = (blob for blob in wanted if blob not in storages)
-        # What needs work on the CPU stops there first. The rest goes straight to its device.
+        # A storage that needs a callback or a byte swap is read to the CPU. Others go straight to their device.
         storages |= self.reader.load(
             {
                 blob: _devices.CPU if self._callback or needs_swap(blob) else devices[blob.device]

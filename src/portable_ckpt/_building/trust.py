@@ -28,6 +28,8 @@ def torch_layers() -> dict[str, type]:
 
 
 class Trust:
+    """The classes that the caller allows a file to build, by the names that the file has for them."""
+
     def __init__(self, classes: Classes, named: Iterable[Global], *, everything: bool = False) -> None:
         self.everything = everything
         self._known: dict[str, Any] = {}

@@ -63,9 +63,9 @@ def matched_values(
     """Both tables under the same names."""
     ours, theirs = _tensors(a), _tensors(b)
     bare = {strip(key): key for key in ours}
-    keyed = bare if len(bare) == len(ours) else {}
-    ours = {name: ours[key] for name, key in keyed.items()} or ours
-    alignment = keys.align(theirs, ours, keyed, rules)
+    wrapped_keys = bare if len(bare) == len(ours) else {}
+    ours = {name: ours[key] for name, key in wrapped_keys.items()} or ours
+    alignment = keys.align(theirs, ours, wrapped_keys, rules)
     kept = {name: node for name, node in ours.items() if not rules.ignores(name)}
     return kept, {name: theirs[key] for key, name in alignment.names.items()}, alignment
 

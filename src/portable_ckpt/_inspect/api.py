@@ -68,13 +68,15 @@ class Summary:
             return listing([f"{name} ({count:,})".removeprefix("torch.") for name, count in table.items()])
 
         entries = [f"{key}: {text}" for key, text in self.entries.items() if str(key) not in self.tensors]
+        if len(entries) > _ROWS:
+            entries[_ROWS:] = [f"and {len(entries) - _ROWS:,} more"]
         rows = {
             "format": [self.format],
             "checksums": ["yes" if self.checksummed else "none: a changed value cannot be detected"],
             "torch.load": [
                 f"fails on a CPU: {self.torch_refusal}" if self.torch_refusal else "opens it on a CPU"
             ],
-            "entries": entries[:_ROWS] + [f"and {len(entries) - _ROWS:,} more"] * (len(entries) > _ROWS),
+            "entries": entries,
             "tensors": [f"{len(self.tensors):,}, {_size(self.nbytes)}", *self._tensor_rows()],
             "dtypes": [counts(self.dtypes)],
             "devices": [counts(self.devices)],
@@ -83,7 +85,7 @@ class Summary:
             "notes": list(self.notes),
         }
         lines = (
-            (label * (i == 0), row) for label, texts in rows.items() for i, row in enumerate(texts) if row
+            ("" if i else label, row) for label, texts in rows.items() for i, row in enumerate(texts) if row
         )
         return "\n".join(f"{label:<12}{printable(row, 400)}" for label, row in lines)
 
@@ -107,7 +109,9 @@ class Summary:
             f"  {a:<{widths[0]}}  {b:<{widths[1]}}  {c:<{widths[2]}}  {_size(n):>9}" for a, b, c, n in rows
         ]
         rest = [key for keys in list(groups.values())[2 * _ROWS :] for key in keys]
-        return lines + [f"  and {len(rest):,} more: {', '.join(fold(rest, 4))}"] * bool(rest)
+        if rest:
+            lines.append(f"  and {len(rest):,} more: {', '.join(fold(rest, 4))}")
+        return lines
 
 
 def inspect(f: Readable, *, limits: Limits | None = None, storage_options: StorageOptions = None) -> Summary:
@@ -130,7 +134,7 @@ def inspect(f: Readable, *, limits: Limits | None = None, storage_options: Stora
             {} if checkpoint.unrecoverable and not tensors else checkpoint.entries(checkpoint.root) or {}
         )
         per_entry = Counter(path[0] for path in tensors if path)
-        notes = [f"written by {contents.manifest.written_by}"] * (contents.manifest.version is not None)
+        notes = [] if contents.manifest.version is None else [f"written by {contents.manifest.written_by}"]
         notes += [
             *contents.caveats,
             *map(str, filter(None, [contents.refusal, *checkpoint.unrecoverable[:1]])),
@@ -190,6 +194,6 @@ def _is_plumbing(name: str) -> bool:
 def _size(nbytes: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if nbytes < 1000:
-            return f"{nbytes:,.{unit != 'B':d}f} {unit}"
+            return f"{nbytes:,.{0 if unit == 'B' else 1}f} {unit}"
         nbytes /= 1000
     return f"{nbytes:,.1f} TB"

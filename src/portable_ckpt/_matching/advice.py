@@ -15,6 +15,8 @@ _MOST_PATTERNS = 24
 
 @dataclass
 class Advice:
+    """The arguments with which a refused load would succeed."""
+
     after: Comparison  # how the file fits with `rename`
     rename: Rename = None
     ignore: list[str] = field(default_factory=list)

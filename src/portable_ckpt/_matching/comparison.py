@@ -20,6 +20,8 @@ class Mismatch(NamedTuple):
 
 @dataclass
 class Comparison:
+    """The keys of one object of a target and of its entry in a checkpoint, sorted by how they fit."""
+
     kind: str  # the target's class
     file: Shapes = field(default_factory=dict)  # under the names that the keys were given
     model: Shapes = field(default_factory=dict)  # neither holds what is ignored
@@ -29,7 +31,7 @@ class Comparison:
     mismatched: dict[str, Mismatch] = field(default_factory=dict)
     renamed: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    required: bool = False  # what is missing cannot be done without, whatever `strict` says
+    required: bool = False  # the missing keys cannot be done without, whatever `strict` says
 
     @property
     def ok(self) -> bool:

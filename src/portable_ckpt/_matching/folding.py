@@ -14,6 +14,8 @@ _HOLE = "\0"
 
 @dataclass
 class _Group:
+    """Keys that one pattern stands for: how many, and the numbers seen at each place in them."""
+
     count: int
     numbers: list[set[int]]
     templates: set[str]

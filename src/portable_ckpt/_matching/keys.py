@@ -13,12 +13,16 @@ from .rules import Rules, prefixes, strip
 
 @dataclass
 class Alignment:
+    """The model's name for each of a file's keys."""
+
     names: dict[str, str]  # for each key of the file that is not ignored; one to one
     clashes: dict[str, list[str]] = field(default_factory=dict)  # keys that `rename` made equal
 
 
-def align(keys: Iterable[str], model: Collection[str], keyed: Mapping[str, str], rules: Rules) -> Alignment:
-    """`model` holds the names without wrappers, and `keyed` the names that wrappers give some of them."""
+def align(
+    keys: Iterable[str], model: Collection[str], wrapped_keys: Mapping[str, str], rules: Rules
+) -> Alignment:
+    """`model` holds the names without wrappers, and `wrapped_keys` the names that wrappers give some of them."""
     by_name: dict[str, list[str]] = defaultdict(list)
     for key in keys:
         by_name[rules.renamed(key)].append(key)
@@ -41,7 +45,7 @@ def align(keys: Iterable[str], model: Collection[str], keyed: Mapping[str, str],
         elif len(group) == 1 and candidates and len(candidates) == 1:
             names[group[0]] = candidates[0]
         else:
-            names |= _pair(group, candidates or [], keyed)
+            names |= _pair(group, candidates or [], wrapped_keys)
     final = ((sources[0], names.get(name, name)) for name, sources in by_name.items())
     return Alignment({key: name for key, name in final if not rules.ignores(name)}, clashes)
 
@@ -64,13 +68,13 @@ def _rehomed(key: str, homes: Mapping[str, list[str]]) -> str:
     return stripped
 
 
-def _pair(file: list[str], model: list[str], keyed: Mapping[str, str]) -> dict[str, str]:
+def _pair(file: list[str], model: list[str], wrapped_keys: Mapping[str, str]) -> dict[str, str]:
     """Pair keys that differ only in wrapper segments. Those left out keep their names."""
-    wrapped = {keyed.get(name, name): name for name in model}
+    wrapped = {wrapped_keys.get(name, name): name for name in model}
     if set(file) == set(model):
         return {}
     if len(file) == len(model) and set(file) != set(wrapped):
-        # What all of a side's keys have in common is a wrapper; what sets them apart is a real child.
+        # A `module` segment that all of a side's keys have is a wrapper. One that only some have is a real child.
         ours, theirs = _distinguished(file), _distinguished(model)
         pairs = {key: theirs.pop(mark) for mark, key in ours.items() if mark in theirs}
         rest = [key for key in file if key not in pairs]

@@ -66,6 +66,8 @@ class Unread:
 
 
 class Extra(Mapping[Any, Any]):
+    """The entries of a checkpoint that no target took. Asking for an `Unread` one raises."""
+
     def __init__(self, entries: dict[Any, Any]) -> None:
         self._entries = entries
 

@@ -34,7 +34,7 @@ def _segments(prefix: str) -> tuple[str, ...]:
 
 
 class Rules:
-    """Applies the rules, and remembers which of them ever matched."""
+    """The caller's `rename` and `ignore`, with a record of which of them have ever matched a key."""
 
     def __init__(self, rename: Rename = None, ignore: Ignore = ()) -> None:
         self.rename = rename or None

@@ -29,6 +29,8 @@ class Substitution:
 
 @dataclass
 class Proposal:
+    """A `rename` that might make a file fit, and has not been tried yet."""
+
     rename: dict[str, str] | Substitution
     rivals: list[str] = field(default_factory=list)  # other prefixes of the file that would fit as well
 

@@ -23,7 +23,7 @@ MOST_LINES = 25
 
 @dataclass(frozen=True)
 class Sides:
-    """What the two things compared are called."""
+    """The words for the two things that are compared."""
 
     file: str = "file"
     model: str = "model"
@@ -58,7 +58,7 @@ def source(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(source, value))}]"
     if isinstance(value, tuple):
-        return f"({', '.join(map(source, value))}{',' * (len(value) == 1)})"
+        return f"({', '.join(map(source, value))}{',' if len(value) == 1 else ''})"
     if callable(value) and not isinstance(value, Substitution):
         name = getattr(value, "__name__", "")
         return name if name.isidentifier() else "rename"
@@ -97,7 +97,7 @@ def _renamed(advice: Advice, sides: Sides, detail: int) -> list[str]:
             text = f"{subject} the prefix {quoted(new)} in the {sides.model} only"
         else:
             text = f"{subject} {quoted(old)} in the {sides.file} and {quoted(new)} in the {sides.model}, by shape"
-        lines += [labelled("renamed" * (not lines), text), *_keys(keys, detail)]
+        lines += [labelled("" if lines else "renamed", text), *_keys(keys, detail)]
     if len(moves) > shown:
         lines.append(labelled("", f"and {counted(len(moves) - shown, 'more rule')}, as in the call below"))
     if advice.rivals:
@@ -132,7 +132,7 @@ def _mismatched(comparison: Comparison, sides: Sides, detail: int) -> list[str]:
     name_width, shape_width = (min(50, max((len(row[i]) for row in rows), default=0)) for i in (0, 1))
     lines = [
         labelled(
-            "shape" * (i == 0),
+            "" if i else "shape",
             f"{name:<{name_width}}   {sides.file} {ours:<{shape_width}}   {sides.model} {theirs}",
         )
         for i, (name, ours, theirs) in enumerate(rows)
@@ -140,7 +140,7 @@ def _mismatched(comparison: Comparison, sides: Sides, detail: int) -> list[str]:
     lines += _more(list(shapes.values())[detail:])
     for i, (cause, keys) in enumerate(list(causes.items())[:detail]):
         lines.append(
-            labelled("refused" * (i == 0), f"{', '.join(fold(keys, 3))} {printable(cause, 400)}".strip())
+            labelled("" if i else "refused", f"{', '.join(fold(keys, 3))} {printable(cause, 400)}".strip())
         )
     return lines + _more(list(causes.values())[detail:])
 
@@ -156,4 +156,4 @@ def notes(texts: Sequence[str], room: int) -> list[str]:
         if len(texts) <= room
         else [*texts[: room - 1], f"and {len(texts) - room + 1} more in .notes"]
     )
-    return [labelled("note" * (i == 0), printable(text, 300)) for i, text in enumerate(shown)]
+    return [labelled("" if i else "note", printable(text, 300)) for i, text in enumerate(shown)]

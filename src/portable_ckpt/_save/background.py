@@ -54,7 +54,7 @@ class _Outcome(Future[None]):
 def _call_at_exit(complaint: Any) -> None:
     while complaint.alive and threading.main_thread().is_alive():
         threading.main_thread().join(0.2)
-    complaint()  # which does nothing if it has been called or withdrawn
+    complaint()  # this does nothing if the complaint has been made or withdrawn
 
 
 @dataclass(eq=False)

@@ -73,15 +73,15 @@ class Inventory:
         if as_one_unit or self.overridden:
             self.units[""], self.positions[""] = self.root, 0
         inside = "" if self.units else None
-        for module, prefix, keyed, full, segment in self.places:
+        for module, prefix, wrapped, full, segment in self.places:
             if inside is None or not full.startswith(inside):
                 inside = None
                 if segment is None and _compat.has_loading_code(module):
                     self.units[prefix], self.positions[prefix], inside = module, len(self.plain), full
             for name, tensor, persistent in _compat.own_tensors(module):
                 key = prefix + name
-                if keyed != prefix:
-                    self.wrapped_keys[key] = keyed + name
+                if wrapped != prefix:
+                    self.wrapped_keys[key] = wrapped + name
                 if not persistent:
                     self.transient[key] = tensor
                     continue

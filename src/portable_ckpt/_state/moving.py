@@ -45,7 +45,7 @@ def move(
 
     One from `meta` is zeroed, unless its id is in `filled`, which says that it is about to be overwritten.
     """
-    moved: dict[Any, Tensor] = {}  # by view; `undo` keeps the old memory, so no key comes twice
+    moved: dict[Any, Tensor] = {}  # by view. `undo` keeps the old memory alive, so its address is not reused.
     storages: dict[int, torch.UntypedStorage] = {}
     pending = {id(tensor): tensor for tensor in tensors}
     pending |= {id(t.grad): t.grad for t in pending.values() if t.is_leaf and t.grad is not None}
@@ -110,7 +110,7 @@ def retarget(wrapper: nn.DataParallel[Any], device_for: Callable[[str], torch.de
     mapped = [first, *(device_for(f"{kind}:{index}") for index in wrapper.device_ids)]
     ids = list(dict.fromkeys(device.index for device in mapped if device.type == first.type))
     output = getattr(wrapper, "output_device", None)
-    if output != -1:  # which gathers on the CPU
+    if output != -1:  # -1 means that outputs are gathered on the CPU
         output = device_for(f"{kind}:{output or 0}").index
         output = output if output in ids else ids[0]
     vars(wrapper).update(

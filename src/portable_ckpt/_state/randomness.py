@@ -69,9 +69,8 @@ class RandomState:
         machine = _devices.this_machine()
         for kind, count in machine.counts.items():
             backend, states = getattr(torch, kind), saved.get("devices", {}).get(kind, [])
-            if states and hasattr(
-                backend, "init"
-            ):  # or an earlier, queued `manual_seed` would be applied last
+            # Start the backend first, or a `manual_seed` that it has queued would be applied after our state.
+            if states and hasattr(backend, "init"):
                 backend.init()
             for position, index in enumerate(
                 _own_first(kind, count, machine) if hasattr(backend, "set_rng_state") else ()
@@ -89,7 +88,9 @@ def differences(state: Any) -> list[str]:
     if not isinstance(ranks, Mapping):
         return []
     rank, size = _devices.rank_and_size()
-    notes = [f"saved for {counted(len(ranks), 'rank')}, and loaded on {size}"] * (len(ranks) != size)
+    notes = []
+    if len(ranks) != size:
+        notes.append(f"saved for {counted(len(ranks), 'rank')}, and loaded on {size}")
     if rank not in ranks:
         return [*notes, f"rank {rank} has no saved state, so it is seeded from a saved one and its rank"]
     saved = {kind: len(states) for kind, states in ranks[rank].get("devices", {}).items()}

@@ -22,7 +22,7 @@ class Place(NamedTuple):
 
     module: nn.Module
     prefix: str  # without wrappers
-    keyed: str  # as in the keys of torch's state dict
+    wrapped: str  # as in the keys of torch's state dict
     full: str  # as in `named_modules`, and in a state dict's metadata
     segment: str | None  # the name of its child, if it is a wrapper
 
@@ -41,7 +41,7 @@ def segment_of(module: nn.Module, *, loading: bool = False) -> str | None:
                 _compat.has_extra_state(module) or (loading and _compat.has_loading_code(module))
             ):
                 return None
-            # Its own members will stand beside its child's, so they must not share a name.
+            # A wrapper's own members will stand beside its child's, so the two must not share a name.
             own = own_names(module) - {segment}
             return None if own and own & _visible_names(inner) else segment
     return None
@@ -73,16 +73,15 @@ def places(root: nn.Module, *, loading: bool = False) -> Iterator[Place]:
     """Every module, parents first, and a shared one under each of its names."""
     stack = [(root, "", "", "")]
     while stack:
-        module, prefix, keyed, full = stack.pop()
+        module, prefix, wrapped, full = stack.pop()
         segment = segment_of(module, loading=loading)
-        yield Place(module, prefix, keyed, full, segment)
+        yield Place(module, prefix, wrapped, full, segment)
         for name, inner in reversed(list(_compat.children(module).items())):
             if inner is not None:
                 step = name + "."
+                bare = prefix if name == segment else prefix + step
                 hidden = name == segment and name in _compat.HIDDEN_SEGMENTS
-                stack.append(
-                    (inner, prefix + step * (name != segment), keyed + step * (not hidden), full + step)
-                )
+                stack.append((inner, bare, wrapped if hidden else wrapped + step, full + step))
 
 
 def translate(key: str, prefixes: Mapping[str, str]) -> str:
@@ -102,7 +101,7 @@ def bare_state_dict(model: nn.Module, *, loading: bool = False) -> dict[str, Any
     layout = list(places(model, loading=loading))
     if not any(place.segment for place in layout):
         return state
-    prefixes = {place.keyed: place.prefix for place in layout}
+    prefixes = {place.wrapped: place.prefix for place in layout}
     bare = OrderedDict((translate(key, prefixes), value) for key, value in state.items())
     if (metadata := getattr(state, _compat.METADATA, None)) is not None:
         paths = {place.full[:-1]: place.prefix[:-1] for place in layout}
@@ -113,7 +112,7 @@ def bare_state_dict(model: nn.Module, *, loading: bool = False) -> dict[str, Any
 
 
 def refuse_fsdp1(layout: Iterable[Place]) -> None:
-    """Its parameters are flat shards, and its `state_dict` is collective."""
+    """FSDP1's parameters are flat shards, and its `state_dict` is collective."""
     if "torch.distributed.fsdp" in sys.modules and any(
         _compat.FSDP_SEGMENT in _compat.children(place.module) for place in layout
     ):
@@ -137,7 +136,7 @@ def remove_parallel(module: nn.Module, *, and_compiled: bool, name: str = "") ->
     uncompiled: list[str] = []
     if segment == _compat.COMPILE_SEGMENT:
         inner, uncompiled = remove_parallel(child(module, segment), and_compiled=and_compiled, name=name)
-        # Its compiled forward is bound to the old child, so it cannot be given another.
+        # A compiled wrapper's forward is bound to its child, so the wrapper goes if the child changes.
         stays = inner is child(module, segment) and not and_compiled
         return (module, uncompiled) if stays else (inner, [label, *uncompiled])
     if and_compiled and _compat.compiled_in_place(module):

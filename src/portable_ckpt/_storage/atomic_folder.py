@@ -24,10 +24,10 @@ def new_save_id() -> str:
 
 @dataclass(frozen=True)
 class Naming:
-    """What the files of one save are called."""
+    """The names of the files of one save."""
 
     save_id: str
-    index: str  # its bytes hold the id
+    index: str  # the file that names the others. Its bytes hold `save_id`.
     suffixes: tuple[str, ...]  # of the other files. A file with any other ending is never touched.
 
 

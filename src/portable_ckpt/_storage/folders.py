@@ -12,7 +12,7 @@ from .opening import is_url
 
 def contained(folder: str, name: str) -> str:
     """The path of a regular file that lies in `folder`, or that the hub's cache keeps for it."""
-    spelled = PureWindowsPath(name)  # which knows both kinds of separator, and drives
+    spelled = PureWindowsPath(name)  # this class knows both kinds of separator, and drives
     if (
         spelled.anchor
         or ".." in spelled.parts
@@ -39,7 +39,7 @@ def contained(folder: str, name: str) -> str:
 
 
 def _in_hub_cache(home: Path, link: Path) -> bool:
-    """There, `MODEL/snapshots/REVISION/file` is a link to `MODEL/blobs/HASH`, which may lead on to a shared store."""
+    """In the hub's cache, `MODEL/snapshots/REVISION/file` links to `MODEL/blobs/HASH`, or to a shared store."""
     target = Path(os.path.realpath(link))
     snapshots = [parent for parent in home.parents if parent.name == "snapshots"]
     return any(

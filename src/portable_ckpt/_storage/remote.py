@@ -166,7 +166,12 @@ class RemoteSource:
     def _gaps(self, start: int, end: int) -> list[tuple[int, int]]:
         with self._cache_lock:
             first, last = bisect.bisect_right(self._edges, start), bisect.bisect_left(self._edges, end)
-            points = [start] * (first % 2 == 0) + self._edges[first:last] + [end] * (last % 2 == 0)
+            points = self._edges[first:last]
+        # An even position among the edges is outside all that has been fetched.
+        if first % 2 == 0:
+            points.insert(0, start)
+        if last % 2 == 0:
+            points.append(end)
         return list(zip(points[::2], points[1::2])) if start < end else []
 
     def _fetch(self, request: tuple[int, int]) -> None:
@@ -194,7 +199,7 @@ class RemoteSource:
             self._cache.seek(start)
             self._cache.write(data)
             first, last = bisect.bisect_left(self._edges, start), bisect.bisect_right(self._edges, end)
-            self._edges[first:last] = [start] * (first % 2 == 0) + [end] * (last % 2 == 0)
+            self._edges[first:last] = [edge for edge, at in ((start, first), (end, last)) if at % 2 == 0]
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         end = offset + len(buffer)

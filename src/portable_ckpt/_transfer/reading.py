@@ -32,7 +32,7 @@ _SMALL = 64 << 10  # below this, threads would mostly wait for the interpreter l
 
 
 class ChecksumError(FormatError):
-    """Raised with the blob alone; whoever has the tree adds the tensor's name."""
+    """A blob has failed its checksum. Whoever has the tree adds the tensor's name."""
 
     def __init__(self, blob: Blob) -> None:
         super().__init__("the checksum of a tensor is wrong.")

@@ -24,7 +24,7 @@ Wait = Callable[[], object]
 
 
 class Backend:
-    """All that staging asks of an accelerator. This one, for those without streams, copies at once."""
+    """An accelerator, as far as staging needs one. This base class is for those without streams: it copies at once."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # MPS may abort if two threads use it at once
@@ -46,6 +46,8 @@ class Backend:
 
 
 class _Streams(Backend):
+    """An accelerator whose copies are queued on streams, as CUDA's are."""
+
     def __init__(self, module: Any, device: torch.device) -> None:
         self._module, self._device = module, device
         self._ready = module.current_stream(device).record_event()
@@ -78,6 +80,8 @@ def backend_for(device: torch.device) -> Backend | None:
 
 
 class _Lane:
+    """One thread's stream on one device, with the buffers that it has in transit."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend, self._stream = backend, backend.stream()
         self._busy: deque[tuple[Tensor, Wait]] = deque()
@@ -105,7 +109,10 @@ class _Lane:
 
 
 class Staging:
-    """Make it in the caller's thread, whose pending work it waits for. Any thread may then use it."""
+    """The transfers of one call, to and from any accelerators.
+
+    Make it in the caller's thread, whose pending work it waits for. Any thread may then use it.
+    """
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self._backends: dict[torch.device, Backend] = {}

@@ -15,7 +15,7 @@ from . import replicas
 
 
 class _Forwarding(nn.Module):
-    """Attributes that the wrapper does not have itself are read from, and set on, its model."""
+    """A wrapper that reads from its model, and sets on its model, any attribute that it lacks itself."""
 
     module: Any
 

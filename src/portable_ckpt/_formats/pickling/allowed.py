@@ -23,7 +23,7 @@ from .stdlib_values import of
 
 @dataclass(frozen=True)
 class Eager:
-    """Made while unpickling, from the tree's nodes. It may decline with `NotImplemented`."""
+    """A constructor that is called while unpickling, on the tree's nodes. It may decline with `NotImplemented`."""
 
     make: Callable[..., Any]
     hashes: bool = False  # takes the context first, to check its keys
@@ -32,7 +32,7 @@ class Eager:
 
 @dataclass(frozen=True)
 class Deferred:
-    """Made only if the caller asks for it, from finished arguments. If that fails it stays opaque."""
+    """A constructor that is called only if its value is asked for. If it fails, the value stays opaque."""
 
     make: Callable[..., Any]
     takes: Literal["state", "elements", "items", "attributes"] | None = None  # beside its arguments

@@ -73,7 +73,8 @@ def state_dict_of(root: Instance, context: Context) -> OrderedDict[str, Any]:
             )
         parameters, buffers, modules = (attributes[name] for name in _compat.MEMBER_TABLES)
         size = 1 + len(parameters) + len(buffers) + len(modules)
-        repeats_left -= size * (id(node) in seen)
+        if id(node) in seen:
+            repeats_left -= size
         seen.add(id(node))
         if repeats_left < 0:
             raise exceeded(context.limits, "objects", "a module's shared children expand to too many keys")

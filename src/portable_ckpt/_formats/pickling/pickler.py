@@ -101,7 +101,7 @@ class _Pickler(pickle._Pickler):
         self.separated: list[str] = []
         self.dataless: list[str] = []
         self._trail: list[Any] = []
-        self._alive: list[Any] = []  # so that their ids stay theirs
+        self._alive: list[Any] = []  # kept alive, so that no other object gets one of their ids
         self._texts: dict[tuple[type, Any], Any] = {}
         self._fragments: dict[bytes, bytes] = {}
 

@@ -42,7 +42,7 @@ class Use:
     strides: Shape = ()
     offset: int = 0
     separated: bool = False  # the same storage is also stored in another record, as for another dtype
-    final: bool = True  # or else `Packer.pack` may still move it
+    final: bool = True  # False while `Packer.pack` may still change its offset and strides
 
 
 class Packer:
@@ -53,7 +53,7 @@ class Packer:
 
     def __init__(self) -> None:
         self._stored: dict[tuple[Hashable, torch.dtype], Stored] = {}
-        self._alive: list[Any] = []  # so that their ids stay theirs
+        self._alive: list[Any] = []  # kept alive, so that no other object gets one of their ids
         self._firsts: dict[Hashable, Stored] = {}  # for each storage, the first record made from it
         self._waiting: dict[Stored, tuple[Tensor | TensorRef, list[Use]]] = {}  # with the first user
 
@@ -122,7 +122,7 @@ def _trim(first: Tensor | TensorRef, uses: list[Use]) -> Values:
     start = min(use.offset for use in uses)
     end = max(use.offset + extent(use.shape or (), use.strides) for use in uses)
     alone = len({(use.offset, use.shape, use.strides) for use in uses}) == 1
-    if alone and end - start > math.prod(first.shape):  # it has gaps
+    if alone and end - start > math.prod(first.shape):  # the view has gaps, so store only its elements
         for use in uses:
             use.offset, use.strides = 0, contiguous_strides(tuple(first.shape))
         return raw_view(first) if isinstance(first, Tensor) else replace(first, conj=False, neg=False)

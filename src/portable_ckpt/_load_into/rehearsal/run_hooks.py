@@ -41,7 +41,7 @@ def run(
 ) -> Outcome:
     """Load `state`, whose keys have no wrappers, into `unit`. With `override`, by its own method."""
     layout = list(wrappers.places(unit, loading=True))
-    bare = {place.keyed: place.prefix for place in layout} if override else {}
+    bare = {place.wrapped: place.prefix for place in layout} if override else {}
 
     def intercept(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         for name, tensor, persistent in _compat.own_tensors(module):
@@ -108,9 +108,9 @@ def _run_override(
     root: nn.Module, layout: list[wrappers.Place], state: dict[str, Any], metadata: Metadata
 ) -> Outcome:
     """An override ends in torch's own walk, which wants the keys with their wrappers."""
-    keyed = {place.prefix: place.keyed for place in layout}
-    own = {p.prefix + name: p.keyed + name for p in layout for name, _, _ in _compat.own_tensors(p.module)}
-    state = {own.get(key) or wrappers.translate(key, keyed): value for key, value in state.items()}
+    wrapped = {place.prefix: place.wrapped for place in layout}
+    own = {p.prefix + name: p.wrapped + name for p in layout for name, _, _ in _compat.own_tensors(p.module)}
+    state = {own.get(key) or wrappers.translate(key, wrapped): value for key, value in state.items()}
     paths = {p.full[:-1]: p.prefix[:-1] for p in layout}
     metadata = {full: dict(metadata[path]) for full, path in paths.items() if path in metadata}
 
@@ -130,6 +130,6 @@ def _run_override(
     keys = returned if lenient and hasattr(returned, "missing_keys") else results[-1] if results else None
     if keys is None:
         return Outcome(silent=True)
-    bare = {place.keyed: place.prefix for place in layout}
+    bare = {place.wrapped: place.prefix for place in layout}
     missing, unexpected = ([wrappers.translate(key, bare) for key in names] for names in keys)
     return Outcome(missing, unexpected)

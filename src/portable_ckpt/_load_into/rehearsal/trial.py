@@ -184,7 +184,7 @@ class Unit:
         return {at: partial(supply.materialise, self.entries[key]) for at, key in placeholders.items()}
 
     def _run(self, module: nn.Module, state: dict[str, Any], on_copy: run_hooks.OnCopy) -> Outcome:
-        """The code gets a copy of `state`, which so keeps its values alive, and their ids their own."""
+        """The code gets a copy of `state`. The original keeps the values alive, so that their ids are not reused."""
         return run_hooks.run(module, self.prefix, state, self.metadata, on_copy, override=self.override)
 
 
