@@ -249,6 +249,11 @@ HIDDEN_SEGMENTS = frozenset({FSDP_SEGMENT, "_checkpoint_wrapped_module"})
 PRIVATE_SEGMENTS = HIDDEN_SEGMENTS | {COMPILE_SEGMENT}
 WRAPPER_SEGMENTS = PRIVATE_SEGMENTS | {PARALLEL_SEGMENT}
 
+# Attributes that DDP sets on itself only after its constructor, as in `join`.
+DDP_LATE_ATTRIBUTES = frozenset({
+    "_authoritative_rank", "_divide_by_initial_world_size", "_static_graph_delay_allreduce_enqueued", "buffer_hook"
+})  # fmt: skip
+
 
 def release_ddp(wrapper: nn.Module) -> None:
     """Take a discarded wrapper's hooks off the parameters, or their next backward may be collective."""

@@ -16,6 +16,14 @@ _MOVED = [
     ("_inspecting", "_inspect.api", ("TensorInfo",)),
 ]
 
+# Where a release spelled each public class that is now spelled by its public name. These modules have not moved.
+PRIVATE_HOMES = {
+    "Limits": "_limits",
+    "Opaque": "_opaque",
+    "RandomState": "_state.randomness",
+    "Report": "_matching.report",
+}
+
 
 def _find(home: str, names: tuple[str, ...], name: str) -> Any:
     if name not in names:

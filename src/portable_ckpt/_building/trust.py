@@ -12,6 +12,7 @@ import torch
 
 from .._errors import CheckpointError, listing, printable, summarised
 from .._formats.pickling.allowed import is_allowed
+from .._old_names import PRIVATE_HOMES
 from .._tree import Global
 
 Classes = Iterable[Any] | Mapping[str, Any]
@@ -45,6 +46,12 @@ class Trust:
             self._known |= {_full_name(cls): cls for cls in given.values()} | dict(given)
         elif given:
             self._find_by_name(list(given), named)
+        self._add_old_names()
+
+    def _add_old_names(self) -> None:
+        for name, home in PRIVATE_HOMES.items():
+            if (cls := self._known.get(f"portable_ckpt.{name}")) is not None:
+                self._known.setdefault(f"portable_ckpt.{home}.{name}", cls)
 
     def _find_by_name(self, classes: list[Any], named: Iterable[Global]) -> None:
         exact = {_full_name(cls): cls for cls in classes}

@@ -65,14 +65,14 @@ class _Save:
     label: str
     caller: int = field(default_factory=threading.get_ident)
     outcome: _Outcome = field(default_factory=_Outcome)
-    write: Callable[[], None] | None = None  # set once its tensors are copied, and taken by whoever writes it
     memory: memoryview | None = None
-    has_thread: bool = False
+    write: Callable[[], None] | None = None  # set once its tensors are copied
+    has_thread: bool = False  # set by that thread, once it runs
     over: bool = False
     _wake: SimpleQueue[None] = field(default_factory=SimpleQueue)
 
     def end(self) -> None:
-        self.over = True
+        self.over, self.write = True, None
         self._wake.put(None)
 
     def wait(self) -> None:
@@ -107,17 +107,21 @@ class _Queue:
             save.outcome.set_running_or_notify_cancel()  # it has its place in the order, and cannot be cancelled
             save.write = write
         except BaseException:
-            self._remove(save)
+            if save.write is None:
+                self._remove(save)
             raise
         # Not a daemon, so the interpreter waits for it. Once that wait is over, as in `atexit`, we do.
         if threading.main_thread().is_alive():
             with contextlib.suppress(RuntimeError):
                 threading.Thread(
-                    target=self._land, args=(save,), name="portable_ckpt-save", daemon=False
+                    target=self._work, args=(save,), name="portable_ckpt-save", daemon=False
                 ).start()
-                save.has_thread = True
-        if not save.has_thread:
-            self._land(save)
+                return
+        self._land(save)
+
+    def _work(self, save: _Save) -> None:
+        save.has_thread = True
+        self._land(save)
 
     def _memory(self, nbytes: int) -> memoryview:
         with contextlib.suppress(IndexError):
@@ -140,14 +144,13 @@ class _Queue:
         me = threading.get_ident()
         for save in saves:
             while not save.over:
-                if save.write is None and ((save.caller == me and not save.has_thread) or self._writer == me):
-                    break  # we have interrupted its call or its write, and it can go on only after us
-                if save.write is not None and (not save.has_thread or self._writer == me):
-                    self._land(save)
-                    if self._writing and self._writer == me:
-                        break
-                else:
+                my_turn = self._writer == me
+                if (my_turn and self._writing) or (save.write is None and (my_turn or save.caller == me)):
+                    break  # we have interrupted a write or this save's own call, which can go on only after us
+                if not my_turn:
                     save.wait()
+                if save.write is not None and (my_turn or not save.has_thread):
+                    self._land(save)
 
     def _land(self, last: _Save) -> None:
         """Write the saves that are ready, in order, up to this one."""
@@ -161,17 +164,17 @@ class _Queue:
                 self._writer = before
 
     def _write(self, save: _Save) -> None:
-        write, failure = save.write, None
+        failure = None
         try:
-            self._writing, save.write = True, None
-            assert write is not None
-            write()
+            self._writing = True
+            assert save.write is not None
+            save.write()
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the snapshot
             failure = error
         finally:
-            self._writing, write = False, None
             self._remove(save)
+            self._writing = False
         if failure is None:
             save.outcome.set_result(None)
             return

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import gather
 from torch.nn.parallel.scatter_gather import scatter_kwargs
 
+from .. import _compat
 from .._errors import CheckpointError
 from . import replicas
 
@@ -97,6 +98,9 @@ class DistributedDataParallel(_Forwarding, nn.parallel.DistributedDataParallel):
     def __init__(self, module: nn.Module, device: torch.device, **kwargs: Any) -> None:
         super().__init__(module, device_ids=None if device.index is None else [device], **kwargs)
         self._start_forwarding()
+
+    def _forwards(self, name: str) -> bool:
+        return name not in _compat.DDP_LATE_ATTRIBUTES and super()._forwards(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "logger" and "_forwarding" in vars(self):  # a common name in models

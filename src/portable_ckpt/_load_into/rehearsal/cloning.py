@@ -7,7 +7,7 @@ import threading
 import types
 import weakref
 from collections import ChainMap
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +39,18 @@ def twin_of(tensor: Tensor, *, on_meta: bool) -> Tensor:
 
 
 class Unavailable:
-    """Stands in a copy for an attribute that cannot be copied, such as an open file. Using it fails."""
+    """Stands in a copy for an attribute that cannot be copied, such as an open file. It notes any use."""
+
+    used = False
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        vars(self)["used"] = True
+        raise ReachesOutside
+
+    __getattr__ = __setattr__ = __repr__ = __call__ = __bool__ = __enter__ = __exit__ = __eq__ = __hash__ = (
+        _refuse
+    )
+    __iter__ = __next__ = __len__ = __contains__ = __getitem__ = __setitem__ = __delitem__ = _refuse
 
 
 class Clone:
@@ -50,7 +61,7 @@ class Clone:
     Attributes:
         module: The copy.
         originals: By the id of each of its tensors, that tensor and the one that it stands for.
-        is_partial: Whether some attributes are `Unavailable`.
+        stand_ins: By the id of each attribute that could not be copied, what it has in its place.
 
     Raises:
         ReachesOutside: There can be no such copy.
@@ -58,15 +69,15 @@ class Clone:
 
     def __init__(self, module: nn.Module, live: LiveModules, *, on_meta: bool) -> None:
         self.originals: dict[int, tuple[Tensor, Tensor]] = {}
-        self.is_partial = False
+        self.stand_ins: dict[int, Unavailable] = {}
         self._live, seen = live, list(seen_by_code(module))
         try:
             memo = self._twins(module, seen, on_meta)
             try:
                 self.module = self._copy(module, seen, dict(memo))
             except Exception:
-                self.is_partial = True
-                self.module = self._copy(module, seen, memo | _stand_ins(module, memo))
+                self.stand_ins = _stand_ins(module, memo)
+                self.module = self._copy(module, seen, memo | self.stand_ins)
         except Exception as error:
             log.debug("%s cannot be copied: %s", type(module).__name__, summarised(error))
             raise ReachesOutside from None
@@ -144,7 +155,7 @@ class Clone:
         return self._live.any_in(reachable([obj], through_code=True))
 
 
-def _stand_ins(module: nn.Module, memo: dict[int, Any]) -> dict[int, Any]:
+def _stand_ins(module: nn.Module, memo: dict[int, Any]) -> dict[int, Unavailable]:
     """By id, something to put in the place of each attribute that cannot be copied."""
     known = memo | {id(inner): inner for inner in module.modules()}
     found = {}

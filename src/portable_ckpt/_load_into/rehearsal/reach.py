@@ -49,8 +49,14 @@ def reachable(roots: Iterable[Any], *, through_code: bool = False) -> Iterator[A
             stack += closures.held_by(obj) if through_code else ()
         elif issubclass(type(obj), weakref.ref):
             stack += [obj()] if through_code else ()
-        elif issubclass(type(obj), nn.Module) or not issubclass(type(obj), _ENDS):
+        elif issubclass(type(obj), nn.Module) or not (
+            issubclass(type(obj), _ENDS) or is_numpy_generator(obj)
+        ):
             stack += gc.get_referents(obj)
+
+
+def is_numpy_generator(obj: Any) -> bool:
+    return str(type(obj).__module__).startswith("numpy.random")
 
 
 def seen_by_code(module: nn.Module) -> Iterator[Any]:

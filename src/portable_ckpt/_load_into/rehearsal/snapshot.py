@@ -24,7 +24,7 @@ from ..._state import optimizers
 from ..._state.inventory import all_tensors
 from ..._transfer.fitting import collapsed
 from ..._transfer.views import view_key
-from .reach import CODE, LOCKS, reachable
+from .reach import CODE, LOCKS, is_numpy_generator, reachable
 
 CHEAP = 8 << 20  # bytes that are copied without asking whether it is needed
 
@@ -88,7 +88,7 @@ class Snapshot:
                 self._steps.append(partial(numpy.copyto, obj, obj.copy()))
             elif obj.flags.writeable:
                 self._checks.append(("ndarray", bool))
-        elif type(obj).__module__.startswith("numpy.random"):
+        elif is_numpy_generator(obj):
             self._add_numpy_generator(obj)
         else:
             self._add_attributes(obj)

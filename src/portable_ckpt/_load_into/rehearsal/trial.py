@@ -71,10 +71,11 @@ class Unit:
                         clone.discard()
             except ReachesOutside:
                 return
+            if any(stand_in.used for stand_in in clone.stand_ins.values()):
+                return
             if not trial.outcome.errors:
                 break
-        # If a part of the copy is missing, that may be all that the code has failed on.
-        self.trial = None if trial.outcome.errors and clone.is_partial else trial
+        self.trial = trial
 
     def load(self, supply: Supply) -> None:
         """Run the code on the live module. If it was not rehearsed, the caller must look at `trial` afterwards."""
