@@ -1,7 +1,11 @@
 """The `convert` command."""
 
+import argparse
+import collections
 import os
+from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -14,6 +18,8 @@ from support import (
     Net,
     assert_reproduces,
     assert_same,
+    flip_bit,
+    quietly,
     scrambled,
     specimens,
     tree,
@@ -101,3 +107,50 @@ def test_convert_tells_weights_from_what_lies_beside_them(run):
     assert_same(pc.load("half.pt"), [one.half()])
     safetensors.torch.save_file({"w": one}, "lora", {"alpha": "8"})
     assert "alpha" in run("convert", "lora", "lora.pt")
+
+
+def layer(*names):
+    return {name: torch.randn(2) for name in names}
+
+
+@pytest.mark.parametrize(
+    ("make", "says"),
+    [
+        (
+            lambda: {"last": collections.deque([layer("a"), layer("b")], 5)},
+            "last was a collections.deque, and is now a list",
+        ),
+        (
+            lambda: {"ema": argparse.Namespace(**layer("a"), decay=0.9)},
+            "ema was a argparse.Namespace, and is now a dict",
+        ),
+        (lambda: {"model": tree(module=nn.Linear(2, 2))}, ""),
+        (
+            lambda: {"model": layer("module.a", "module.b"), "bank": collections.deque([torch.ones(2)])},
+            "removed wrappers",
+        ),
+        (lambda: {"w": np.ones(2), "config": Net}, "left out config"),
+        (lambda: {"a": (tied := layer("module.w")), "b": [tied]}, "removed wrappers"),
+    ],
+)
+@pytest.mark.parametrize("options", [[], ["--dtype=bf16"]])
+def test_what_changes_is_noted_and_converting_twice_equals_converting_once(run, make, says, options):
+    quietly(pc.save, make(), "in.pt")
+    assert says in run("convert", "in.pt", "once.pt", *options)
+    run("convert", "once.pt", "twice.pt", *options)
+    assert Path("once.pt").read_bytes() == Path("twice.pt").read_bytes()
+
+
+def test_a_child_called_module_survives_any_number_of_conversions(run):
+    source = tree(module=nn.Linear(2, 2))
+    torch.save(source, "0.pt")
+    for old, new in (("0.pt", "1.pt"), ("1.pt", "2.safetensors"), ("2.safetensors", "3.pt")):
+        run("convert", old, new)
+        assert_same(pc.load(new), source)
+
+
+def test_damage_in_the_source_stops_a_conversion(run):
+    pc.save({"w": torch.ones(3)}, "in.pt"), flip_bit("in.pt")
+    for options in (["out.pt"], ["out.safetensors"], ["out.pt", "--dtype=fp16"]):
+        assert 'checksum of tensor "w"' in run("convert", "in.pt", *options, status=1)
+    assert os.listdir() == ["in.pt"]

@@ -161,3 +161,20 @@ def test_diff_of_models_on_meta_and_of_a_missing_entry():
     assert pc.diff(nn.Linear(2, 2, device="meta"), nn.Linear(2, 2, device="meta")).ok
     state = nn.Linear(1, 1).state_dict()
     assert pc.diff({"G": state, "D": dict(state)}, {"G": state}).missing_keys == ["D.weight", "D.bias"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x, y: {"a.b": x, "a": {"b": y}},
+        lambda x, y: {"w": {1: x, "1": y}},
+        lambda x, y: {"w": {(1, 2): x}, "v": {"v": y}},
+    ],
+)
+def test_tensors_whose_names_are_spelled_alike_are_each_compared(make):
+    one, two = torch.ones(1), torch.ones(2)
+    first = pc.save(make(one, one.clone()))
+    assert len(pc.inspect(first).tensors) == 2
+    assert pc.diff(first, first).ok
+    assert not pc.diff(first, pc.save(make(two, one)))
+    assert not pc.diff(first, pc.save(make(one, two)))

@@ -436,3 +436,33 @@ def test_fixes_for_nested_and_misnamed_entries():
         assert paste_fix(refused(state, saved), state=state, f=saved).ok
     flat = Net().state_dict()
     assert str(refused({"model": Net()}, flat)).endswith('load_into(state, f, key={"model": ()})')
+
+
+@pytest.mark.parametrize(
+    "alias",
+    [
+        torch.detach,
+        torch.Tensor.numpy,
+        lambda t: torch.from_numpy(t.numpy()),
+        torch.from_dlpack,
+        lambda t: t.t().t(),
+    ],
+    ids=["detached", "numpy", "through numpy", "dlpack", "view"],
+)
+def test_a_source_may_lie_in_the_targets_own_memory(alias):
+    model = tree(a=torch.zeros(2, 2), b=torch.ones(2, 2))
+    pc.load_into(model, {"a": alias(model.b), "b": alias(model.a)})
+    assert (model.a.unique().item(), model.b.unique().item()) == (1, 0)
+
+
+def test_sparse_buffers_can_be_swapped():
+    model = tree(a=torch.eye(2).to_sparse(), b=(2 * torch.eye(2)).to_sparse())
+    pc.load_into(model, {"a": model.b.detach(), "b": model.a.detach()})
+    assert (model.a.to_dense().max().item(), model.b.to_dense().max().item()) == (2, 1)
+
+
+def test_a_tensor_without_memory_is_refused_on_either_side():
+    zeros = torch._efficientzerotensor((4, 5))
+    with pytest.raises(pc.MismatchError, match="no memory"):
+        pc.load_into(tree(x=zeros), pc.save({"x": torch.ones(4, 5)}))
+    assert "no data" in str(refused(tree(x=torch.ones(4, 5)), {"x": zeros}))

@@ -384,3 +384,48 @@ def test_a_learning_rate_stays_a_tensor_or_a_number():
     pc.load_into(as_tensor, pc.save(as_number)), pc.load_into(as_number, data)
     assert as_tensor["optimizer"].param_groups[0]["lr"] is rate
     assert (rate, repr(as_number["optimizer"].param_groups[0]["lr"])) == (0.25, "0.5")
+
+
+def test_state_that_would_overflow_is_refused_as_weights_are():
+    source, target = run(nn.Linear(2, 2)), run(nn.Linear(2, 2).half(), steps=0)
+    source["optimizer"].state[source["model"].bias]["exp_avg_sq"].fill_(1e5)
+    for f in (pc.save(source), pc.load(pc.save(source))):
+        assert not pc.diff(target, f).ok
+        error = refused(target, f)
+        assert "100000, which would overflow" in error.report.mismatched["optimizer.bias.exp_avg_sq"].cause
+
+
+class Shadow:
+    def __init__(self, values):
+        self.values = values
+
+    def state_dict(self):
+        return {"values": self.values}
+
+    def load_state_dict(self, state):
+        self.values.copy_(state["values"])
+
+
+def test_an_overflow_in_another_objects_own_copy_is_refused():
+    target = {"ema": Shadow(torch.zeros(2).half())}
+    assert "overflow" in str(refused(target, {"ema": {"values": torch.full((2,), 1e5)}}))
+    assert pc.load_into(target, {"ema": {"values": torch.ones(2)}}).ok
+
+
+@pytest.mark.parametrize("by_torch", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float, torch.double])
+def test_a_fresh_lazy_layer_resumes_with_its_optimizer(by_torch, dtype):
+    source, target = run(nn.Linear(3, 2)), run(quietly(nn.LazyLinear, 2, dtype=dtype), steps=0)
+    pc.load_into(
+        target,
+        saved({name: each.state_dict() for name, each in source.items()}) if by_torch else pc.save(source),
+    )
+    step(source), step(target)
+    torch.testing.assert_close(moments(target), moments(source), check_dtype=False, rtol=1e-5, atol=1e-6)
+    assert moments(target)["weight"]["exp_avg"].dtype is dtype
+
+
+def test_a_model_and_its_average_can_be_swapped():
+    model, average = tree(values=torch.zeros(2)), Shadow(torch.ones(2))
+    pc.load_into({"model": model, "ema": average}, {"model": average.state_dict(), "ema": model.state_dict()})
+    assert (model.values.tolist(), average.values.tolist()) == ([1, 1], [0, 0])

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import signal
 import stat
 import subprocess
@@ -75,7 +76,8 @@ def test_two_writers_and_a_reader():
 
 
 @linux_only
-def test_a_full_disk(tmp_path):
+@pytest.mark.parametrize("name", ["x.pt", "folder", "."], ids=["file", "folder", "mount point"])
+def test_a_full_disk(tmp_path, name):
     disk = tmp_path / "disk"
     disk.mkdir()
     if subprocess.run(
@@ -83,14 +85,12 @@ def test_a_full_disk(tmp_path):
     ).returncode:
         pytest.skip("mounting a small disk needs root")
     try:
-        pc.save(version(1), disk / "x.pt")
-        with pytest.raises(OSError, match=r"x\.pt") as caught:
-            pc.save(version(2), disk / "x.pt")
-        assert (caught.value.errno, read_version(disk / "x.pt"), os.listdir(disk)) == (
-            errno.ENOSPC,
-            1,
-            ["x.pt"],
-        )
+        pc.save(version(1), disk / name, sharded=name != "x.pt")
+        before = sorted(disk.rglob("*"))
+        with pytest.raises(OSError, match=re.escape(str(disk / name))) as caught:
+            pc.save(version(2), disk / name, sharded=name != "x.pt")
+        assert (caught.value.errno, read_version(disk / name)) == (errno.ENOSPC, 1)
+        assert (sorted(disk.rglob("*")), name == "." or os.listdir(disk) == [name]) == (before, True)
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
 
@@ -101,6 +101,7 @@ def test_a_quota_a_read_only_folder_and_a_read_only_file():
         import os, resource, shutil, tempfile, pytest, portable_ckpt as pc
         from support.versions import read_version, version
         pc.load(pc.save(version(0)))  # import everything while it can still be read
+        pc.save(version(0), "ck", sharded=True), pc.load("ck")
         if os.getuid() == 0:
             os.setuid(65534)
         os.chdir(folder := tempfile.mkdtemp(dir="/tmp"))
@@ -110,7 +111,17 @@ def test_a_quota_a_read_only_folder_and_a_read_only_file():
             with pytest.raises(PermissionError, match="x.pt"):
                 pc.save(version(2), "x.pt")
             os.chmod(protected, 0o755)
+        pc.save(version(1), "ck", sharded=True)
+        for protected in ("ck", "ck/.metadata"):
+            os.chmod(protected, 0o555)
+            with pytest.raises(PermissionError, match="'ck'"):
+                pc.save(version(2), "ck", sharded=True)
+            os.chmod(protected, 0o755)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        with pytest.raises(OSError):
+            pc.save(version(2), "ck", sharded=True)
+        assert (read_version("ck"), len(os.listdir("ck"))) == (1, 3)
+        shutil.rmtree("ck")
         with pytest.raises(OSError):
             pc.save(version(2), "x.pt")
         assert (read_version(), os.listdir()) == (1, ["x.pt"])
@@ -138,6 +149,10 @@ def test_ctrl_c():
         with pytest.raises(KeyboardInterrupt):
             pc.save(version(2, 20_000_000), "x.pt", progress=interrupt_after(0.1))
         assert (read_version(), os.listdir()) == (1, ["x.pt"])
+        pc.save(version(1), "ck", sharded=True)
+        with pytest.raises(KeyboardInterrupt):
+            pc.save(version(2, 20_000_000), "ck", sharded=True, progress=interrupt_after(0.1))
+        assert (read_version("ck"), len(os.listdir("ck"))) == (1, 3)
 
         pc.save(torch.nn.Linear(5000, 5000), "x.pt")
         with pytest.raises(KeyboardInterrupt, match="mixture of old and new") as caught:

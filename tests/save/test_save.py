@@ -2,6 +2,7 @@ import collections
 import io
 import json
 import os
+import pathlib
 import threading
 import zipfile
 
@@ -286,3 +287,23 @@ def test_a_newer_format_version_says_to_upgrade():
             new.writestr(name, old.read(name).replace(b'"format_version":1', b'"format_version":99'))
     with pytest.raises(pc.FormatError, match=r"version 99.*Upgrade"):
         pc.load("new.pt")
+
+
+def test_paths_are_taken_as_a_person_means_them(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    pc.save(Net(), "~/runs/a.pt"), pc.save(Net(), "~/runs/b", sharded=True)
+    pc.save_async(Net(), pathlib.Path("~/runs/M.SAFETENSORS")).result()
+    assert os.listdir() == ["home"]
+    formats = [pc.inspect(f"~/runs/{name}").format for name in ("a.pt", "b", "M.SAFETENSORS")]
+    assert formats == ["torch zip", "sharded folder", "safetensors"]
+    with pytest.raises(pc.CheckpointError, match=r"x\.SafeTensors.*Choose one"):
+        pc.save(Net(), "x.SafeTensors", sharded=True)
+
+
+def test_a_folder_pickles_modules_as_a_file_does():
+    model = nn.DataParallel(scrambled(Net()))
+    pc.save({"model": model}, "ck", sharded=True, pickle_modules=True)
+    loaded = pc.load("ck", weights_only=False)["model"]
+    assert type(loaded) is Net
+    assert_same(loaded, model.module)

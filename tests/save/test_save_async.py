@@ -141,3 +141,49 @@ def test_a_forked_child_saves_without_openmp_and_logs_a_failure_that_it_never_as
     assert output.count("failed, unnoticed") == output.count('unasked.pt" failed') == 1
     for name in ("x.pt", "y.pt"):
         assert all(tensor.eq(1).all() for tensor in pc.load(name).values())
+
+
+@posix_only
+@pytest.mark.parametrize("what", ["a handler saves", "Ctrl-C, and then a save"])
+def test_a_signal_at_any_line_of_save_async_hangs_nothing(what):
+    python(
+        """
+        import faulthandler, itertools, sys, time, portable_ckpt as pc
+        from support.versions import read_version, version
+        faulthandler.dump_traceback_later(120, exit=True)
+
+        def signal():
+            if sys.argv[1] != "a handler saves":
+                raise KeyboardInterrupt
+            pc.save(version(2, 9), "x.pt")
+            assert read_version() == 2
+
+        def trace(frame, event, _):
+            ours = frame.f_code.co_filename.endswith(("background.py", "threads.py"))
+            # Python's own `Thread.start` keeps a lock if Ctrl-C comes at the wrong moment.
+            starting = frame.f_code.co_name == "start" and sys.argv[1] == "a handler saves"
+            if event == "line" and (ours or starting) and next(lines) == step:
+                fired.append(signal)
+                signal()
+            return trace
+
+        pc.save_async(0, "x.pt").result(), pc.load("x.pt")
+        for busy in (0, 2):
+            for step in itertools.count():
+                lines, fired = itertools.count(), []
+                earlier = [pc.save_async(0, "x.pt", progress=lambda *_: time.sleep(0.004)) for _ in range(busy)]
+                sys.settrace(trace)
+                try:
+                    pc.save_async(version(1, 9), "x.pt")
+                except KeyboardInterrupt:
+                    pass
+                finally:
+                    sys.settrace(None)
+                pc.save(version(3, 9), "x.pt")
+                assert read_version() == 3 and [future.result() for future in earlier] == [None] * busy
+                if not fired:
+                    break
+            assert step > 30
+        """,
+        what,
+    )

@@ -165,3 +165,25 @@ def test_a_lightning_trainer_fits_saves_and_resumes():
     assert_same(Task.load_from_checkpoint(path, map_location="cpu"), first)
     fit(resumed, 4, ckpt_path=path), fit(straight, 4)
     assert_same(resumed, straight)
+
+
+@pytest.mark.parametrize("how", ["cpu", "disk", "blocks"])
+def test_an_offloaded_model_is_refused_and_the_advice_works(how):
+    accelerate = pytest.importorskip("accelerate")
+    source, model = (nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2))) for _ in range(2))
+    if how == "disk":
+        accelerate.disk_offload(model, "offload", "cpu")
+    else:
+        accelerate.cpu_offload(
+            model, "cpu", preload_module_classes=["Sequential"] if how == "blocks" else None
+        )
+    x = torch.randn(2)
+    before = model(x)
+    with pytest.raises(
+        pc.CheckpointError, match=r"offloaded by accelerate.*0\.weight.*remove_hook_from_submodules"
+    ):
+        pc.load_into(model, pc.save(source))
+    assert_same(model(x), before)
+    accelerate.hooks.remove_hook_from_submodules(model)
+    pc.load_into(model, pc.save(source))
+    assert_same(model(x), source(x))

@@ -1,5 +1,6 @@
 """Rules that hold for any module tree under any wrappers."""
 
+import collections
 import copy
 import io
 import random
@@ -13,7 +14,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import portable_ckpt as pc
 
-from support import assert_same, paste_fix, refused, scrambled, tree
+from support import assert_same, awkward, paste_fix, refused, scrambled, tree
+from support.awkward import describe
+from support.routes import READERS, WRITERS, new_name
 
 LEAVES = {
     "linear": lambda: nn.Linear(2, 3),
@@ -104,3 +107,124 @@ def test_no_damaged_byte_gives_wrong_weights(save):
             caught += 1
         assert_same(model, expected)
     assert caught > 500
+
+
+@st.composite
+def states(draw):
+    """A dict of nests whose tensors are views of a few storages, with some objects and containers shared."""
+    bases = [(torch.randn(4, 4) * 9).to(dtype) for dtype in (torch.float, torch.cfloat, torch.int16)]
+    views = [
+        lambda x: x,
+        torch.detach,
+        torch.t,
+        torch.conj,
+        torch.clone,
+        lambda x: x[1],
+        lambda x: x[:, 1:3],
+        lambda x: x[:0],
+    ]
+    made = []
+
+    def value(depth):
+        kind = draw(
+            st.sampled_from(
+                ["tensor", "parameter", "plain", "again", *(["dict", "list", "tuple"] if depth else [])]
+            )
+        )
+        if kind == "again" and made:
+            return draw(st.sampled_from(made))
+        if kind in ("tensor", "parameter"):
+            new = draw(st.sampled_from(views))(draw(st.sampled_from(bases)))
+            new = nn.Parameter(new, new.is_floating_point()) if kind == "parameter" else new
+        elif kind == "dict":
+            new = {
+                key: value(depth - 1)
+                for key in draw(st.lists(st.sampled_from(["a", "a.b", "b", 1, "1"]), unique=True))
+            }
+        elif kind in ("list", "tuple"):
+            new = {"list": list, "tuple": tuple}[kind](
+                value(depth - 1) for _ in range(draw(st.integers(0, 3)))
+            )
+        else:
+            return draw(st.sampled_from([None, 3, "text", b"", 0.5]))
+        made.append(new)
+        return new
+
+    return {key: value(2) for key in ("a", "a.b", "b")}
+
+
+@settings(max_examples=300)
+@given(
+    states(),
+    st.sampled_from([name for name, writer in WRITERS.items() if not (writer.flat or writer.in_group)]),
+    st.sampled_from([name for name in READERS if name != "torch"]),
+)
+def test_any_writer_and_then_any_reader_is_the_identity(state, writer, reader):
+    before = describe(state)
+    WRITERS[writer].write(state, path := new_name(WRITERS[writer].suffix))
+    assert describe(READERS[reader](path)) == describe(state) == before
+
+
+def everything(target):
+    """All that can be reached from a target, as bytes."""
+    optimizer, history = target["optimizer"], target["history"]
+    beyond_state = [target["model"].c.count, history.loads, history.noise.get_state(), list(vars(optimizer))]
+    identities = [list(map(id, group["params"])) for group in optimizer.param_groups]
+    return pc.save([dict(sorted(target.items())), beyond_state, identities])
+
+
+class History:
+    def __init__(self):
+        self.losses, self.loads, self.noise = collections.deque([1.0], 3), [], torch.Generator()
+
+    def state_dict(self):
+        return {"losses": list(self.losses)}
+
+    def load_state_dict(self, state):
+        self.loads.append(self.noise.manual_seed(5).initial_seed())
+        self.losses.extend(map(float, state["losses"]))
+
+
+def training(size, steps):
+    model = tree(a=nn.Linear(size, size), b=nn.BatchNorm1d(2), c=awkward.Counting(), d=awkward.tied_layers())
+    optimizer = torch.optim.Adam(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    for _ in range(steps):
+        sum(p.sum() for p in model.parameters()).backward()
+        optimizer.step(), scheduler.step()
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "history": History()}
+
+
+SPOILERS = [
+    lambda state: state["model"].pop("b.bias"),
+    lambda state: state["model"].update({"c.weight": torch.ones(3)}),
+    lambda state: state["model"].update({"d.b.weight": torch.ones(3, 3)}),
+    lambda state: state["model"].update({"b.bias": torch.full((2,), 1e300, dtype=torch.double)}),
+    lambda state: state["optimizer"]["param_groups"].append({"params": []}),
+    lambda state: state["optimizer"]["state"][1].update(exp_avg=torch.ones(7, 7)),
+    lambda state: state["scheduler"].update(base_lrs=[1, 2]),
+    lambda state: state["history"]["losses"].append("text"),
+    lambda state: state.pop("history"),
+]
+
+
+@settings(max_examples=80)
+@given(
+    st.sampled_from(SPOILERS),
+    st.permutations(range(4)),
+    st.sampled_from([2] * 7 + [1500]),
+    st.integers(0, 1),
+    st.booleans(),
+)
+def test_after_diff_and_any_refusal_all_that_the_target_leads_to_is_as_it_was(
+    spoil, order, size, steps, as_file
+):
+    spoil(state := pc.load(pc.save(training(size, 2))))
+    entries = list(training(size, steps).items())
+    target, f = dict(entries[index] for index in order), pc.save(state) if as_file else state
+    before = everything(target)
+    pc.diff(target, f)
+    assert everything(target) == before
+    with pytest.raises(pc.MismatchError) as caught:
+        pc.load_into(target, f)
+    assert (everything(target) == before, caught.value.target_changed) == (True, False)

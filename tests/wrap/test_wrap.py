@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import portable_ckpt as pc
 from portable_ckpt._wrap import data_parallel, replicas
@@ -220,3 +221,31 @@ def test_two_devices_of_a_private_backend():
         with pytest.warns(pc.CheckpointWarning, match="closure holds on"):
             pc.wrap(wrapped, [0, 1])
     """)
+
+
+def copy_under_ddp():
+    wrapper = pc.wrap(nn.Linear(2, 2), "cpu")
+    names = set(vars(wrapper.module))
+    copies = [copy.deepcopy(wrapper), copy.copy(wrapper), pickle.loads(pickle.dumps(wrapper))]
+    for twin in copies[::2]:
+        assert (type(twin), twin.in_features, set(vars(twin.module))) == (type(wrapper), 2, names)
+        twin(torch.full((1, 2), float(dist.get_rank()))).sum().backward()
+        assert twin.weight.grad.tolist() == [[0.5, 0.5]] * 2
+        twin.note = 1
+        assert twin.module.note == 1
+    assert wrapper.weight.grad is None
+    average = torch.optim.swa_utils.AveragedModel(wrapper)
+    average.update_parameters(wrapper)
+    pc.load_into(bare := nn.Linear(2, 2), pc.save(average))
+    assert_same(bare, wrapper.module)
+
+    wrapper = pc.wrap(nn.Linear(2, 2), "cpu")
+    wrapper.register_comm_hook(None, default_hooks.allreduce_hook)
+    with wrapper.join():
+        for _ in range(1 + dist.get_rank()):
+            wrapper(torch.ones(1, 2)).sum().backward()
+    assert set(vars(wrapper.module)) == names
+
+
+def test_the_ddp_wrapper_can_be_copied_and_used_as_torchs_can():
+    on_ranks(2, copy_under_ddp)

@@ -1,0 +1,407 @@
+"""The rule for the caller's loading code.
+
+It never runs on a live object in `diff`, or before all else that can refuse has passed. It sees what it would
+see under torch. Where it cannot be undone, the error says so.
+"""
+
+import collections
+import copy
+import functools
+import pickle
+import random
+import threading
+import types
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import portable_ckpt as pc
+
+from support import assert_same, flip_bit, paste_fix, quietly, scrambled, tree
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+
+def slotted():
+    holder = Slotted()
+    holder.value = 0
+    return holder
+
+
+# How to make something, change it in place, and look at it.
+MUTABLES = {
+    "Generator": (torch.Generator, lambda x: x.manual_seed(7), lambda x: x.get_state().tolist()),
+    "array": (lambda: np.zeros(3), lambda x: x.fill(7), np.ndarray.tolist),
+    "deque": (lambda: collections.deque([1], 4), lambda x: x.append(7), list),
+    "Counter": (lambda: collections.Counter(a=2), lambda x: x.update("a"), dict),
+    "bytearray": (lambda: bytearray(b"a"), lambda x: x.extend(b"b"), bytes),
+    "Random": (lambda: random.Random(0), lambda x: x.random(), lambda x: x.getstate()),
+    "numpy Generator": (
+        lambda: np.random.default_rng(0),
+        lambda x: x.random(),
+        lambda x: x.bit_generator.state,
+    ),
+    "numpy RandomState": (lambda: np.random.RandomState(0), lambda x: x.rand(), pickle.dumps),
+    "slots": (slotted, lambda x: setattr(x, "value", 7), lambda x: x.value),
+    "nested": (
+        lambda: types.SimpleNamespace(inner=types.SimpleNamespace(t=torch.zeros(2))),
+        lambda x: x.inner.t.add_(7),
+        lambda x: x.inner.t.tolist(),
+    ),
+}
+SCRIPT = {}  # a global that class code can name, which no copy of a module can replace
+
+
+class Keeper(nn.Linear):
+    """Its loading code changes something in place."""
+
+    def __init__(self, kind, obstacle=None, size=2):
+        super().__init__(size, 2)
+        self.kind, self.kept, self.obstacle = kind, MUTABLES[kind][0](), obstacle
+
+    def get_extra_state(self):
+        return "fine"
+
+    def set_extra_state(self, state):
+        MUTABLES[self.kind][1](self.kept)
+        if state == "poison":
+            raise ValueError("cannot take that")
+
+    def look(self):
+        return MUTABLES[self.kind][2](self.kept), self.weight.tolist()
+
+
+class Unrehearsable(Keeper):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        SCRIPT["model"], self.runs = self, 0
+
+    def set_extra_state(self, state):
+        SCRIPT["model"].runs += 1
+        SCRIPT["runs"] = SCRIPT.get("runs", 0) + 1
+        super().set_extra_state(state)
+
+
+def closing_over_it(kind):
+    model = Keeper(kind)
+    kept = model.kept
+    model.register_load_state_dict_post_hook(lambda *_: (MUTABLES[kind][1](kept), None)[1])
+    return model
+
+
+KEEPERS = {
+    "plain": Keeper,
+    "with a lock": lambda kind: Keeper(kind, threading.Lock()),
+    "with a generator": lambda kind: Keeper(kind, (n for n in range(3))),
+    "with a closure": closing_over_it,
+    "through a global": Unrehearsable,
+}
+FAULTS = {
+    "shape": lambda state: state | {"weight": torch.ones(2, 3)},
+    "missing": lambda state: {key: value for key, value in state.items() if key != "bias"},
+    "overflow": lambda state: state | {"bias": torch.full((2,), 1e300, dtype=torch.double)},
+    "its own code": lambda state: state | {"_extra_state": "poison"},
+}
+
+
+@pytest.mark.parametrize("keeper", KEEPERS)
+@pytest.mark.parametrize("kind", MUTABLES)
+def test_after_diff_and_after_a_refusal_all_is_as_it_was(kind, keeper):
+    state, model = dict(Keeper(kind).state_dict()), KEEPERS[keeper](kind)
+    before = model.look()
+    assert pc.diff(model, state).ok
+    for name, fault in FAULTS.items():
+        pc.diff(model, fault(state))
+        with pytest.raises(pc.MismatchError, match="not changed") as caught:
+            pc.load_into(model, pc.save(fault(state)))
+        assert (model.look(), caught.value.target_changed) == (before, False), name
+    assert pc.load_into(model, pc.save(state)).ok
+    assert model.look()[0] != before[0]
+    assert_same(model, state)
+
+
+def test_code_that_cannot_be_rehearsed_runs_once_and_last():
+    source = tree(a=Keeper("deque"), b=nn.Linear(2, 2))
+    model, SCRIPT["runs"] = tree(a=Unrehearsable("deque"), b=nn.Linear(2, 2)), 0
+    pc.save(source, "x.pt"), pc.save(source, "flipped.pt"), flip_bit("flipped.pt", "data/3")
+    assert "cannot be tried on a copy" in str(pc.diff(model, "x.pt"))
+    for f in (
+        "flipped.pt",
+        {**source.state_dict(), "a.bias": torch.ones(3)},
+        {**source.state_dict(), "c.w": torch.ones(1)},
+    ):
+        with pytest.raises(pc.CheckpointError):
+            pc.load_into(model, f)
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(model.parameters()), 1)
+    with pytest.raises(pc.MismatchError):
+        pc.load_into({"model": model, "scheduler": scheduler}, {"model": source, "scheduler": 3})
+    assert SCRIPT["runs"] == 0
+    assert pc.load_into(model, "x.pt").notes == []
+    assert SCRIPT["runs"] == 1
+
+
+class Renaming(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        SCRIPT["model"] = self
+
+    def _load_from_state_dict(self, state, prefix, *args):
+        SCRIPT["model"].loaded = True
+        if prefix + "kernel" in state:
+            state[prefix + "weight"] = state.pop(prefix + "kernel").t()
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_code_that_cannot_be_rehearsed_may_still_bridge_keys_or_fail_to(device):
+    with torch.device(device):
+        model = tree(a=Renaming(), b=nn.Linear(2, 2))
+    state = {
+        "a.kernel": torch.randn(2, 2),
+        "a.bias": torch.randn(2),
+        "b.weight": torch.randn(2, 2),
+        "b.bias": torch.randn(2),
+    }
+    before = copy.deepcopy(model.b)
+    with pytest.raises(pc.MismatchError, match="not changed") as caught:
+        pc.load_into(model, state | {"a.kernel": torch.randn(3, 2)})
+    assert list(caught.value.report.mismatched) == ["a.weight"]
+    assert (hasattr(model.a, "loaded"), model.b.weight.device.type) == (False, device)
+    assert device == "meta" or torch.equal(model.b.weight, before.weight)
+    assert pc.load_into(model, state).ok
+    assert_same([model.a.weight, model.b.bias], [state["a.kernel"].t(), state["b.bias"]])
+
+
+def test_a_hook_that_closes_over_its_model_is_rehearsed_and_its_fix_works():
+    model = tree(a=nn.Linear(2, 2), b=nn.Linear(2, 2))
+
+    def rename(state, prefix, *_):
+        model.loaded = True
+        state[prefix + "weight"] = state.pop(prefix + "kernel")
+
+    model.a._register_load_state_dict_pre_hook(rename)
+    state = {
+        key.replace("a.weight", "a.kernel"): value
+        for key, value in scrambled(copy.deepcopy(model)).state_dict().items()
+    }
+    assert pc.diff(model, state).ok
+    with pytest.raises(pc.MismatchError) as caught:
+        pc.load_into(model, f := state | {"b.bias": torch.ones(3)})
+    assert not hasattr(model, "loaded")
+    assert paste_fix(caught.value, model=model, f=f).ok
+    assert_same(model.a.weight, state["a.kernel"])
+
+
+class Logging(nn.Linear):
+    def __init__(self, file):
+        super().__init__(2, 2)
+        self.file = file
+
+    def get_extra_state(self):
+        return 1
+
+    def set_extra_state(self, state):
+        self.file.write("loading")
+        if state != 1:
+            raise ValueError("no")
+
+
+class Journal:
+    def __init__(self, file):
+        self.file = file
+
+    def state_dict(self):
+        return {"n": 1}
+
+    def load_state_dict(self, state):
+        self.file.write("loading")
+        raise ValueError("no")
+
+
+@pytest.mark.parametrize("make", [Logging, Journal])
+def test_what_cannot_be_undone_is_named_and_never_called_unchanged(make):
+    with open("log", "w") as file:
+        target = make(file)
+        state = {"x": dict(target.state_dict(), _extra_state=2)}
+        pc.diff({"x": target}, state)
+        assert file.tell() == 0
+        with pytest.raises(pc.MismatchError, match=r"TextIOWrapper.* cannot be undone") as caught:
+            pc.load_into({"x": target}, state)
+    assert caught.value.target_changed
+    assert "not changed" not in str(caught.value) + str(caught.value.report)
+
+
+class Changing:
+    """An object that changes more than its state, and then refuses."""
+
+    def __init__(self, kind):
+        self.kind, self.kept = kind, MUTABLES[kind][0]()
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        MUTABLES[self.kind][1](self.kept)
+        raise ValueError("no")
+
+
+@pytest.mark.parametrize("kind", MUTABLES)
+def test_another_objects_code_is_undone_beyond_its_state(kind):
+    target = Changing(kind)
+    before = copy.deepcopy(MUTABLES[kind][2](target.kept))
+    with pytest.raises(pc.MismatchError, match="not changed"):
+        pc.load_into({"x": target}, {"x": {}})
+    assert MUTABLES[kind][2](target.kept) == before
+
+
+# Ways for one module to hold another without making it a child. Each gives a function that gets it back.
+HOLDS = {
+    "list": lambda other: functools.partial(list.__getitem__, [other], 0),
+    "closure": lambda other: lambda: other,
+    "weak reference": weakref.ref,
+    "global": lambda other: (SCRIPT.update(other=other), lambda: SCRIPT["other"])[1],
+}
+
+
+class Watching(nn.Linear):
+    def __init__(self, size):
+        super().__init__(size, size)
+        self.seen = []
+        self._register_load_state_dict_pre_hook(Watching.look, with_module=True)
+        self.register_load_state_dict_post_hook(Watching.look)
+
+    def look(self, *_):
+        self.seen.append([self.other().weight.sum().item(), self.weight.sum().item()])
+
+
+def watching(layout, hold, size):
+    torch.manual_seed(0)
+    layers = [Watching(size) if other is not None else nn.Linear(size, size) for other in layout]
+    for layer, other in zip(layers, layout):
+        if other is not None:
+            layer.other = HOLDS[hold](layers[other % len(layers)])
+    return nn.Sequential(nn.Sequential(*layers[:2]), *layers[2:]), [
+        x for x in layers if isinstance(x, Watching)
+    ]
+
+
+@settings(max_examples=60)
+@given(st.lists(st.none() | st.integers(0, 4), min_size=2, max_size=5), st.sampled_from(sorted(HOLDS)))
+def test_hooks_see_exactly_what_they_see_under_torch(layout, hold):
+    state = scrambled(watching(layout, hold, 2)[0]).state_dict()
+    seen = []
+    for load in (nn.Module.load_state_dict, lambda model, state: pc.load_into(model, pc.save(state))):
+        model, watchers = watching(layout, hold, 2)
+        load(model, state)
+        seen.append([layer.seen for layer in watchers])
+    assert seen[0] == seen[1]
+
+
+def test_a_hook_of_a_large_model_sees_its_loaded_sibling_and_another_entry():
+    source, _ = watching([None, 0], "list", 1200)
+    model, (watcher,) = watching([None, 0], "list", 1200)
+    pc.load_into(model, pc.save(scrambled(source)))
+    assert watcher.seen[-1][0] == source[0][0].weight.sum().item()
+
+    teacher, student = nn.Linear(2, 2), Watching(2)
+    student.other = HOLDS["list"](teacher)
+    pc.load_into(
+        {"teacher": teacher, "student": student},
+        {"teacher": (new := nn.Linear(2, 2)), "student": nn.Linear(2, 2)},
+    )
+    assert [pair[0] for pair in student.seen] == [new.weight.sum().item()] * 2
+
+
+def test_a_value_that_a_hook_keeps_anywhere_is_real():
+    kept, model, source = collections.deque(), nn.Linear(2, 2), nn.Linear(2, 2)
+    model._register_load_state_dict_pre_hook(lambda state, *_: kept.append(state["weight"]))
+    pc.load_into(model, pc.save(source))
+    assert_same(kept[-1], source.weight)
+
+
+class Average:
+    """It starts from the model's weights, if the file has no average."""
+
+    def __init__(self, model):
+        self.model, self.shadow = model, None
+
+    def state_dict(self):
+        return {"shadow": self.shadow}
+
+    def load_state_dict(self, state):
+        self.shadow = self.model.weight.detach().clone()
+        if state["shadow"] is not None:
+            raise ValueError("no")
+
+
+def test_an_object_that_holds_the_model_sees_it_loaded_and_may_still_refuse():
+    source, model = nn.Linear(1600, 1600), nn.Linear(1600, 1600)
+    target, before = {"model": model, "average": Average(model)}, model.weight.clone()
+    with pytest.raises(pc.MismatchError, match="not changed"):
+        pc.load_into(target, {"model": source, "average": {"shadow": 1}})
+    assert_same(model.weight, before)
+    pc.load_into(target, {"model": source, "average": {"shadow": None}})
+    assert_same(target["average"].shadow, source.weight)
+
+
+def test_an_optimizers_hook_sees_the_loaded_weights():
+    source, model, seen = nn.Linear(2, 2), nn.Linear(2, 2), []
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.register_load_state_dict_post_hook(
+        lambda o: seen.append(o.param_groups[0]["params"][0].clone())
+    )
+    pc.load_into(
+        {"model": model, "optimizer": optimizer},
+        pc.save({"model": source, "optimizer": torch.optim.SGD(source.parameters())}),
+    )
+    assert_same(seen, [source.weight])
+
+
+Pair = collections.namedtuple("Pair", "model steps")
+NESTS = {
+    "OrderedDict": (lambda m, n: collections.OrderedDict(m=m, n=n), lambda s: (s["m"], s["n"])),
+    "defaultdict": (lambda m, n: collections.defaultdict(list, m=m, n=n), lambda s: (s["m"], s["n"])),
+    "named tuple": (Pair, lambda s: (s.model, s.steps)),
+    "deep": (
+        lambda m, n: functools.reduce(lambda x, _: [x], range(12), (m, n)),
+        lambda s: functools.reduce(lambda x, _: x[0], range(12), s),
+    ),
+}
+
+
+class Trainer:
+    def __init__(self, nest, steps):
+        self.nest, self.model, self.steps = nest, nn.Linear(2, 2), steps
+
+    def state_dict(self):
+        return NESTS[self.nest][0](self.model, self.steps)
+
+    def load_state_dict(self, state):
+        self.model, self.steps = NESTS[self.nest][1](state)
+
+
+@pytest.mark.parametrize("nest", NESTS)
+def test_a_module_in_any_container_of_a_state_stays_the_live_module(nest):
+    source, target = Trainer(nest, 5), Trainer(nest, 0)
+    model = target.model
+    pc.load_into({"trainer": target}, quietly(pc.save, {"trainer": source}))
+    assert (target.model, target.steps) == (model, 5)
+    assert_same(model, source.model)
+
+
+def test_neither_a_rehearsal_nor_a_lazy_layer_disturbs_the_random_state():
+    data = pc.save({"model": nn.Linear(3, 2), "rng": pc.RandomState()})
+    expected, model = torch.rand(1), quietly(nn.LazyLinear, 2)
+    model.register_load_state_dict_post_hook(lambda *_: torch.rand(1).item() and None)
+    before = torch.get_rng_state()
+    pc.diff({"model": model, "rng": pc.RandomState()}, data)
+    assert_same(torch.get_rng_state(), before)
+    pc.load_into({"model": model, "rng": pc.RandomState()}, data)
+    assert_same(torch.rand(1), expected)
