@@ -45,6 +45,22 @@ def tests(session):
 
 
 @nox.session
+def coverage(session):
+    """Measure branch coverage, in the tests' child processes too."""
+    install(session, "test", "ecosystem", "coverage")
+    with tempfile.TemporaryDirectory() as folder:
+        env = {
+            "COVERAGE_FILE": str(Path(folder, "data")),
+            "COVERAGE_RCFILE": str(Path("pyproject.toml").resolve()),
+        }
+        session.run(
+            "python", "-m", "coverage", "run", "-m", "pytest", *(session.posargs or PARALLEL), env=env
+        )
+        session.run("python", "-m", "coverage", "combine", "--quiet", env=env)
+        session.run("python", "-m", "coverage", "report", env=env)
+
+
+@nox.session
 def gpu(session):
     """Run the tests that need a GPU. Fails without one."""
     install(session, "test")

@@ -99,8 +99,9 @@ def test_more_shards_than_a_process_may_open():
         state = {f"w{n}": torch.full((2,), float(n)) for n in range(300)}
         for key, value in state.items():
             pc.save({key: value}, f"model/{key}.{'bin' if int(key[1:]) % 2 else 'safetensors'}")
+        homes = {name.split(".")[0]: name for name in os.listdir("model")}
         with open("model/model.safetensors.index.json", "w") as file:
-            json.dump({"weight_map": {name.split(".")[0]: name for name in os.listdir("model") if name[0] == "w"}}, file)
+            json.dump({"weight_map": homes}, file)
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         model = torch.nn.ParameterDict({key: torch.zeros(2) for key in state})
         assert pc.load_into(model, "model").ok and pc.diff("model", "model").ok

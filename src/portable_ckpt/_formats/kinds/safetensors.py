@@ -138,10 +138,11 @@ def lay_out(draft: Draft) -> Output:
     for position, (name, tensor) in enumerate(state.items()):
         _check(name, tensor)
         if tensor.nbytes:
-            if (first := firsts.setdefault(view_key(tensor), name)) != name:
+            storage = storage_key(tensor)
+            if (first := firsts.setdefault((storage, view_key(tensor)), name)) != name:
                 ties.append((position, name, first))
                 continue
-            if (storage := storage_key(tensor)) in storages:
+            if storage in storages:
                 separated.append(name)
             storages.add(storage)
         stored[name] = tensor
