@@ -7,7 +7,7 @@ nav:
   - errors.md
   - migration.md
   - resuming.md
-  - Your own loading code: loading-code.md
+  - loading-code.md
   - formats.md
   - security.md
   - performance.md

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -130,9 +131,9 @@ def is_dtensor(value: object) -> bool:
     return _is_instance(value, "DTensor", "torch.distributed.tensor", "torch.distributed._tensor")
 
 
-def local_part(tensor: Tensor) -> Tensor:
+def local_part(tensor: Any) -> Tensor:
     """A DTensor's own memory on this rank."""
-    part: Tensor = tensor._local_tensor  # type: ignore[attr-defined]
+    part: Tensor = tensor._local_tensor
     return part
 
 
@@ -146,17 +147,37 @@ def mesh_ranks(tensor: Any) -> tuple[int, ...]:
     return tuple(tensor.device_mesh.mesh.flatten().tolist())
 
 
-def local_offsets(tensor: Any) -> tuple[int, ...] | None:
-    """Where that part lies in the whole, or None if it is no block of it, such as a term of a sum."""
+def _chunk(tensor: Any) -> Any:
+    """This rank's part of a DTensor, as `torch.distributed.checkpoint` works it out from the placements."""
     from torch.distributed.checkpoint.planner_helpers import _create_chunk_from_dtensor
 
+    return _create_chunk_from_dtensor(tensor)
+
+
+def has_regular_part(tensor: Any) -> bool:
+    """Whether this rank's part has the size that its placements give it. `from_local` takes any."""
+    if tensor.device_mesh.get_coordinate() is None:
+        return True
+    expected, part = _chunk(tensor).sizes, local_part(tensor)
+    return tuple(expected) == tuple(part.shape) or not (math.prod(expected) or part.numel())
+
+
+def gathers_in_order(tensor: Any) -> bool:
+    """`full_tensor` joins the parts in the order of their ranks, whatever their order in the mesh."""
+    mesh = tensor.device_mesh.mesh
+    split = (axis for axis, placement in enumerate(tensor.placements) if hasattr(placement, "dim"))
+    return all(bool((mesh.diff(dim=axis) > 0).all()) for axis in split)
+
+
+def local_offsets(tensor: Any) -> tuple[int, ...] | None:
+    """Where this rank's part lies in the whole, or None if it is no block of it, such as a term of a sum."""
     if any(placement.is_partial() for placement in tensor.placements):
         return None
     if not local_part(tensor).numel():
         return (0,) * len(tensor.shape)
-    chunk = _create_chunk_from_dtensor(tensor)
+    chunk = _chunk(tensor)
     offsets: tuple[int, ...] = tuple(chunk.offsets)
-    if tuple(chunk.sizes) != tuple(local_part(tensor).shape):  # made by `from_local`, from uneven parts
+    if tuple(chunk.sizes) != tuple(local_part(tensor).shape):
         return None
     if all(type(placement).__name__ in ("Shard", "Replicate") for placement in tensor.placements):
         return offsets

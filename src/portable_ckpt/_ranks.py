@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -11,21 +11,13 @@ import torch.distributed as dist
 from ._devices import rank_and_size
 from ._errors import CheckpointError, DeviceError, FormatError, MismatchError, listing
 
-BY_RANK = "portable_ckpt.by_rank"  # the only key of a dict that holds one value for each rank that saved
+BY_RANK = "portable_ckpt.by_rank"  # the only key of a data loader's state, if several ranks saved it
 
 
-def by_rank(node: Any) -> Mapping[int, Any] | None:
-    """Each rank's value, if a node of a checkpoint holds one for each."""
-    values = node.get(BY_RANK) if type(node) is dict and len(node) == 1 else None
-    return values if isinstance(values, dict) and values else None
-
-
-def own_value(node: Any) -> Any:
-    """This rank's value if the node holds one for each rank, and else the node. New ranks take turns."""
-    if (values := by_rank(node)) is None:
-        return node
+def own_rank_among(saved: Sequence[int]) -> int:
+    """Which of the ranks that saved stands for this one. Ranks that are new take turns."""
     rank, _ = rank_and_size()
-    return values[rank] if rank in values else list(values.values())[rank % len(values)]
+    return rank if rank in saved else saved[rank % len(saved)]
 
 
 class Ranks:
@@ -91,22 +83,24 @@ class Ranks:
         if self.group is None:
             yield
             return
-        failure: BaseException | None = None
         try:
             yield
         except BaseException as error:
-            failure = error
-        accounts = self.gather(None if failure is None else _account(failure))
+            accounts = self.gather(_account(error))
+            if isinstance(error, Exception):  # Ctrl-C stays what it is
+                raise self._agreed_error(accounts) from error
+            raise
+        if any(accounts := self.gather(None)):
+            raise self._agreed_error(accounts)
+
+    def _agreed_error(self, accounts: list[Any]) -> CheckpointError:
+        """The error that names the ranks that failed, with this one's own cause if it is among them."""
         failed = {self.members[index]: account for index, account in enumerate(accounts) if account}
-        if not failed:
-            return
-        if failure is not None and not isinstance(failure, Exception):
-            raise failure
         kind, text, report = accounts[self.rank] or next(iter(failed.values()))
-        message = f"Failed on rank{'s' if len(failed) > 1 else ''} {listing([str(rank) for rank in failed])}: {text}"
-        agreed = MismatchError(message, report) if kind is MismatchError else kind(message)
-        vars(agreed)["_names_file"] = True
-        raise agreed from failure
+        message = f"Failed on rank{'s' if len(failed) > 1 else ''} {listing(failed)}: {text}"
+        error: CheckpointError = MismatchError(message, report) if kind is MismatchError else kind(message)
+        vars(error)["_names_file"] = True
+        return error
 
 
 def _account(error: BaseException) -> tuple[type[CheckpointError], str, Any]:

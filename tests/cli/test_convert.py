@@ -154,3 +154,10 @@ def test_damage_in_the_source_stops_a_conversion(run):
     for options in (["out.pt"], ["out.safetensors"], ["out.pt", "--dtype=fp16"]):
         assert 'checksum of tensor "w"' in run("convert", "in.pt", *options, status=1)
     assert os.listdir() == ["in.pt"]
+
+
+@pytest.mark.parametrize(("ignored", "kept"), ["ab", "ba"])
+def test_ignoring_a_key_of_a_shared_dict_leaves_it_under_the_other_name(run, ignored, kept):
+    pc.save({"w": torch.ones(9), "a": (shared := {"k": 1}), "b": shared}, "in.pt")
+    run("convert", "in.pt", "out.pt", f"--ignore={ignored}.k")
+    assert (pc.load("out.pt", key=ignored), pc.load("out.pt", key=kept)) == ({}, {"k": 1})

@@ -78,3 +78,9 @@ def test_damage_to_a_packed_folder_is_found(capsys):
     flip_bit(*glob.glob("ck/*.distcp"))
     assert main(["verify", CONTAINERS["tar.gz"]("ck")]) == 1
     assert 'checksum of tensor "w"' in capsys.readouterr().out
+
+
+def test_another_file_in_a_packed_folder_is_named_and_changes_nothing():
+    pc.save({"epoch": 3}, "ck", sharded=True), pc.save(1, "ck/extra.pt")
+    with pytest.warns(pc.CheckpointWarning, match=r"extra\.pt"):
+        assert pc.load(CONTAINERS["tar"]("ck")) == pc.load("ck")

@@ -20,6 +20,7 @@ from torch import nn
 
 import portable_ckpt as pc
 from portable_ckpt._formats import manifest
+from portable_ckpt._formats.draft import Draft
 from portable_ckpt._formats.kinds import torch_zip_writer
 from portable_ckpt._formats.pickling import pickler
 
@@ -132,7 +133,7 @@ def test_records_beyond_four_gigabytes():
     huge = torch.zeros(1, dtype=torch.uint8).expand(size)
     layout = torch_zip_writer.zip_of(
         pickler.dump({"huge": torch.empty(size, dtype=torch.uint8), "after": torch.arange(3)}),
-        manifest.Manifest(),
+        Draft(None, manifest.Manifest()),
     )
     with open("x.pt", "wb") as file:  # our layout, with a hole in place of the huge record's zeros
         for record in layout.records:

@@ -307,3 +307,48 @@ def test_a_folder_pickles_modules_as_a_file_does():
     loaded = pc.load("ck", weights_only=False)["model"]
     assert type(loaded) is Net
     assert_same(loaded, model.module)
+
+
+class Pairs(dict):
+    def __reduce__(self):
+        return Pairs, (list(self.items()),)
+
+
+class Listing(dict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, list(value) if isinstance(value, tuple) else value)
+
+
+@pytest.mark.parametrize("cls", [Pairs, Listing, collections.OrderedDict])
+def test_a_folder_keeps_the_tensors_of_any_subclass_of_dict(cls):
+    state = {"inner": cls(a=torch.randn(2))}
+    quietly(pc.save, state, "ck", sharded=True)
+    assert_same(pc.load("ck", weights_only=False), state)
+
+
+def test_a_folder_keeps_strides_and_stores_no_repeats():
+    state = {
+        "expanded": torch.ones(1, 20_000).expand(20_000, 20_000),
+        "last": torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last),
+        **dict.fromkeys(map(str, range(50)), b"x" * 100_000),
+    }
+    pc.save(state, "ck", sharded=True)
+    loaded = pc.load("ck")
+    assert [loaded[key].stride() for key in ("expanded", "last")] == [(0, 1), state["last"].stride()]
+    assert sum(path.stat().st_size for path in pathlib.Path("ck").iterdir()) < 500_000
+
+
+def test_a_released_folder_with_no_chunks_opens_whole():
+    loaded = pc.load(DATA / "golden" / "format-1.no-chunks")
+    assert {key: value.tolist() for key, value in loaded.items()} == {"weight": [[1, 2]], "bias": [3]}
+
+
+def test_a_plain_save_has_the_bytes_of_the_release():
+    state = {"model": nn.DataParallel(Net()), "epoch": 3, "half": torch.tensor([0.5, 1.5]).bfloat16()}
+    state["optimizer"] = torch.optim.SGD(state["model"].module.head.parameters(), lr=0.5, momentum=0.9)
+    pc.load_into(
+        {name: state[name] for name in ("model", "optimizer")}, golden := DATA / "golden" / "format-1.pt"
+    )
+    if pc.inspect(golden).notes != pc.inspect(pc.save(0)).notes:
+        pytest.skip("a file records the releases that wrote it")
+    assert pc.save(state) == golden.read_bytes()

@@ -1,5 +1,6 @@
 """Ranks that differ in what they hold or were asked to do get the right result, or are all refused."""
 
+import collections
 import os
 import shutil
 
@@ -10,9 +11,12 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import portable_ckpt as pc
+from portable_ckpt.cli import main
 
-from support import TORCH, assert_same, flip_bit, tree
+from support import TORCH, assert_same, flip_bit, quietly, tree
+from support.awkward import describe
 from support.processes import on_ranks
+from support.routes import CONTAINERS, convert
 
 needs_dtensor = pytest.mark.skipif(TORCH < (2, 6), reason="fully_shard and DTensor are public from 2.6")
 KINDS = {"x.pt": False, "folder": True}
@@ -199,6 +203,32 @@ def every_placement():
         assert loaded["tied"].data_ptr() == loaded["z"].data_ptr()
 
 
+def irregular_sharded_tensors():
+    from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
+
+    rank, line = dist.get_rank(), init_device_mesh("cpu", (2,))
+    uneven = DTensor.from_local(torch.ones(2 + rank), line, [Shard(0)], shape=(5,), stride=(1,))
+    copies = {
+        f"w{n}": DTensor.from_local(torch.full((9,), float(rank)), line, [Replicate()]) for n in range(4)
+    }
+    for path in KINDS:
+        with pytest.raises(pc.CheckpointError, match="other sizes than its placement"):
+            save({"x": uneven}, path)
+        save(copies, path)
+        assert not any(tensor.any() for tensor in pc.load(path).values())
+    for ranks, part in (([1, 0], torch.arange(4.0).chunk(2)[1 - rank]), ([1], torch.arange(4.0))):
+        state = {"x": DTensor.from_local(part, DeviceMesh("cpu", ranks), [Shard(0)], shape=(4,), stride=(1,))}
+        with pytest.raises(pc.CheckpointError, match="Pass sharded=True"):
+            save(state, "x.pt")
+        save(state, "folder")
+        assert pc.load("folder")["x"].tolist() == [0, 1, 2, 3]
+
+
+@needs_dtensor
+def test_irregular_sharded_tensors_are_right_or_refused():
+    on_ranks(2, irregular_sharded_tensors)
+
+
 @needs_dtensor
 def test_every_placement_is_right_or_refused():
     on_ranks(4, every_placement)
@@ -215,6 +245,9 @@ class Own:
         self.state = state
 
 
+Pair = collections.namedtuple("Pair", "model step")
+
+
 def own_states(seed):
     rank = dist.get_rank() + seed
     return {
@@ -223,6 +256,8 @@ def own_states(seed):
         "average": Own(
             {"weight": torch.full((9,), float(seed)), "running_mean": torch.full((2,), float(rank))}
         ),
+        "views": Own({"a": (x := torch.arange(4.0) + rank), "b": x[1:], "c": x.to(torch.uint16)}),
+        "named": Own(Pair(layers(seed), rank)),
         "equal": Own({"epoch": seed}),
         "trainer": Own({"model": layers(seed), "inner": Own(rank), "step": rank}),
     }
@@ -230,23 +265,39 @@ def own_states(seed):
 
 def each_gets_its_own():
     for path in KINDS:
-        save(source := own_states(0), path)
-        target = own_states(5)
-        assert load_into(target, path).ok
-        assert_same(pc.load(pc.save(target)), pc.load(pc.save(source)))
-        assert pc.load(path, key="equal") == {"epoch": 0}
-        assert pc.load(path, key=("average", "weight")).shape == (9,)  # stored once
+        source = own_states(0)
+        quietly(save, source, path)
+        expected = describe(pc.load(quietly(pc.save, source), classes=[Pair]))
+        for f in (path, pc.load(path, classes=[Pair]), CONTAINERS["tar"](path)):
+            target = own_states(5)
+            assert load_into(target, f).ok
+            assert describe(pc.load(quietly(pc.save, target), classes=[Pair])) == expected
         load_into(model := tree(weight=torch.ones(9), running_mean=torch.ones(2)), path, key="average")
         assert_same(model, source["average"].state)
+
+        shared = {"seen": torch.tensor([dist.get_rank()])}
+        twice = Own({dist.get_rank(): torch.ones(1)})
+        keyed = Own({torch.ones(2): torch.full((2,), dist.get_rank())})
+        save({"plain": shared, "x": Own({"shared": shared}), "a": twice, "b": twice, "keyed": keyed}, "more")
+        loaded = pc.load("more")
+        assert_same([loaded["x"]["shared"], loaded["a"], loaded["b"]], [shared, twice.state, twice.state])
+        assert_same(list(loaded["keyed"].values()), list(keyed.state.values()))
     with pytest.raises(pc.CheckpointError, match='"trainer" has other keys on other ranks'):
         save({"trainer": Own({"model": layers(), dist.get_rank(): 0})}, "never.pt")
+    with pytest.raises(pc.CheckpointError, match="safetensors cannot hold a state for each rank"):
+        save(source["average"], "never.safetensors")
 
 
-def test_each_rank_gets_its_own_objects_state_back():
+def test_each_rank_gets_its_own_objects_state_back_and_other_readers_the_first_ranks():
     on_ranks(2, each_gets_its_own)
     with pytest.warns(pc.CheckpointWarning, match="saved on 2 ranks"):
         pc.load_into({"counter": (counter := Own(None))}, "x.pt")
-    assert counter.state == {"seen": 0}
+    plain = torch.load("x.pt", weights_only=False)
+    assert counter.state == plain["counter"] == {"seen": 0}
+    assert plain["average"]["running_mean"].tolist() == [0, 0]
+    assert "left out counter of other ranks" in convert("folder", "converted.pt")
+    flip_bit("x.pt", "portable_ckpt.ranks/1", at=70)
+    assert main(["verify", "x.pt"]) == 1
 
 
 def interrupted():

@@ -60,6 +60,7 @@ VERBS = {
     **{
         name: functools.partial(write_with, writer) for name, writer in WRITERS.items() if not writer.in_group
     },
+    "save_async, failing": lambda: pc.save_async(run(), "x.pt/below.pt").exception() and None,
     "load": lambda: pc.load("x.pt"),
     "load, mapped": lambda: pc.load("x.pt", mmap=True),
     "load a folder": lambda: pc.load("folder"),

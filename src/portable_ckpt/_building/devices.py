@@ -14,7 +14,7 @@ from .. import _compat, _devices
 from .._storage.sources import FileSource, outermost
 from .._transfer.pieces import needs_swap
 from .._transfer.reading import Reader
-from .._tree import Blob, TiledRef
+from .._tree import Blob, TensorRef, TiledRef, is_dense
 
 MapLocation = _devices.DeviceLike | Mapping[Any, Any] | Callable[[Any, str], Any] | None
 
@@ -88,6 +88,9 @@ class Placement:
         device = _devices.CPU if self._callback else self.device_for(ref.device)
         tensor = self.reader.empty_for(ref, ref.dtype, device)
         if not tensor.is_meta:
+            whole = ref.tiles[0].open() if len(ref.tiles) == 1 else None
+            if isinstance(whole, TensorRef) and is_dense(whole.shape, whole.strides):
+                tensor = tensor.as_strided(whole.shape, whole.strides)  # such as channels_last
             self.reader.fill([(tensor, ref)])
         if self._callback:
             moved = self._callback(tensor.untyped_storage(), ref.device)

@@ -49,6 +49,11 @@ class Extraction:
         self._tables = {id(checkpoint.select(table.path)): table for table in tables}
         self._on_the_way = {table.path[:depth] for table in tables for depth in range(len(table.path))}
         self._as_tensors = only_weights
+        self._unshares = bool(rules.ignore)  # a pattern may name only one of the paths to a shared container
+        for path in checkpoint.contents.manifest.within(start).by_rank:
+            self.left_out[f"{dotted((*start, *path))} of other ranks"] = (
+                "only the first rank's state is taken"
+            )
 
         taken = tables[0].path if only_weights else start
         self._note_outside(taken)
@@ -76,12 +81,16 @@ class Extraction:
             return node
         if isinstance(node, Lazy):
             return self._tensor(path, node)
-        if id(node) not in self._done:
+        if id(node) in self._done:
+            value = self._done[id(node)]
+        else:
             self._done[id(node)] = LEFT_OUT  # marked first, so that a cycle back to this node is left out
-            self._done[id(node)] = self._container(node, path)
-        if self._done[id(node)] is LEFT_OUT:
+            value = self._done[id(node)] = self._container(node, path)
+            if self._unshares and type(value) in (dict, OrderedDict, list, tuple):
+                self._checkpoint.context.count(len(self._done.pop(id(node))))
+        if value is LEFT_OUT:
             self.left_out.setdefault(dotted(path), "it contains itself, or is left out elsewhere")
-        return self._done[id(node)]
+        return value
 
     def _tensor(self, path: KeyPath, ref: Ref) -> Any:
         """One object for each set of tied tensors. Those that are not dense are read now."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,9 @@ class Draft:
     protocol: int = 2
     substitute: Substitute = None  # for modules that are pickled whole
     ranks: Ranks = field(default_factory=lambda: Ranks(None))  # those that hold a draft of it
+    own_states: Mapping[int, bytes] = field(
+        default_factory=dict
+    )  # by rank, a zip of what differs from `root`
     reader: Reader = field(default_factory=Reader)  # for its lazy tensors
 
 

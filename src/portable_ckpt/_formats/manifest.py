@@ -35,6 +35,11 @@ class Manifest:
     # For safetensors, which cannot express these itself:
     ties: list[tuple[int, str, str]] = field(default_factory=list)  # position, alias, stored name
     versions: Any = None  # the state dict's `_metadata`
+    # If the ranks that saved had states of their own:
+    ranks: list[int] = field(default_factory=list)  # those ranks. The tree holds the first one's values.
+    by_rank: dict[KeyPath, int] = field(
+        default_factory=dict
+    )  # the objects that differed, and on how many ranks
 
     def adopt(self, inner: Manifest, at: KeyPath) -> None:
         """Take in the manifest of a checkpoint that has become the entry `at`."""
@@ -43,6 +48,7 @@ class Manifest:
         self.wrappers |= moved.wrappers
         self.objects |= moved.objects
         self.optimizers |= moved.optimizers
+        self.by_rank |= moved.by_rank
 
     def within(self, start: KeyPath) -> Manifest:
         """The manifest of one entry, taken out as a checkpoint of its own."""
@@ -63,6 +69,7 @@ class Manifest:
             wrappers=moved(self.wrappers),
             objects=moved(self.objects),
             optimizers=optimizers,
+            by_rank=moved(self.by_rank),
         )
 
     def encode(self) -> bytes:
@@ -80,6 +87,8 @@ class Manifest:
         }
         if self.ties or self.versions is not None:
             record |= {"ties": self.ties, "versions": self.versions}
+        if self.ranks:
+            record |= {"ranks": self.ranks, "by_rank": list(self.by_rank)}
         # A key that JSON cannot hold is written as its type's name: a repr may contain an address.
         return json.dumps(record, separators=(",", ":"), default=lambda key: type(key).__name__).encode()
 
@@ -110,6 +119,8 @@ class Manifest:
                 },
                 [(int(position), str(alias), str(name)) for position, alias, name in record.get("ties", ())],
                 record.get("versions"),
+                [int(rank) for rank in record.get("ranks", ())],
+                {_path(path): len(record["ranks"]) for path in record.get("by_rank", ())},
             )
         except FormatError:
             raise

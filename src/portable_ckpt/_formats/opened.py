@@ -49,7 +49,7 @@ class Contents:
         default_factory=list
     )  # how it differs from its kind's usual file, as "in gzip"
     source: Source | None = None  # its bytes, out of any compression
-    members: Collection[Blob] = ()  # of a TorchScript archive, all of them
+    members: Collection[Blob] = ()  # to verify, beside the tree's own: TorchScript's code, other ranks' state
     scripts: list[KeyPath] = field(default_factory=list)  # the entries that were TorchScript modules
     labels: Collection[str] = ()  # the names of free text that the tree has no place for
     caveats: list[str] = field(default_factory=list)  # what the tree leaves out

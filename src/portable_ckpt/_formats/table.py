@@ -34,9 +34,15 @@ def _lay_out_folder(draft: Draft) -> Output:
 
 
 _TORCH_ZIP = Format(
-    Kind.TORCH_ZIP, torch_archive.matches, torch_archive.open_archive, True, torch_zip_writer.lay_out
+    Kind.TORCH_ZIP,
+    torch_archive.matches,
+    torch_archive.open_archive,
+    of_members=True,
+    lay_out=torch_zip_writer.lay_out,
 )
-_SHARDED = Format(Kind.SHARDED, dcp.matches, dcp.open_folder, True, _lay_out_folder, folder=True)
+_SHARDED = Format(
+    Kind.SHARDED, dcp.matches, dcp.open_folder, of_members=True, lay_out=_lay_out_folder, folder=True
+)
 
 # In the order in which they are tried. safetensors starts with a length, which may look like any signature.
 FORMATS = [

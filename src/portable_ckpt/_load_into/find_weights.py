@@ -15,7 +15,6 @@ from .._matching.comparison import Comparison
 from .._matching.report import Report
 from .._matching.rules import Rules, strip
 from .._matching.text import source
-from .._ranks import own_value
 from .._state.inventory import shape_of
 from .._tree import SCALARS, Instance, KeyPath
 
@@ -40,7 +39,6 @@ def candidates(checkpoint: Checkpoint, start: KeyPath) -> list[Weights]:
         table, tensors = {}, False
         for key, value in entries.items():
             if type(key) is str:
-                value = own_value(value) if type(value) is dict else value
                 tensor = None if type(value) in SCALARS else as_tensor(value)
                 table[key] = value if tensor is None else tensor
                 tensors = tensors or tensor is not None or key.endswith(_compat.EXTRA_STATE)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
-from torch.utils.data import DataLoader
 
 from .. import _compat, _devices
 from .._building.values import Supply, Unusable
@@ -19,7 +18,7 @@ from .._formats.pickling import pickler
 from .._matching.comparison import Comparison, Mismatch
 from .._matching.report import Report
 from .._nests import LEFT_OUT, is_nest, map_nest, members, rebuilt, walk_nest
-from .._ranks import by_rank, own_value
+from .._ranks import BY_RANK, own_rank_among
 from .._state import optimizers, randomness
 from .._state.capture import is_stateful, peek
 from .._state.moving import Undo
@@ -84,16 +83,18 @@ class StatefulJob(Job):
             c.notes += randomness.differences(self._state)
 
     def _own(self, node: Any) -> Any:
-        """This rank's value, if the node holds one for each rank."""
-        if (values := by_rank(node)) is not None and len(values) != (size := _devices.rank_and_size()[1]):
-            effect = "Each rank gets one of those states."
-            if isinstance(self.obj, DataLoader):
-                effect = "Samples may be repeated or skipped until the end of this epoch."
+        """This rank's state, if the entry lists one for each rank. Warns if the number of ranks has changed."""
+        saved = self.supply.checkpoint.contents.manifest.by_rank.get(self.path)
+        effect = "Each rank gets one of those states."
+        if isinstance(node, Mapping) and isinstance(states := node.get(BY_RANK), dict) and states:
+            saved, node = len(states), states[own_rank_among(list(states))]
+            effect = "Samples may be repeated or skipped until the end of this epoch."
+        if saved is not None and saved != (size := _devices.rank_and_size()[1]):
             self.warnings = [
-                f"The {type(self.obj).__name__} was saved on {len(values)} ranks, each with its own state, "
+                f"The {type(self.obj).__name__} was saved on {saved} ranks, each with its own state, "
                 f"and is loaded on {size}. {effect}"
             ]
-        return own_value(node)
+        return node
 
     def _materialise(self, node: Any, live: Any, at: KeyPath) -> Any:
         """The saved state, except that where the live state holds a live object, that object stays."""
@@ -101,7 +102,6 @@ class StatefulJob(Job):
             if not isinstance(live, (nn.Module, Optimizer)) and id(live) not in self._loaded:
                 self._add_inner(live, node, at)
             return live
-        node = self._own(node)
         if at in self._holders and (entries := self.supply.checkpoint.entries(node)) is not None:
             own = dict(members(live))
             values = {key: self._materialise(item, own.get(key), (*at, key)) for key, item in entries.items()}
@@ -111,7 +111,7 @@ class StatefulJob(Job):
                 return rebuilt(live, dict(enumerate(values.values())))
             return tuple(values.values()) if isinstance(live, tuple) else list(values.values())
         try:
-            return self.supply.materialise(map_nest(lambda _, part: self._own(part), node))
+            return self.supply.materialise(node)
         except Unusable:
             if callable(live):  # a function is a part of the program, not of the run
                 return live

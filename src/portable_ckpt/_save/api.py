@@ -144,7 +144,7 @@ def _prepare(
                 "the same path and options."
             )
         elsewhere = ranks.odd_one_out(path_of(f))
-        draft = pipeline.capture(obj, ranks, pickle_modules=pickle_modules, protocol=protocol)
+        draft = pipeline.capture(obj, ranks, format, pickle_modules=pickle_modules, protocol=protocol)
         output = pipeline.lay_out(draft, format)
     with ranks.together():  # a warning may have been made an error
         if ranks.is_first:

@@ -144,9 +144,11 @@ class _Queue:
         me = threading.get_ident()
         for save in saves:
             while not save.over:
-                my_turn = self._writer == me
-                if (my_turn and self._writing) or (save.write is None and (my_turn or save.caller == me)):
-                    break  # we have interrupted a write or this save's own call, which can go on only after us
+                my_turn, copying = self._writer == me, save.write is None
+                if my_turn and (self._writing or copying):
+                    break  # we are inside a write or a callback, which must end before this save can
+                if copying and save.caller == me:
+                    break  # a signal has interrupted this save's own call, which can go on only after us
                 if not my_turn:
                     save.wait()
                 if save.write is not None and (my_turn or not save.has_thread):
@@ -175,16 +177,14 @@ class _Queue:
         finally:
             self._remove(save)
             self._writing = False
-        if failure is None:
-            save.outcome.set_result(None)
-            return
-        save.outcome.fail(failure, save.label)
-        del save  # this frame is in the traceback, and must not keep the future alive
+        # A failure's traceback leads to this frame and to `save`, which must not keep the future alive.
+        outcome, save.outcome = save.outcome, _Outcome()
         try:
-            if not isinstance(failure, Exception) and threading.current_thread() is threading.main_thread():
-                raise failure
+            outcome.set_result(None) if failure is None else outcome.fail(failure, save.label)
+            if isinstance(failure, (KeyboardInterrupt, SystemExit)) and not save.has_thread:
+                raise failure  # it was meant for the caller, who was writing in the thread's place
         finally:
-            del failure
+            del outcome, failure
 
 
 _queues: dict[int, _Queue] = {}  # by process: a forked child has its parent's queue, but not its thread
@@ -195,8 +195,9 @@ def submit(layout: Layout, destination: object, label: str, write: Callable[[], 
     # Import the checksum's library now: a fork during an import in the worker would inherit its lock.
     crc32(b"")
     save = _Save(destination, label)
+    outcome = save.outcome
     _queues.setdefault(os.getpid(), _Queue()).submit(layout, save, write)
-    return save.outcome
+    return outcome
 
 
 def wait_for(destination: Callable[[], object]) -> None:

@@ -20,6 +20,7 @@ from .._nests import map_nest, members
 from .._ranks import Ranks
 from .._state import optimizers
 from .._state.capture import Capture
+from .._transfer.fitting import unplaceable
 from .._transfer.lazy import Gathered
 from .._transfer.views import view_key
 from .._tree import KeyPath, Shape
@@ -33,11 +34,14 @@ class _Owned:
     dtype: torch.dtype
 
 
-def with_sharded_tensors(capture: Capture, manifest: Manifest, ranks: Ranks) -> Any:
-    """Collective. The captured nest with a `Gathered` for each tensor that no rank has whole."""
+def with_sharded_tensors(capture: Capture, manifest: Manifest, ranks: Ranks, *, gathered: bool) -> Any:
+    """Collective. The captured nest with a `Gathered` for each tensor that no rank has whole.
+
+    With `gathered` they will be brought together on the first rank. Without, each rank will write its parts.
+    """
     zeros = {id(obj): obj for obj in capture.stateful.values() if _compat.is_zero(obj)}
     with ranks.together():
-        root, sharded = _replace_dtensors(capture.root, ranks)
+        root, sharded = _replace_dtensors(capture.root, ranks, gathered)
         shares = [_zero_share(optimizer, ranks) for optimizer in zeros.values()]
         outline = hashlib.sha256(repr([sharded, *_outline(capture, manifest)]).encode()).digest()
     if odd := ranks.odd_one_out(outline):
@@ -66,36 +70,48 @@ def _outline(capture: Capture, manifest: Manifest) -> list[Any]:
     return outline
 
 
-def _replace_dtensors(root: Any, ranks: Ranks) -> tuple[Any, list[Any]]:
-    """The new nest, and a description of each sharded tensor in it that all ranks must agree on."""
-    gathers: dict[
-        Hashable, tuple[int, Callable[[], Tensor]]
-    ] = {}  # for each tied set: its number, its gather
-    made: dict[int, Gathered] = {}
-    described, saving = [], set(ranks.members)
+def _problem(tensor: Any, ranks: Ranks, gathered: bool) -> str | None:
+    """Why a DTensor cannot be saved in this way."""
+    mesh, part = _compat.mesh_ranks(tensor), _compat.local_part(tensor)
+    if not set(mesh) <= set(ranks.members):
+        return f"is sharded across ranks that are not all in the group that is saving. {USE_A_GROUP}"
+    if _compat.holds_no_data(part):
+        return "is on meta or freed, and holds no data to save."
+    if not _compat.has_regular_part(tensor):
+        return "has parts of other sizes than its placement says. Make it with distribute_tensor."
+    if gathered and ranks.is_first and ranks.members[0] not in mesh:
+        return "has no part on the first rank. Pass sharded=True, or its own ranks as group=."
+    if gathered and not _compat.gathers_in_order(tensor):
+        return "is on a mesh whose ranks do not ascend, which torch gathers in the wrong order. Pass sharded=True."
+    if not gathered and _compat.local_offsets(tensor) is None:
+        return f"{unplaceable(tensor)}, or save to one file."
+    if not gathered and not _compat.has_memory(part):
+        return "has shards that are no plain tensors. Save to one file."
+    return None
 
-    def gathered(path: KeyPath, value: Any) -> Any:
+
+def _replace_dtensors(root: Any, ranks: Ranks, gathered: bool) -> tuple[Any, list[Any]]:
+    """The new nest, and a description of each sharded tensor in it that all ranks must agree on."""
+    # For each set of tied tensors, its number and the one function that gathers it.
+    gathers: dict[Hashable, tuple[int, Callable[[], Tensor]]] = {}
+    made: dict[int, Gathered] = {}
+    described = []
+
+    def lazy(path: KeyPath, value: Any) -> Any:
         if not _compat.is_dtensor(value):
             return value
-        name, mesh, part = quoted(dotted(path)), _compat.mesh_ranks(value), _compat.local_part(value)
-        if not saving.issuperset(mesh):
-            raise CheckpointError(
-                f"{name} is sharded across ranks that are not all in the group that is saving. {USE_A_GROUP}"
-            )
-        if ranks.is_first and ranks.members[0] not in mesh:
-            raise CheckpointError(
-                f"{name} has no part on the first rank. Save it with its own ranks as group=."
-            )
-        if _compat.holds_no_data(part):
-            raise CheckpointError(f"{name} is on meta or freed, and holds no data to save.")
+        if problem := _problem(value, ranks, gathered):
+            raise CheckpointError(f"{quoted(dotted(path))} {problem}")
         shape, local = tuple(value.shape), value.detach()
         number, gather = gathers.setdefault(view_key(value), (len(gathers), local.full_tensor))
-        described.append((path, shape, value.dtype, number, tuple(value.placements), len(mesh)))
+        described.append((path, shape, value.dtype, number, tuple(value.placements), value.device_mesh.shape))
         flags = value.requires_grad, isinstance(value, nn.Parameter)
-        tensor = Gathered(value.dtype, shape, (), *flags, gather=gather, local=local, home=part.device)
+        tensor = Gathered(
+            value.dtype, shape, (), *flags, gather=gather, local=local, home=_compat.local_part(value).device
+        )
         return made.setdefault(id(value), tensor)
 
-    return map_nest(gathered, root), described
+    return map_nest(lazy, root), described
 
 
 def _zero_share(optimizer: Optimizer, ranks: Ranks) -> dict[int, dict[str, Any]]:

@@ -38,16 +38,16 @@ def refusals(f: Any) -> Iterator[None]:
         raise CheckpointError(f"Cannot save {label_of(f)}: {error} Nothing was written.") from error.__cause__
 
 
-def capture(obj: Any, ranks: Ranks, *, pickle_modules: bool, protocol: int) -> Draft:
+def capture(obj: Any, ranks: Ranks, format: Format, *, pickle_modules: bool, protocol: int) -> Draft:
     """Take the state of live objects, without copying a tensor. Collective."""
     with ranks.together():
         state = Capture(obj, keep_modules=pickle_modules, in_group=ranks.group is not None)
         manifest = _manifest_of(state)
-    root = state.root
-    if ranks.group is not None:
-        root = gathering.with_sharded_tensors(state, manifest, ranks)
-        root = by_rank.with_each_ranks_own(root, state.stateful, ranks)
-    return Draft(root, manifest, protocol, wrappers.peel, ranks)
+    draft = Draft(state.root, manifest, protocol, wrappers.peel, ranks)
+    if ranks.group is None:
+        return draft
+    draft.root = gathering.with_sharded_tensors(state, manifest, ranks, gathered=not format.folder)
+    return by_rank.with_own_states(draft, state.stateful)
 
 
 def _manifest_of(state: Capture) -> Manifest:

@@ -48,7 +48,8 @@ class Rewrite:
         root = map_nest(self._rewritten, kept)
         manifest = draft.manifest.with_paths(self._new_path)
         for path, names in self._names.items():
-            if any(strip(name) != name for name in names.values()):  # so that nobody takes them for wrappers
+            # A `module` that is still in a key is a real child. Record that, or the next conversion drops it.
+            if any(strip(name) != name for name in names.values()):
                 manifest.modules.setdefault(path, "Module")
         self.draft = replace(draft, root=root, manifest=manifest)
 

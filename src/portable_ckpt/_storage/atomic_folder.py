@@ -67,7 +67,8 @@ def _check_replaceable(target: str, naming: Naming) -> None:
         if naming.index in names or all(ours):
             return
     raise CheckpointError(
-        f"{quoted(target)} exists, and is no sharded checkpoint. Choose another path, or remove it."
+        f"Cannot save {quoted(target)}: it exists, and is no sharded checkpoint. Choose another path, or remove "
+        "it. Nothing was written."
     )
 
 
@@ -95,8 +96,9 @@ def _merge(files: str, target: str, naming: Naming) -> None:
 def _remove_stale(target: str, naming: Naming) -> None:
     """Remove the files that the index does not name, and that no live save is about to name.
 
-    This needs no lock, but the three looks must come in this order. A save whose scratch folder is gone has
-    made its switch, if it ever will. So if the index, read after that, does not name it, it never will.
+    This needs no lock if it lists the files, then lists the scratch folders, and then reads the index. A save
+    whose scratch folder is gone has made its switch, if it ever will. So an index that is read after that, and
+    does not name the save, never will.
     """
     with contextlib.suppress(OSError):
         names = [name for name in os.listdir(target) if name.endswith(naming.suffixes)]

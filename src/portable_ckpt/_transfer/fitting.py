@@ -47,8 +47,8 @@ def unplaceable(tensor: Any) -> str:
     """The words for a sharded tensor that has no `local_offsets`."""
     placements = ", ".join(map(repr, tensor.placements))
     return (
-        f"is placed as {placements}, so a rank's part is no block of the whole: redistribute it to Shard or "
-        "Replicate"
+        f"is placed as {placements}, and a rank's part is no block of the whole that this gives: distribute "
+        "it again, as Shard or Replicate"
     )
 
 

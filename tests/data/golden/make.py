@@ -21,3 +21,7 @@ state["optimizer"] = optimizer
 pc.save(state["model"], Path(__file__).with_name(f"format-{VERSION}.safetensors"))
 pc.save(state, Path(__file__).with_name(f"format-{VERSION}.pt"))
 pc.save(state, Path(__file__).with_name(f"format-{VERSION}.sharded"), sharded=True)
+# Release 0.1.0 kept parameters in the outline, and so wrote no chunk at all.
+layer = torch.nn.Linear(2, 1)
+layer.load_state_dict({"weight": torch.tensor([[1.0, 2.0]]), "bias": torch.tensor([3.0])})
+pc.save(dict(layer.named_parameters()), Path(__file__).with_name(f"format-{VERSION}.no-chunks"), sharded=True)

@@ -30,7 +30,7 @@ def open_archive(
         raise refusal
     contents = Contents(Kind.ARCHIVE, {}, title=f"{kind} of checkpoints")
     members = {name: blob for name, blob in members.items() if atomic.SUFFIX not in name}  # a killed save's
-    folders = _take_sharded_folders(members, context)
+    folders = _take_sharded_folders(members, context, contents.caveats)
     found = dict(folders)
     indexes: dict[str, Source] = {}
     for name, blob in members.items():
@@ -74,7 +74,9 @@ def open_archive(
     return contents
 
 
-def _take_sharded_folders(members: dict[str, Blob], context: Context) -> dict[str, Contents]:
+def _take_sharded_folders(
+    members: dict[str, Blob], context: Context, caveats: list[str]
+) -> dict[str, Contents]:
     """Open each sharded folder, by its name, and remove its files from `members`."""
     folders: dict[str, dict[str, Blob]] = {
         posixpath.dirname(name): {}
@@ -83,8 +85,10 @@ def _take_sharded_folders(members: dict[str, Blob], context: Context) -> dict[st
     }
     for name in list(members):
         folder, file = posixpath.split(name)
-        if folder in folders and dcp.is_part(file):
+        if folder in folders:
             folders[folder][file] = members.pop(name)
+            if file.endswith(_CHECKPOINT_SUFFIXES) and not dcp.is_part(file) and not is_junk(name):
+                caveats.append(f"its member {quoted(name)} is left out, being no part of the sharded folder")
     found = {}
     for folder, files in folders.items():
         try:

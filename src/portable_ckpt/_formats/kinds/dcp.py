@@ -38,6 +38,7 @@ METADATA = ".metadata"
 MARKER = "portable_ckpt.tensor"
 OUTLINE_SUFFIX = ".outline.pt"
 CHUNKS_SUFFIX = ".distcp"
+_TORCHS_FILE = re.compile(r"__\d+_\d+\.distcp")
 OUR_FILE = re.compile(r"([0-9a-f]{12})(_\d+\.distcp|\.outline\.pt)")  # the id makes names unique to one save
 
 
@@ -55,7 +56,8 @@ def is_part(name: str) -> bool:
 
 def refuse_lone_part(path: str) -> None:
     """A file of chunks would pass for its first chunk, and the outline for a checkpoint of markers."""
-    if is_part(os.path.basename(path)):
+    name = os.path.basename(path)
+    if name == METADATA or OUR_FILE.fullmatch(name) or _TORCHS_FILE.fullmatch(name):
         raise FormatError("it is only one file of a sharded folder. Pass the folder.")
 
 
@@ -103,7 +105,7 @@ def open_folder(members: Members, context: Context) -> Contents:
         torch_values.require(
             start + size <= source.size, f"its file {quoted(info['relative_path'])} is too short"
         )
-        return _open_zip(Window(source, start, size), context)
+        return torch_zip.open_nested(Window(source, start, size), context)
 
     data = zip_index.read_whole(members[METADATA], METADATA, context)
     known = dict(context.names)
@@ -120,11 +122,16 @@ def open_folder(members: Members, context: Context) -> Contents:
             if item.state
         }
         names = [info["relative_path"] for info in places.values()]
-        if not names:  # an empty checkpoint has no chunk to name its save
-            names = [name for name in members if name[:12].encode() in data] or list(members)
+        if not names:  # no chunk names the save. Newer folders have its id in their metadata, too.
+            ours = [name for name in members if OUR_FILE.fullmatch(name)]
+            names = [name for name in ours if name[:12].encode() in data] or ours
         saves = {found[1] for name in names if (found := OUR_FILE.fullmatch(name))}
         if saves:
-            return _ours(_open_zip(file(min(saves) + OUTLINE_SUFFIX), context), refs, crc32(data))
+            return _ours(
+                torch_zip.open_nested(file(min(saves) + OUTLINE_SUFFIX), context, ("state",)),
+                refs,
+                crc32(data),
+            )
         paths = metadata.state.get("planner_data") or {}
         root: dict[Any, Any] = {}
         for name in items:
@@ -138,17 +145,8 @@ def open_folder(members: Members, context: Context) -> Contents:
         raise
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise damaged(f"its {METADATA} is malformed") from error
-    return Contents(
-        Kind.SHARDED, root, index_crc=crc32(data)
-    )  # its chunks' checksums are checked, but its metadata has none
-
-
-def _open_zip(source: Source, context: Context) -> Contents:
-    members, _ = zip_index.read_directory(source, context)
-    top = torch_zip.top_folder(members)
-    if top is None:
-        raise damaged("a chunk is no torch zip")
-    return torch_zip.open_records(torch_zip.Records(members, top, context))
+    # Its chunks' checksums are checked, but its metadata has none.
+    return Contents(Kind.SHARDED, root, index_crc=crc32(data))
 
 
 def _index(state: dict[str, Any]) -> tuple[str, tuple[int, ...] | None]:
@@ -234,7 +232,9 @@ def _ours(outline: Contents, refs: dict[str, TiledRef], crc: int) -> Contents:
             if type(value) is tuple and len(value) == 3 and value[0] == MARKER:
                 node[key] = ref = refs[value[1]]
                 ref.saved_on = torch_values.device_tag(value[2])
-    return Contents(Kind.SHARDED, outline.root["state"], 0, True, outline.manifest, index_crc=crc)
+    return Contents(
+        Kind.SHARDED, outline.root["state"], 0, True, outline.manifest, members=outline.members, index_crc=crc
+    )
 
 
 def _place(root: Any, path: Any, value: Any, context: Context) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -9,17 +10,16 @@ from torch import Tensor, nn
 
 from ... import _compat
 from ..._errors import CheckpointError, dotted, quoted
-from ..._nests import map_nest, members, rebuilt, walk_nest
+from ..._nests import map_nest, members, walk_nest
 from ..._transfer.lazy import Values, home_of
 from ..._transfer.views import Footprint, overlapping, view_key
-from ..._tree import KeyPath, Lazy
+from ..._tree import KeyPath, Lazy, extent
 from ..draft import Draft
 from ..pickling import pickler
 from . import dcp
 
-_MOST_REPEATS = (
-    100_000  # entries that are listed again, for torch's reader, because their container is shared
-)
+# How many entries are listed again, for torch's reader, because their container is shared.
+_MOST_REPEATS = 100_000
 
 
 class Flat:
@@ -28,13 +28,15 @@ class Flat:
     Attributes:
         paths: For each name, the path by which torch's reader puts the nest together again.
         tensors: The dense tensors, each tied set once, under its first name.
-        aliases: For each later name of a tied set, its first.
+        aliases: For each later name of a tied set, or of one other object, its first.
         others: The values that are no dense tensors.
     """
 
     def __init__(self, root: Any) -> None:
         if not isinstance(root, dict):
-            raise CheckpointError(f"a sharded folder holds a module or a dict, not a {type(root).__name__}.")
+            raise CheckpointError(
+                f"a sharded folder holds a dict or a module's state, not a {type(root).__name__}. Put it in a dict."
+            )
         self.paths: dict[str, KeyPath] = {}
         self.tensors: dict[str, Values] = {}
         self.aliases: dict[str, str] = {}
@@ -43,21 +45,21 @@ class Flat:
         firsts: dict[Hashable, str] = {}
         for path, value in _leaves(root):
             name = self._name(path)
-            if not _is_dense(value):
-                self.others[name] = value
-                continue
-            self._named.setdefault(id(value), (name, value))
-            if (first := firsts.setdefault(view_key(value), name)) == name:
-                self.tensors[name] = value
-            else:
+            if dense := _is_dense(value):
+                self._named.setdefault(id(value), (name, value))
+            if (first := firsts.setdefault(view_key(value) if dense else id(value), name)) != name:
                 self.aliases[name] = first
+            else:
+                (self.tensors if dense else self.others)[name] = value
 
     def _name(self, path: KeyPath) -> str:
         """The dotted path. If that is taken, as `1` takes the name of `"1"`, a number is added."""
         name = dotted(path)
         while name in self.paths:
             suffix = f"~{len(self.paths)}"
-            name, path = name + suffix, (*path[:-1], path[-1] + suffix) if type(path[-1]) is str else path
+            name += suffix
+            if type(path[-1]) is str:
+                path = (*path[:-1], path[-1] + suffix)
         self.paths[name] = path
         return name
 
@@ -72,7 +74,7 @@ class Flat:
         for group in overlapping(live, lambda tensor: tensor):
             if len(group) > 1 and len(set(map(view_key, group))) > 1:
                 staying.update(map(id, group))
-        while True:
+        while True:  # a tensor that stays may bring others into the outline, in its attributes
             outline = self._with_markers(draft.root, staying)
             # Its entries are pickled as the root, so that an error names them as the caller does.
             pickled = pickler.dump(outline["state"], draft.protocol, draft.substitute)
@@ -100,16 +102,19 @@ class Flat:
         for path, value in walk_nest(state):
             if isinstance(value, Lazy):
                 raise CheckpointError(
-                    f"{quoted(dotted(path))} is a sharded tensor in a tuple or a read-only dict, which this "
+                    f"{quoted(dotted(path))} is a sharded tensor in a tuple or a dict of its own kind, which this "
                     "format cannot hold. Use a list or a plain dict."
                 )
         return {"state": state, "details": details} if details else {"state": state}
 
 
 def _is_dense(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return not _compat.holds_no_data(value) and _compat.has_memory(value)
-    return isinstance(value, Lazy)
+    """Whether a value becomes chunks. An expanded tensor does not, as chunks would store every repeat."""
+    if not isinstance(value, Tensor):
+        return isinstance(value, Lazy)
+    if _compat.holds_no_data(value) or not _compat.has_memory(value):
+        return False
+    return value.numel() <= extent(value.shape, value.stride())
 
 
 def _details(tensor: Values) -> tuple[bool, bool, Any]:
@@ -120,13 +125,12 @@ def _details(tensor: Values) -> tuple[bool, bool, Any]:
 
 
 def _takes_markers(value: Any) -> bool:
-    if type(value) in (dict, list) or not isinstance(value, dict):
-        return type(value) in (dict, list)
-    try:
-        rebuilt(value, dict(members(value)))
-    except Exception:  # a read-only subclass
-        return False
-    return True
+    """Whether a container is set and pickled as the standard ones are, so that a marker can be found again."""
+    if not isinstance(value, dict):
+        return type(value) is list
+    standard = next(cls for cls in (OrderedDict, defaultdict, dict) if isinstance(value, cls))
+    methods = ("__setitem__", "__reduce__", "__reduce_ex__")
+    return all(getattr(type(value), name) is getattr(standard, name) for name in methods)
 
 
 def _leaves(root: dict[Any, Any]) -> Iterator[tuple[KeyPath, Any]]:

@@ -10,13 +10,11 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
-from torch.distributed.checkpoint.planner import SavePlan
+from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
 
 from ... import _compat
-from ..._errors import CheckpointError, quoted
 from ..._storage.atomic_folder import Naming, new_save_id
 from ..._storage.checksums import crc32
-from ..._transfer.fitting import unplaceable
 from ..._transfer.layout import FolderLayout, Layout, Record
 from ..._transfer.lazy import Gathered
 from ..draft import Draft, Output
@@ -36,12 +34,12 @@ def lay_out(draft: Draft) -> Output:
             outline, pickled = flat.outline(draft)
             values |= dict.fromkeys(flat.others)  # the planner needs only to know that they are no tensors
         planner.set_up_planner(values, is_coordinator=ranks.is_first)
-        offer = planner.create_local_plan(), _fingerprints(flat) if ranks.size > 1 else {}
+        offer = planner.create_local_plan(), _fingerprints(flat, ranks.size)
 
     offers, shares = ranks.collect(offer), []
     with ranks.together():
         if ranks.is_first:
-            plans, metadata = planner.create_global_plan(_without_odd_copies(offers))
+            plans, metadata = planner.create_global_plan(_without_odd_copies(offers, flat))
             save_id = new_save_id()
             shares = [(save_id, plan) for plan in plans]
 
@@ -51,7 +49,9 @@ def lay_out(draft: Draft) -> Output:
         for item in plan.items:
             key = item.index.fqn
             value = flat.others[key] if key in flat.others else planner.resolve_data(item)
-            chunks.append(zip_of(pickler.dump(value, substitute=draft.substitute)))
+            chunks.append(
+                zip_of(pickler.dump(value, draft.protocol if key in flat.others else 2, draft.substitute))
+            )
             size = chunks[-1].nbytes + len(chunks[-1].trailer())
             places[item.index] = _compat.dcp_storage_info(name, start, size)
             start += size
@@ -66,7 +66,7 @@ def lay_out(draft: Draft) -> Output:
             whole = pickler.dump(
                 {**outline, "metadata_crc32": crc32(index)}, draft.protocol, draft.substitute
             )
-            layout.files[save_id + dcp.OUTLINE_SUFFIX] = [zip_of(whole, draft.manifest)]
+            layout.files[save_id + dcp.OUTLINE_SUFFIX] = [zip_of(whole, draft)]
             layout.files[dcp.METADATA] = [Layout([Record(index, len(index))])]
     return Output(layout, whole.foreign, pickled.separated) if ranks.is_first else Output(layout)
 
@@ -78,28 +78,43 @@ def _own_tensors(flat: Flat) -> dict[str, Any]:
         if isinstance(tensor, Tensor):
             own[name] = _compat.data_of(tensor)
         elif isinstance(tensor, Gathered) and tensor.local is not None:
-            own[name] = part = tensor.local
-            if _compat.is_dtensor(part) and _compat.local_offsets(part) is None:
-                raise CheckpointError(f"{quoted(name)} {unplaceable(part)}, or save to one file.")
-            if _compat.is_dtensor(part) and not _compat.has_memory(_compat.local_part(part)):
-                raise CheckpointError(f"the shards of {quoted(name)} are no plain tensors. Save to one file.")
+            own[name] = tensor.local
     return own
 
 
-def _fingerprints(flat: Flat) -> dict[str, Any]:
-    """Something that is equal on two ranks only if their copies of a whole tensor are."""
-    return {
-        name: pickler.fingerprint(_compat.data_of(tensor))
-        for name, tensor in flat.tensors.items()
-        if isinstance(tensor, Tensor)
-    }
+def _fingerprints(flat: Flat, size: int) -> dict[str, Any]:
+    """For each tensor or shard that another rank may have too, something that is equal only if their copies are."""
+    found = {}
+    for name, tensor in flat.tensors.items() if size > 1 else ():
+        if isinstance(tensor, Tensor):
+            found[name] = pickler.fingerprint(_compat.data_of(tensor))
+        elif (
+            isinstance(tensor, Gathered)
+            and _compat.is_dtensor(part := tensor.local)
+            and _has_replicas(part, size)
+        ):
+            found[name] = pickler.fingerprint(_compat.local_part(part).detach())
+    return found
 
 
-def _without_odd_copies(offers: Sequence[tuple[SavePlan, Mapping[str, Any]]]) -> list[SavePlan]:
-    """A whole tensor is the first rank's. Another rank may share the writing only if its copy is equal."""
-    _, firsts = offers[0]
+def _has_replicas(sharded: Any, size: int) -> bool:
+    return sharded.device_mesh.size() < size or any(
+        placement.is_replicate() for placement in sharded.placements
+    )
+
+
+def _without_odd_copies(offers: Sequence[tuple[SavePlan, Mapping[str, Any]]], flat: Flat) -> list[SavePlan]:
+    """The lowest rank that has a chunk says what it holds. Others share the writing only if their copy is equal."""
+    lowest: dict[Any, Any] = {}
+
+    def is_equal(item: WriteItem, fingerprints: Mapping[str, Any]) -> bool:
+        name = item.index.fqn
+        chunk = name, item.index.offset if item.type is WriteItemType.SHARD else None
+        return bool(lowest.setdefault(chunk, fingerprints.get(name)) == fingerprints.get(name))
+
+    known = flat.tensors.keys() | flat.others.keys()
     return [
-        replace(plan, items=[i for i in plan.items if own.get(i.index.fqn) == firsts.get(i.index.fqn)])
+        replace(plan, items=[item for item in plan.items if item.index.fqn in known and is_equal(item, own)])
         for plan, own in offers
     ]
 

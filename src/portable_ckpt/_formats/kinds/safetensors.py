@@ -132,6 +132,8 @@ def lay_out(draft: Draft) -> Output:
         raise CheckpointError(
             f"safetensors holds a module or a dict of tensors, not a {type(state).__name__}."
         )
+    if draft.own_states:
+        raise CheckpointError("safetensors cannot hold a state for each rank. Use a path that ends in .pt.")
     stored: dict[str, Values] = {}
     firsts: dict[Hashable, str] = {}
     ties, separated, storages = [], [], set()

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._errors import FormatError, damaged, quoted, truncated
-from ..._storage.sources import as_stream
-from ..._tree import Blob, Source, StorageRef
+from ..._ranks import own_rank_among
+from ..._storage.sources import Window, as_stream
+from ..._tree import Blob, Instance, KeyPath, Source, StorageRef
 from .. import manifest
 from ..containers import zip_index
 from ..containers.zip_index import read_whole
@@ -17,6 +18,7 @@ from ..pickling import torch_values
 from ..pickling.unpickler import Unpickler
 
 PICKLE = "data.pkl"
+RANKS = "portable_ckpt.ranks"  # for each rank but the first, a torch zip of the (path, value) pairs that are its own
 
 
 class Records:
@@ -105,13 +107,53 @@ def shortfall(source: Source, context: Context) -> FormatError | None:
     return truncated(missing, at_least=True) if missing > 0 else None
 
 
-def open_records(records: Records) -> Contents:
+def open_nested(source: Source, context: Context, state_at: KeyPath = ()) -> Contents:
+    """Open a torch zip that is a part of a checkpoint."""
+    members, _ = zip_index.read_directory(source, context)
+    if (top := top_folder(members)) is None:
+        raise damaged("a part of it is no torch zip")
+    return open_records(Records(members, top, context), state_at)
+
+
+def open_records(records: Records, state_at: KeyPath = ()) -> Contents:
+    """`state_at` is where in the pickle the saved object lies."""
     ours = manifest.Manifest.parse(records.read(manifest.NAME)) if manifest.NAME in records else None
     root = records.unpickle(PICKLE, ours.devices if ours else {})
+    others = {rank: records.blob(f"{RANKS}/{rank}") for rank in ours.ranks[1:]} if ours else {}
+    if ours and others and (blob := others.get(own_rank_among(ours.ranks))):
+        own = open_nested(Window(*blob.locate(), blob.nbytes), records.context).root
+        try:
+            for path, value in own:
+                root = _with_value(root, (*state_at, *path), value)
+        except (LookupError, TypeError, ValueError, RecursionError) as error:
+            raise damaged("a rank's own state has no place in it") from error
     checksummed = records.blob(PICKLE).crc is not None
     readable = all(
         name.startswith(records.top) and getattr(blob, "method", 0) in (0, 8)
         for name, blob in records.members.items()
     )
     packing = [] if readable else ["repacked"]
-    return Contents(Kind.TORCH_ZIP, root, 0, checksummed, ours or manifest.Manifest(), packing=packing)
+    return Contents(
+        Kind.TORCH_ZIP,
+        root,
+        0,
+        checksummed,
+        ours or manifest.Manifest(),
+        packing=packing,
+        members=others.values(),
+    )
+
+
+def _with_value(node: Any, path: KeyPath, value: Any) -> Any:
+    """A tree with another value at a path. Containers are changed in place, so all that share one see it."""
+    if not path:
+        return value
+    if isinstance(node, Instance) and node.items:  # a defaultdict
+        _with_value(node.items, path, value)
+    elif isinstance(node, Instance):  # a named tuple
+        node.args = _with_value(node.args, path, value)
+    elif type(node) is tuple:
+        return tuple(_with_value(list(node), path, value))
+    else:
+        node[path[0]] = _with_value(node[path[0]], path[1:], value)
+    return node

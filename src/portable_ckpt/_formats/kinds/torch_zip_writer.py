@@ -15,6 +15,7 @@ from ..containers import zip_index as zips
 from ..draft import Draft, Output
 from ..pickling import pickler
 from ..pickling.pickler import Pickled
+from . import torch_zip
 
 _TOP = b"archive/"
 _ALIGNMENT = 64
@@ -27,19 +28,24 @@ _PADDINGS = [struct.pack(f"<2sH{size}x", b"FB", size) for size in range(_ALIGNME
 
 def lay_out(draft: Draft) -> Output:
     pickled = pickler.dump(draft.root, draft.protocol, draft.substitute)
-    layout = zip_of(pickled, draft.manifest)
+    layout = zip_of(pickled, draft)
     layout.reader = draft.reader
     return Output(layout, pickled.foreign, pickled.separated)
 
 
-def zip_of(pickled: Pickled, record: manifest.Manifest | None = None) -> Layout:
+def zip_of(pickled: Pickled, draft: Draft | None = None) -> Layout:
+    """The zip of a pickle. With a draft, it holds that draft's manifest and other ranks' states too."""
     devices = {stored.key: str(stored.device) for stored in pickled.storages if stored.device != CPU}
+    ours = {}
+    if draft is not None:
+        ours[manifest.NAME] = replace(draft.manifest, devices=devices).encode()
+        ours |= {f"{torch_zip.RANKS}/{rank}": data for rank, data in draft.own_states.items()}
     # `.format_version` is left out: with it, torch may compute offsets from its own writer's padding.
     payloads: dict[str, bytes | Values] = {
         "data.pkl": pickled.data,
         "byteorder": sys.byteorder.encode(),
         "version": b"3\n",
-        **({} if record is None else {manifest.NAME: replace(record, devices=devices).encode()}),
+        **ours,
         **{f"data/{stored.key}": stored.payload for stored in pickled.storages},
     }
     names = [_TOP + name.encode() for name in payloads]

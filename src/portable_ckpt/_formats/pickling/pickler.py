@@ -75,9 +75,9 @@ def dump(obj: Any, protocol: int = 2, substitute: Substitute = None) -> Pickled:
     return Pickled(data, storages, pickler.foreign, pickler.separated)
 
 
-def fingerprint(obj: Any) -> tuple[Any, ...]:
+def fingerprint(obj: Any, protocol: int = 2, substitute: Substitute = None) -> tuple[Any, ...]:
     """Something small that is equal for two objects only if they would be saved as the same bytes."""
-    pickled = dump(obj)
+    pickled = dump(obj, protocol, substitute)
     return hashlib.sha256(pickled.data).digest(), *(
         checksum_of(record.payload) for record in pickled.storages
     )
