@@ -104,6 +104,11 @@ def data_of(tensor: Tensor) -> Tensor:
         return tensor.data
 
 
+def as_class_of(model: Tensor, data: Tensor) -> Tensor:
+    """`data` as an instance of another tensor's class, without calling that class's constructor."""
+    return Tensor._make_subclass(type(model), data, model.requires_grad and model.is_leaf)
+
+
 def rebind(tensor: Tensor, data: Tensor) -> None:
     """Give `tensor` other memory, on any device, and keep the Python object and its attributes."""
     if is_dtensor(tensor):  # it keeps its parts in slots

@@ -7,11 +7,13 @@ see under torch. Where it cannot be undone, the error says so.
 import collections
 import copy
 import functools
+import gc
 import pickle
 import random
 import threading
 import types
 import weakref
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -22,7 +24,7 @@ from torch import nn
 
 import portable_ckpt as pc
 
-from support import assert_same, flip_bit, paste_fix, quietly, scrambled, tree
+from support import assert_same, flip_bit, paste_fix, quietly, refused, scrambled, tree
 
 
 class Slotted:
@@ -405,3 +407,192 @@ def test_neither_a_rehearsal_nor_a_lazy_layer_disturbs_the_random_state():
     assert_same(torch.get_rng_state(), before)
     pc.load_into({"model": model, "rng": pc.RandomState()}, data)
     assert_same(torch.rand(1), expected)
+
+
+class Moving(nn.Linear):
+    def _load_from_state_dict(self, state, prefix, *args):
+        state[prefix + "weight"] = state[prefix + "weight"].to(self.weight.device)
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+class Assigning(nn.Linear):
+    def _load_from_state_dict(self, state, prefix, *args):
+        self.weight.data[:] = state[prefix + "weight"]
+        self.bias.data[...] = state[prefix + "bias"]
+
+
+@pytest.mark.parametrize("cls", [Moving, Assigning])
+def test_a_value_is_checked_however_the_code_moves_or_copies_it(cls):
+    state = {"weight": torch.ones(2, 2), "bias": torch.ones(2)}
+    assert "overflow" in str(refused(cls(2, 2).half(), state | {"weight": torch.full((2, 2), 1e5)}))
+    assert not pc.diff(cls(3, 2), state)
+    pc.load_into(model := cls(2, 2), state)
+    assert_same(model, state)
+
+
+class Tagged(nn.Parameter):
+    def take(self, scale):
+        self.scale.copy_(scale)
+
+
+class Cleaning:
+    def __del__(self):
+        SCRIPT["cleaned"] = True
+
+
+class Sharing(nn.Linear):
+    """Its state lies where a plain deep copy would share it, lose it or destroy it."""
+
+    words: ClassVar = {}
+
+    def __init__(self):
+        super().__init__(2, 2)
+        self.weight = Tagged(self.weight.detach())
+        self.weight.scale, self.helper = torch.zeros(1), Cleaning()
+
+    def get_extra_state(self):
+        return np.ones(1)
+
+    def set_extra_state(self, state):
+        self.weight.take(torch.from_numpy(state))
+        self.words["seen"] = True
+
+
+def test_a_rehearsal_shares_nothing_through_a_tensor_a_class_or_a_finalizer():
+    model, SCRIPT["cleaned"] = Sharing(), False
+    data = pc.save(model)
+    assert str(pc.diff(model, data)).endswith("3 of 3 tensors match.")
+    gc.collect()
+    assert (model.weight.scale.item(), Sharing.words, SCRIPT["cleaned"]) == (0, {}, False)
+    pc.load_into(model, data)
+    assert (model.weight.scale.item(), Sharing.words.pop("seen")) == (1, True)
+
+
+class Attached(Keeper):
+    def __getstate__(self):
+        return vars(self) | {"obstacle": None}
+
+    def set_extra_state(self, state):
+        self.obstacle.append(state)
+
+
+def test_an_attribute_that_a_copy_would_lose_does_not_make_a_load_fail():
+    model = Attached("deque", [])
+    assert pc.load_into(model, pc.save(model)).ok
+    assert model.obstacle == ["fine"]
+
+
+def test_a_hook_that_resets_the_optimizer_runs_only_for_real_and_before_it_is_loaded():
+    def trained():
+        model = nn.Linear(2, 2)
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.randn(2)).sum().backward(), optimizer.step()
+        model.register_load_state_dict_post_hook(lambda *_: optimizer.state.clear())
+        return {"model": model, "optimizer": optimizer}
+
+    source, target = trained(), trained()
+    assert pc.diff(target, source).ok
+    refused(target, source | {"model": nn.Linear(3, 2)})
+    assert len(target["optimizer"].state) == 2
+    pc.load_into(target, pc.save(source))
+    assert_same(target["optimizer"].state_dict(), source["optimizer"].state_dict())
+
+
+class Acting:
+    """An object with no state of its own, whose loading code does something with what it holds."""
+
+    def __init__(self, held, action):
+        self.held, self.action = held, action
+
+    def state_dict(self):
+        return {"n": 1}
+
+    def load_state_dict(self, state):
+        self.result = state.pop("n"), self.action(self.held)
+
+
+def test_an_object_that_reaches_the_weights_through_an_optimizer_sees_them_loaded():
+    source, model = nn.Linear(2, 2), nn.Linear(2, 2)
+    master = Acting(torch.optim.SGD(model.parameters()), lambda o: o.param_groups[0]["params"][0].clone())
+    pc.load_into({"model": model, "master": master}, pc.save({"model": source, "master": master}))
+    assert_same(master.result, (1, source.weight))
+
+
+def test_an_optimizer_that_refuses_leaves_a_large_model_as_it_was():
+    class Refusing(torch.optim.SGD):
+        def load_state_dict(self, state):
+            raise ValueError("another version")
+
+    source, target = (
+        {"model": (m := nn.Linear(1600, 1600)), "optimizer": Refusing(m.parameters())} for _ in "ab"
+    )
+    assert "not changed" in str(refused(target, pc.save(source), pc.CheckpointError))
+
+
+def test_an_optimizers_own_code_may_change_its_state():
+    class Halving(torch.optim.Adam):
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            for values in self.state.values():
+                values["exp_avg"] = values["exp_avg"].double() / 2
+
+    model = nn.Linear(2, 2)
+    optimizer = Halving(model.parameters())
+    model(torch.ones(2)).sum().backward(), optimizer.step()
+    expected, state = (
+        optimizer.state[model.bias]["exp_avg"].double() / 2,
+        {"model": model, "optimizer": optimizer},
+    )
+    pc.load_into(state, pc.save(state))
+    assert_same(optimizer.state[model.bias]["exp_avg"], expected)
+
+
+def holding_everything():
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2)).sum().backward(), optimizer.step()
+    data = torch.utils.data.Subset(range(3), [0, 1, 2])
+    dead = weakref.proxy(nn.Linear(1, 1))
+    return types.SimpleNamespace(
+        model=model, optimizer=optimizer, data=data, big=torch.zeros(3_000_000), dead=dead
+    )
+
+
+@pytest.mark.parametrize(
+    ("action", "undone"),
+    [
+        (lambda held: held.optimizer.state.clear(), True),
+        (lambda held: held.data.indices.reverse(), True),
+        (lambda held: (held.model.zero_grad(), held.model.requires_grad_(False)), True),
+        (lambda held: held.big.add_(1), False),
+        (lambda held: held.big.data.fill_(1), False),
+    ],
+)
+def test_a_failure_says_not_changed_only_if_that_is_so(action, undone):
+    with open("log", "w") as untouched:
+        held = holding_everything()
+        held.log, failing = untouched, Acting(held, lambda held: (action(held), {}["key"]))
+        with pytest.raises(pc.MismatchError) as caught:
+            pc.load_into({"model": held.model, "x": failing}, {"model": nn.Linear(2, 2), "x": {"n": 1}})
+    assert ("not changed" in str(caught.value), caught.value.target_changed) == (undone, not undone)
+    assert (len(held.optimizer.state), held.data.indices) == (2, [0, 1, 2])
+    assert (held.model.bias.requires_grad, held.model.bias.grad.tolist()) == (True, [1, 1])
+
+
+class InPlace(nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        self.array, self.nest = np.full(2, value), {"q": [torch.full((2,), value)]}
+
+    def get_extra_state(self):
+        return self.array, self.nest
+
+    def set_extra_state(self, state):
+        self.array[:] = state[0]
+        self.nest["q"][0].copy_(state[1]["q"][0])
+
+
+def test_extra_state_may_be_the_targets_own():
+    model = nn.Sequential(InPlace(0.0), InPlace(1.0))
+    pc.load_into(model, model.state_dict(), rename={"0": "1", "1": "0"})
+    assert [(each.array[0], each.nest["q"][0][0]) for each in model] == [(1, 1), (0, 0)]

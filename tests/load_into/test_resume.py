@@ -429,3 +429,20 @@ def test_a_model_and_its_average_can_be_swapped():
     model, average = tree(values=torch.zeros(2)), Shadow(torch.ones(2))
     pc.load_into({"model": model, "ema": average}, {"model": average.state_dict(), "ema": model.state_dict()})
     assert (model.values.tolist(), average.values.tolist()) == ([1, 1], [0, 0])
+
+
+def test_an_optimizer_alone_follows_its_parameters_dtype():
+    target = run(nn.Linear(2, 2).double(), steps=0)
+    pc.load_into(target["optimizer"], run(nn.Linear(2, 2))["optimizer"].state_dict())
+    step(target)
+    assert moments(target)["bias"]["exp_avg"].dtype is torch.double
+
+
+def test_a_parameter_that_a_hook_resizes_resumes_with_its_optimizer():
+    def resize(module, state, *_):
+        module.weight.data = torch.empty(state["weight"].shape, device=module.weight.device)
+
+    source, target = run(nn.Embedding(5, 2)), run(nn.Embedding(3, 2), steps=0)
+    target["model"]._register_load_state_dict_pre_hook(resize, with_module=True)
+    pc.load_into(target, pc.save(source))
+    assert_same([target["model"], moments(target)], [source["model"], moments(source)])

@@ -271,7 +271,8 @@ def each_gets_its_own():
         for f in (path, pc.load(path, classes=[Pair]), CONTAINERS["tar"](path)):
             target = own_states(5)
             assert load_into(target, f).ok
-            assert describe(pc.load(quietly(pc.save, target), classes=[Pair])) == expected
+            got = describe(pc.load(quietly(pc.save, target), classes=[Pair]))
+            assert got == expected
         load_into(model := tree(weight=torch.ones(9), running_mean=torch.ones(2)), path, key="average")
         assert_same(model, source["average"].state)
 
@@ -315,3 +316,16 @@ def test_ctrl_c_on_one_rank_stays_ctrl_c_and_leaves_the_old_folder():
     on_ranks(2, interrupted)
     assert_same(pc.load("folder"), layers())
     assert len(os.listdir("folder")) == 4
+
+
+def a_hook_that_is_collective():
+    model = layers()
+    model.register_load_state_dict_post_hook(lambda *_: dist.all_reduce(torch.ones(1)))
+    save(model, "x.pt")
+    with pytest.raises(pc.CheckpointError, match=r"rank 1: .*absent"):
+        load_into(model, "absent.pt" if dist.get_rank() else "x.pt")
+    assert load_into(model, "x.pt").ok
+
+
+def test_no_rank_runs_a_hook_until_all_have_the_file():
+    on_ranks(2, a_hook_that_is_collective)

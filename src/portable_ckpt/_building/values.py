@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import _compat
@@ -15,6 +14,7 @@ from .._errors import listing
 from .._formats.checkpoint import Checkpoint
 from .._formats.opened import Kind
 from .._opaque import WAYS_TO_TRUST, Opaque
+from .._transfer.views import overlapping
 from .._tree import SCALARS, Lazy, Ref, walk
 from .builder import Builder
 from .devices import Placement
@@ -60,11 +60,9 @@ class Supply:
             raise Unusable("was saved from meta, with no data")
         opaque = [part.class_name for part in parts if isinstance(part, Opaque)]
         if self.checkpoint.contents.kind is Kind.MEMORY:
-            with torch.no_grad():
-                memo = {
-                    id(part): part.detach().to("cpu", copy=True) for part in parts if isinstance(part, Tensor)
-                }
-            value = None if opaque else copy.deepcopy(node, memo)
+            value = (
+                None if opaque else copy.deepcopy(node, _copies([x for x in parts if isinstance(x, Tensor)]))
+            )
         else:
             builder = self.builder(tensors)
             value = builder.build(node)
@@ -72,3 +70,15 @@ class Supply:
         if opaque:
             raise Unusable(f"holds a {listing(opaque, 2)}: {WAYS_TO_TRUST.partition(',')[0]}")
         return value
+
+
+def _copies(tensors: list[Tensor]) -> dict[int, Tensor]:
+    """By id, a copy of each live tensor on the CPU. There, those that share memory still do."""
+    copies: dict[int, Tensor] = {}
+    for group in overlapping(tensors, lambda tensor: tensor):
+        views = [tensor.detach() for tensor in group]
+        if len(group) > 1 and all(view.is_cpu and not view.is_conj() and not view.is_neg() for view in views):
+            copies |= zip(map(id, group), copy.deepcopy(views))
+        else:
+            copies |= zip(map(id, group), (view.to("cpu", copy=True) for view in views))
+    return copies

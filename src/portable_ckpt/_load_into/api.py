@@ -102,6 +102,8 @@ def load_into(
             checkpoint = opened.enter_context(
                 open_any(f, limits, verify=verify, storage_options=storage_options)
             )
+        # Every rank has the file before any runs the caller's code, which may make collective calls of its own.
+        with ranks.together(), _closed_on_failure(held):
             plan = Plan(target, Supply(checkpoint, classes=classes), rules, key)
             plan.check_target(place)
             verification = Verification(plan.present, checkpoint)
@@ -112,8 +114,7 @@ def load_into(
             if plan.allows(strict=strict):
                 verification.run(counter)
             verdict.before_loading()
-        jobs = list(plan.present.values())
-        commit(jobs, plan.supply, place, counter, ranks, verdict.after_untried_code, verdict.wording.verdict)
+        commit(plan, place, counter, ranks, verdict.after_untried_code, verdict.wording.verdict)
     report = verdict.report
     log.info("%s", report)
     return report

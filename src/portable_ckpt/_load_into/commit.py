@@ -1,24 +1,25 @@
 """Carrying out a plan, in an order that keeps a failure harmless for as long as it can.
 
 1. What we can undo and know the whole of: moves, new optimizer state, torch's own `load_state_dict` methods.
-2. The caller's objects whose code cannot see the modules. They may still refuse, and are undone too.
+2. The caller's other objects. They may still refuse, and are undone too. One that reaches for the weights is
+   stopped before it sees them, is undone, and waits for step 4 with all that follow it.
 3. The weights, with the modules' own code at the point where torch would run it.
-4. The caller's objects whose code can see the modules.
+4. The objects that had to wait.
 
 The weights can be put back only from a snapshot. One is taken if code that may still refuse runs in steps 3
-or 4, or if any code of the caller's does and the modules are small.
+or 4, or if the modules have code of their own and are small.
 """
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from .._building.values import Supply
+from .. import _compat
 from .._errors import CheckpointError, MismatchError, listing, log, summarised
 from .._ranks import Ranks
 from .._state.inventory import all_tensors
@@ -29,16 +30,18 @@ from .._transfer.lazy import Values
 from .copy_checks import Copy
 from .job import Job
 from .module_job import ModuleJob
+from .plan import Plan
 from .rehearsal.snapshot import CHEAP, CannotUndo, Snapshot
+from .rehearsal.tensor_watch import NeedsWeights, WeightGuard
 from .rehearsal.trial import Unit
 
+_UNGUARDED = contextlib.nullcontext()
 _UNCHANGED = "The target was not changed."
 _MIXED = "The target now holds a mixture of old and new values: load again before using it."
 
 
 def commit(
-    jobs: Sequence[Job],
-    supply: Supply,
+    plan: Plan,
     device: torch.device | None,
     progress: Progress,
     ranks: Ranks,
@@ -46,10 +49,11 @@ def commit(
     verdict: str,
 ) -> None:
     """`judge` raises if code that could not be rehearsed has found a mismatch, with `verdict` in its message."""
-    own_code = [job for job in jobs if job.runs_own_code]
-    early = list(itertools.takewhile(lambda job: not job.sees_weights, own_code))
-    late, modules = own_code[len(early) :], [job for job in jobs if isinstance(job, ModuleJob)]
+    jobs, modules, supply = list(plan.present.values()), list(plan.modules.values()), plan.supply
+    others = [job for job in jobs if not isinstance(job, ModuleJob)]
     untried, has_units = any(job.untried for job in modules), any(job.units for job in modules)
+    # A module's code that can see other objects finds them as they were, and must not undo their load.
+    late = others if any(job.sees_others for job in modules) else []
     undo: Undo = []
     overwritten = False
     try:
@@ -58,27 +62,32 @@ def commit(
                 supply.checkpoint.context.files.check_unchanged()
                 for job in jobs:
                     job.prepare(device, undo)
-                    if not job.runs_own_code:
-                        job.load(device, undo)
-                steps = _batched([step for job in jobs for step in job.overwrites()])
+                    if not job.runs_own_code and not late:
+                        job.load(device, undo, _UNGUARDED)
+                steps = _batched([step for job in modules for step in job.overwrites()])
             with ranks.together():
-                for job in early:
-                    job.load(device, undo)
-                needed = untried or any(job.may_refuse for job in late)
-                snapshot = _snapshot(modules, needed) if has_units or late else None
+                late = late or _load_early(
+                    [job for job in others if job.runs_own_code], modules, device, undo
+                )
+                needed = untried or bool(late)
+                snapshot = _snapshot(modules, needed) if needed or has_units else None
             with ranks.together():
                 if snapshot is not None:
                     undo.append(snapshot.restore)
                 overwritten = snapshot is None and bool(steps)
                 for step in steps:
-                    step.load(supply) if isinstance(step, Unit) else supply.reader.fill(step)
+                    if isinstance(step, Unit):
+                        step.load(supply)
+                    else:
+                        supply.reader.fill(step)
                 if untried:
                     judge()
             with ranks.together():
                 for job in late:
-                    job.load(device, undo)
-                for job in jobs if own_code or has_units else ():
-                    job.finish()
+                    job.load(device, undo, _UNGUARDED)
+                if has_units or any(job.runs_own_code for job in others):
+                    for job in others:
+                        job.finish()
     except BaseException as error:
         lost = _roll_back(undo)
         told = _with_target_state(error, supply.checkpoint.label, verdict, _MIXED if overwritten else lost)
@@ -88,6 +97,29 @@ def commit(
             raise told from error
         finally:
             del told  # this frame is in its traceback
+
+
+def _load_early(
+    jobs: Sequence[Job], modules: Sequence[ModuleJob], device: torch.device | None, undo: Undo
+) -> list[Job]:
+    """Load the objects whose code does without the modules' new state. Returns those that have to wait."""
+    if not jobs:
+        return []
+    guard = WeightGuard(modules[0].live.weights) if modules else _UNGUARDED
+    # The guard sees only tensors, and a module's extra state may be anything.
+    extra_state = any(key.endswith(_compat.EXTRA_STATE) for job in modules for key in job.comparison.model)
+    for position, job in enumerate(jobs):
+        if extra_state and job.holds_module():
+            return list(jobs[position:])
+        before = len(undo)
+        try:
+            job.load(device, undo, guard)
+        except NeedsWeights:
+            # Its steps stay in `undo`, so that a later failure still reports any that could not be taken back.
+            _roll_back(undo[before:])
+            job.prepare(device, undo)
+            return list(jobs[position:])
+    return []
 
 
 def _batched(steps: Sequence[Copy | Unit]) -> list[Unit | list[tuple[torch.Tensor, Values]]]:
@@ -108,7 +140,9 @@ def _snapshot(modules: Sequence[ModuleJob], needed: bool) -> Snapshot | None:
     empty = {id(tensor) for job in modules for tensor in job.on_meta.values()}
     tensors = {id(t): t for job in modules for t in all_tensors(job.inventory.model) if id(t) not in empty}
     if needed or sum(t.numel() * t.itemsize for t in tensors.values() if not is_lazy(t)) <= CHEAP:
-        return Snapshot([job.inventory.model for job in modules], copied=tensors, skipped=empty)
+        return Snapshot(
+            [job.inventory.model for job in modules], copied=tensors, skip=lambda tensor: id(tensor) in empty
+        )
     return None
 
 
@@ -126,8 +160,8 @@ def _roll_back(undo: Undo) -> str | None:
     if not lost:
         return None
     return (
-        f"The target's own loading code has run, and what it did to its {listing(dict.fromkeys(lost), 3)} cannot be "
-        "undone: build the target again before using it."
+        "The target's own loading code has run, and anything that it did to its "
+        f"{listing(dict.fromkeys(lost), 3)} cannot be undone: build the target again before using it."
     )
 
 

@@ -39,7 +39,8 @@ def candidates(checkpoint: Checkpoint, start: KeyPath) -> list[Weights]:
         table, tensors = {}, False
         for key, value in entries.items():
             if type(key) is str:
-                tensor = None if type(value) in SCALARS else as_tensor(value)
+                as_it_is = type(value) in SCALARS or key.endswith(_compat.EXTRA_STATE)
+                tensor = None if as_it_is else as_tensor(value)
                 table[key] = value if tensor is None else tensor
                 tensors = tensors or tensor is not None or key.endswith(_compat.EXTRA_STATE)
         attributes = node.state if isinstance(node, Instance) else getattr(node, "__dict__", None)

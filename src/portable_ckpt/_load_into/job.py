@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch.optim import Optimizer
@@ -16,6 +17,8 @@ from .._tree import Blob, KeyPath
 from .copy_checks import Copy
 from .rehearsal.trial import Unit
 
+Guard = AbstractContextManager[object]
+
 
 class Job:
     """All that one load does to one object of the target: a module, an optimizer or anything else with state.
@@ -27,10 +30,6 @@ class Job:
     comparison: Comparison
     warnings: Sequence[str] = ()
     runs_own_code = False  # whether `load` runs the caller's code, as opposed to torch's or ours
-    sees_weights = (
-        False  # whether that code can see the target's modules, and so must run after they are loaded
-    )
-    may_refuse = False  # whether that code has to judge a state that we could not check
 
     def blobs(self) -> Iterable[Blob]:
         """What it will read whole."""
@@ -50,8 +49,15 @@ class Job:
     def prepare(self, device: torch.device | None, undo: Undo) -> None:
         """Make room for the values: move tensors, or make new ones. Record in `undo` how to take that back."""
 
-    def load(self, device: torch.device | None, undo: Undo) -> None:
-        """Hand the object its state, and record in `undo` how to take that back."""
+    def load(self, device: torch.device | None, undo: Undo, guard: Guard) -> None:
+        """Hand the object its state, within `guard`, and record in `undo` how to take that back.
+
+        The object may keep or change what it is given, so a second `load` needs a second `prepare`.
+        """
+
+    def holds_module(self) -> bool:
+        """Whether its code can get at one of the target's modules."""
+        return False
 
     def overwrites(self) -> Iterable[Copy | Unit]:
         """The steps that overwrite weights, in torch's order. These can be undone only from a snapshot."""

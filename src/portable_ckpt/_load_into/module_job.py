@@ -101,6 +101,7 @@ class ModuleJob(ModuleMatch, Job):
             movable = (tensor for tensor in tensors if id(tensor) not in self.stay_on_meta)
             moving.move(movable, device, undo, {id(copy.target) for copy in self.plain_copies})
             moving.settle(model)
+            self.live.moved()
 
     def overwrites(self) -> Iterator[Copy | Unit]:
         due = defaultdict(list)  # by how many plain tensors come before them

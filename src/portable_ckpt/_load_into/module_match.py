@@ -24,7 +24,7 @@ from .._tree import Lazy, Ref
 from . import copy_checks
 from .copy_checks import Copy
 from .find_weights import Weights
-from .rehearsal.reach import LiveModules
+from .rehearsal.reach import LiveTarget
 from .rehearsal.trial import Unit
 
 _COUNTERS = {"num_batches_tracked": "BatchNorm's counter", AVERAGED_COUNTER: "AveragedModel's counter"}
@@ -40,11 +40,12 @@ class ModuleMatch:
         unit_copies: The copies which that code was seen to make, or is expected to if it has not run.
         on_meta: The tensors that had no values, by name.
         stay_on_meta: The ids of those that are ignored.
+        sees_others: Whether some of its code can see other objects of the target.
         side_data: What lay among the weights, but is not the model's.
     """
 
     def __init__(
-        self, inventory: Inventory, weights: Weights, rules: Rules, supply: Supply, live: LiveModules
+        self, inventory: Inventory, weights: Weights, rules: Rules, supply: Supply, live: LiveTarget
     ) -> None:
         self.path, self.weights, self.rules, self.supply, self.live = (
             weights.path,
@@ -58,6 +59,7 @@ class ModuleMatch:
         self._alignment = keys.align(weights.table, known, inventory.wrapped_keys, rules)
         self.names = self._alignment.names
         self.units: list[Unit] = []
+        self.sees_others = False
         self.match()
 
     def match(self) -> None:
@@ -150,7 +152,9 @@ class ModuleMatch:
             unit.entries |= {name: Live(current[name[len(unit.prefix) :]]) for name in kept}
         if self.weights.from_module and not absent:
             unit.metadata = inventory.current_versions(unit.prefix)
-        if self.live.others_seen_from(inventory.model, unit.module):  # a copy would show it their old weights
+        # A copy would show the code those objects as they are now, or would share them.
+        if self.live.others_seen_from(inventory.model, unit.module):
+            self.sees_others = True
             return
         unit.rehearse(self.supply, self.live)
         if unit.trial and unit.trial.outcome.errors and not absent and unit.prefix[:-1] not in unit.metadata:
@@ -164,7 +168,10 @@ class ModuleMatch:
             if not _has_values(node):
                 self.supply.materialise(node)
         except Unusable as error:
-            self.refuse(name, str(error)) if name in c.model else c.unexpected.append(name)
+            if name in c.model:
+                self.refuse(name, str(error))
+            else:
+                c.unexpected.append(name)
             return False
         if name in self.inventory.packed and c.file[name] != c.model[name]:
             self.refuse(name, "shape")
@@ -189,8 +196,7 @@ class ModuleMatch:
         ]
         c.unexpected += [name for name in dict.fromkeys(outcome.unexpected) if not self.rules.ignores(name)]
         for name, target, value in unit.trial.copies:
-            if not (isinstance(value, Tensor) and value.is_meta):  # computed from the module's own values
-                self._admit(self.unit_copies, name, target, value)
+            self._admit(self.unit_copies, name, target, value)
         foreign = [name for name in given if name not in self.inventory.shapes]
         bridged = {*foreign, *absent} - {*outcome.missing, *outcome.unexpected}
         if bridged:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 from torch.optim import Adam, AdamW, Optimizer
 
 from .. import _compat
@@ -27,7 +26,7 @@ from .._transfer.fitting import collapsed, localised
 from .._transfer.lazy import Values
 from .._tree import SCALARS, KeyPath, Lazy, Shape
 from .copy_checks import Copy
-from .job import Job, is_callers_code
+from .job import Guard, Job, is_callers_code
 from .optimizer_pairing import Modules, Pairing
 from .rehearsal.snapshot import Snapshot
 from .stateful_job import class_problem
@@ -55,11 +54,10 @@ class OptimizerJob(Job):
     ) -> None:
         self.optimizer, self.path, self.modules, self.supply = optimizer, path, modules, supply
         self.rules = rules
-        self.runs_own_code = self.sees_weights = is_callers_code(optimizer)
+        self.runs_own_code = is_callers_code(optimizer)
         self.comparison = c = Comparison(optimizers.class_name(optimizer).rpartition(".")[2], file={"": None})
-        self._states: dict[
-            int, tuple[Tensor, str, Any]
-        ] = {}  # by id: a parameter, its label, its saved state
+        # By a parameter's id: the parameter, its label and its saved state.
+        self._states: dict[int, tuple[Tensor, str, Any]] = {}
         self._made: dict[int, Any] = {}  # by the same, the state with real tensors
         entry = supply.checkpoint.entries(supply.checkpoint.select(path)) or {}
         groups, states = entry.get("param_groups"), supply.checkpoint.entries(entry.get("state", {}))
@@ -171,8 +169,8 @@ class OptimizerJob(Job):
         return Mismatch(wrong[0], expected) if wrong else None
 
     def _shape(self, parameter: Tensor) -> Shape | None:
-        """A parameter's shape. A lazy one has that of the values that it is about to get."""
-        return shape_of(self.modules.saved.get(id(parameter)) if is_lazy(parameter) else parameter)
+        """The shape that a parameter is about to have. A lazy one, or one that a hook resizes, has another now."""
+        return shape_of(self.modules.saved.get(id(parameter), parameter))
 
     # --- The values
 
@@ -200,7 +198,11 @@ class OptimizerJob(Job):
     def _dtype(self, parameter: Tensor, path: KeyPath, values: Values) -> torch.dtype:
         """State that had its parameter's dtype follows it if the parameter is cast. Any other keeps its own."""
         weights = self.modules.saved.get(id(parameter))
-        follows = path[-1:] != ("step",) and weights is not None and values.dtype == weights.dtype
+        if weights is None:  # only torch's own optimizers say which state had the parameter's dtype
+            ours = optimizers.class_name(self.optimizer).startswith("torch.")
+            follows = ours and len(path) == 1 and path[0] in _FULL_SHAPED
+        else:
+            follows = path[-1:] != ("step",) and values.dtype == weights.dtype
         return parameter.dtype if follows else values.dtype
 
     def check_values(self) -> None:
@@ -233,11 +235,14 @@ class OptimizerJob(Job):
                 self._made[id(parameter)] = map_nest(partial(make, parameter), template)
             self.supply.reader.fill(pairs)
 
-    def load(self, device: torch.device | None, undo: Undo) -> None:
+    def load(self, device: torch.device | None, undo: Undo, guard: Guard) -> None:
         undo.append(optimizers.remember(self.optimizer))
         if self.runs_own_code:
-            undo.append(Snapshot([self.optimizer]).restore)
-        with torch.inference_mode(False):
+            # `commit` looks after the modules' weights.
+            undo.append(
+                Snapshot([self.optimizer], skip=lambda tensor: id(tensor) in self.modules.labels).restore
+            )
+        with torch.inference_mode(False), guard:
             optimizers.install(self.optimizer, self._made, self._options, self._others)
 
     def advise(self) -> Advice:

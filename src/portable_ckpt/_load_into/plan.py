@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _compat
-from .._building.values import Supply
+from .._building.values import Supply, Unusable
 from .._errors import CheckpointError, listing
 from .._formats.checkpoint import names_of
 from .._formats.opened import Kind
@@ -73,6 +74,12 @@ def _inventory(model: nn.Module) -> Inventory:
     return inventory
 
 
+def _offloaded(job: ModuleJob) -> dict[str, None]:
+    """The keys that would be loaded into placeholders."""
+    keys = accelerate.offloaded(job.inventory) if job.on_meta else ()
+    return {key: None for key in keys if key in job.comparison.model}
+
+
 class Plan:
     """One job for each object of a target, matched to one checkpoint. `diff` stops here, and `load_into` commits.
 
@@ -89,7 +96,7 @@ class Plan:
         for name, path, inner in list(arguments.held(self._objects, starts)):
             self._objects[name], starts[name] = inner, path
         objects = self._objects.values()
-        self._live = reach.LiveModules([obj for obj in objects if isinstance(obj, nn.Module)])
+        self._live = reach.LiveTarget(objects)
         # A wrapper of an optimizer stands for the one that a scheduler knows.
         wrapped = (getattr(obj, "optimizer", obj) for obj in objects if isinstance(obj, Optimizer))
         self._loaded = set(map(id, (*objects, *wrapped)))
@@ -107,6 +114,8 @@ class Plan:
                     job.refuse("", "nothing would be loaded: every key is ignored or excused")
         contents = self.checkpoint.contents
         self.notes = rules.unused() + contents.caveats
+        if any(map(_offloaded, self.modules.values())):
+            self.notes.append("the model is offloaded by accelerate, so load_into would refuse it")
         if supply.reader.verifies and contents.kind is Kind.TORCH_ZIP and not contents.checksummed:
             self.notes.append("unverified: it was saved without checksums")
 
@@ -159,14 +168,15 @@ class Plan:
         for obj in self._objects.values():
             if isinstance(obj, nn.Module):
                 tensors += all_tensors(obj)
-            elif not isinstance(
-                obj, (Optimizer, RandomState)
-            ):  # an optimizer's state is replaced, not overwritten
+            elif not isinstance(obj, (Optimizer, RandomState)):  # these replace their state
                 tensors += (value for _, value in walk_nest(peek(obj)) if isinstance(value, Tensor))
         return Footprint(tensors)
 
-    def _apart_from_target(self, _: KeyPath, value: Any) -> Any:
+    def _apart_from_target(self, path: KeyPath, value: Any) -> Any:
         """A copy of a value that lies in the target's own memory, where an earlier step might overwrite it."""
+        if len(path) == 1 and path[0].endswith(_compat.EXTRA_STATE):  # this may be anything of the target's
+            with contextlib.suppress(Unusable):
+                return self.supply.materialise(value)
         if (
             isinstance(value, Tensor)
             and not _compat.holds_no_data(value)
@@ -189,8 +199,7 @@ class Plan:
         for job in self.modules.values():
             if device is not None:
                 moving.check_wrappers_allow(job.inventory.places, device)
-            offloaded = accelerate.offloaded(job.inventory) if job.on_meta else ()
-            if keys := {key: None for key in offloaded if key in job.comparison.model}:
+            if keys := _offloaded(job):
                 raise CheckpointError(
                     f"{job.comparison.kind} is offloaded by accelerate, which keeps its weights outside the model: "
                     f"{listing(keys, 3)}. It would go on computing with the old ones. Load before offloading, or "

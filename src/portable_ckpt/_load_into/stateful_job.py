@@ -25,8 +25,8 @@ from .._state.moving import Undo
 from .._transfer.casts import cast_problem
 from .._transfer.fitting import localised
 from .._tree import SCALARS, Instance, KeyPath
-from .job import Job, is_callers_code
-from .rehearsal.reach import LiveModules, reachable
+from .job import Guard, Job, is_callers_code
+from .rehearsal.reach import LiveTarget, reachable
 from .rehearsal.snapshot import CannotUndo, Snapshot
 
 _SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
@@ -48,28 +48,26 @@ class StatefulJob(Job):
     """
 
     def __init__(
-        self, obj: Any, path: KeyPath, node: Any, supply: Supply, loaded: set[int], live: LiveModules
+        self, obj: Any, path: KeyPath, node: Any, supply: Supply, loaded: set[int], live: LiveTarget
     ) -> None:
         self.obj, self.path, self.supply = obj, path, supply
         self._loaded, self._live = loaded, live
         self.comparison = c = Comparison(type(obj).__name__, file={"": None}, matched=1)
         self._inner: list[StatefulJob] = []
-        self._skipped = False
+        self._skipped = self._handed_over = False
         current, node = peek(obj), self._own(node)
         if isinstance(node, Instance) and isinstance(current, Mapping):  # it was pickled whole
             node = {k: v for k, v in (supply.checkpoint.entries(node) or {}).items() if k in current} or node
         # The containers that lead to a live object or a function, which the load must leave in place.
         alive = (at for at, value in walk_nest(current, _is_data) if is_stateful(value) or callable(value))
         self._holders = {at[:depth] for at in alive for depth in range(len(at))}
+        self._node = node
         try:
             self._state = self._materialise(node, current, ())
         except Unusable as error:
             c.mismatched[""] = Mismatch(None, None, f"its state {error}")
             return
-        self.runs_own_code = self.may_refuse = is_callers_code(obj) or any(
-            job.runs_own_code for job in self._inner
-        )
-        self.sees_weights = self.runs_own_code and live.weights_in(reachable([obj], through_code=True))
+        self.runs_own_code = is_callers_code(obj) or any(job.runs_own_code for job in self._inner)
         if problem := class_problem(obj, path, supply):
             c.mismatched[""] = Mismatch(None, None, problem)
         elif (isinstance(obj, _SCHEDULERS) or "Scheduler" in type(obj).__name__) and isinstance(
@@ -165,22 +163,34 @@ class StatefulJob(Job):
             if isinstance(saved, Mapping) and isinstance(live, Mapping):
                 self._check_keys(saved, live)
 
-    def load(self, device: torch.device | None, undo: Undo) -> None:
+    def holds_module(self) -> bool:
+        return self._live.modules_in(reachable([self.obj], through_code=True))
+
+    def prepare(self, device: torch.device | None, undo: Undo) -> None:
+        if self._handed_over:
+            self._state = self._materialise(self._node, peek(self.obj), ())
+        for inner in self._inner:
+            inner.prepare(device, undo)
+
+    def load(self, device: torch.device | None, undo: Undo, guard: Guard) -> None:
         if self._skipped:
             return
         for inner in self._inner:
-            inner.load(device, undo)
+            inner.load(device, undo, guard)
         current = peek(self.obj)
         before = _copied(current)
         undo.append(partial(self._reload, before))
         if is_callers_code(self.obj):
             reloaded = {id(value) for _, value in walk_nest(current, _is_data)}
-            undo.append(Snapshot([self.obj], skipped=reloaded).restore)
+            weights = self._live.weights  # `commit` looks after these
+            undo.append(Snapshot([self.obj], skip=lambda t: id(t) in reloaded or weights.touches(t)).restore)
         elif hasattr(self.obj, "__dict__"):
             undo.append(partial(_set_attributes, self.obj, dict(vars(self.obj))))
         state = _placed(self._state, before, device)
+        self._handed_over = True
         try:
-            self.obj.load_state_dict(state)
+            with guard:
+                self.obj.load_state_dict(state)
         except (CheckpointError, OSError):
             raise
         except Exception as error:

@@ -34,9 +34,8 @@ class Verification:
         self._own: set[Blob] = set()
         self._shared: dict[Blob, None] = {}  # those of which this rank needs only a part
         self._parts: list[Blob] = []
-        origins: dict[tuple[int, ...], list[str]] = defaultdict(
-            list
-        )  # by the ranks that hold a sharded tensor
+        # By the ranks that hold some sharded tensors, where in the file each of those comes from.
+        origins: dict[tuple[int, ...], list[str]] = defaultdict(list)
         for name, job in jobs.items():
             self._own.update(job.blobs())
             copies = list(job.reads())

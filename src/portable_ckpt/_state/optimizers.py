@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -97,20 +98,29 @@ def install(
             group["lr"] = rate
     for number, state in numbered.items():
         if parameters[number] in inner.state:
-            inner.state[parameters[number]] = _uncast(inner.state[parameters[number]], state)
+            inner.state[parameters[number]] = _uncast(
+                inner.state[parameters[number]], state, parameters[number].dtype
+            )
     if inner is not optimizer:
         for outer, group in zip(optimizer.param_groups, inner.param_groups):
             outer.update((name, value) for name, value in group.items() if name not in STRUCTURE)
 
 
-def _uncast(loaded: Any, given: Any) -> Any:
+def _uncast(loaded: Any, given: Any, dtype: torch.dtype) -> Any:
     """torch casts all state but `step` to its parameter's dtype, and garbles text."""
     originals = dict(walk_nest(given, scalars=True))
 
     def original(path: KeyPath, value: Any) -> Any:
         before = originals.get(path)
         if isinstance(value, Tensor) and isinstance(before, Tensor):
-            return value if path[-1:] == ("step",) or value.dtype == before.dtype else before.to(value.device)
+            cast = (
+                path[-1:] != ("step",)
+                and before.dtype != value.dtype == dtype
+                and value.shape == before.shape
+            )
+            # An optimizer's own loading code may have computed another value, and that stays.
+            unchanged = cast and bool(((value == before.to(value)) | value.isnan()).all())
+            return before.to(value.device) if unchanged else value
         return before if isinstance(before, str) else value
 
     return map_nest(original, loaded, scalars=True)

@@ -16,7 +16,7 @@ from ... import _compat
 from ..._errors import log, summarised
 from ..._state import closures
 from ..._state.inventory import all_tensors
-from .reach import LOCKS, LiveModules, reachable, seen_by_code
+from .reach import LOCKS, LiveTarget, class_data, reachable, seen_by_code
 from .tensor_watch import ReachesOutside
 
 
@@ -31,11 +31,9 @@ def twin_of(tensor: Tensor, *, on_meta: bool) -> Tensor:
         twin = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
     else:
         twin = tensor.detach().clone()
-    if isinstance(tensor, nn.Parameter):
-        twin = nn.Parameter(twin, tensor.requires_grad)
     if not _compat.has_dispatch(tensor):
-        vars(twin).update(vars(tensor))
-    return twin
+        return _compat.as_class_of(tensor, twin)
+    return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
 
 
 class Unavailable:
@@ -67,7 +65,7 @@ class Clone:
         ReachesOutside: There can be no such copy.
     """
 
-    def __init__(self, module: nn.Module, live: LiveModules, *, on_meta: bool) -> None:
+    def __init__(self, module: nn.Module, live: LiveTarget, *, on_meta: bool) -> None:
         self.originals: dict[int, tuple[Tensor, Tensor]] = {}
         self.stand_ins: dict[int, Unavailable] = {}
         self._live, seen = live, list(seen_by_code(module))
@@ -76,7 +74,7 @@ class Clone:
             try:
                 self.module = self._copy(module, seen, dict(memo))
             except Exception:
-                self.stand_ins = _stand_ins(module, memo)
+                self.stand_ins |= _stand_ins(module, memo)
                 self.module = self._copy(module, seen, memo | self.stand_ins)
         except Exception as error:
             log.debug("%s cannot be copied: %s", type(module).__name__, summarised(error))
@@ -104,6 +102,12 @@ class Clone:
                 self.originals[id(twin)] = twin, tensor
         for lock in (obj for obj in seen if type(obj) in LOCKS):
             memo[id(lock)] = threading.RLock()
+        for obj in seen:
+            if hasattr(type(obj), "__del__") and not isinstance(obj, Tensor):
+                if isinstance(obj, nn.Module):
+                    raise ReachesOutside
+                # The end of its copy might close or delete something that the original still needs.
+                memo[id(obj)] = self.stand_ins[id(obj)] = Unavailable()
         return memo
 
     def _copy(self, module: nn.Module, seen: list[Any], memo: dict[int, Any]) -> nn.Module:
@@ -145,11 +149,26 @@ class Clone:
             twin.__globals__.update(
                 {name: followed(v) for name, v in closures.named_globals(function).items()}
             )
-        for inner in clone.modules():
-            for name, value in list(vars(inner).items()):
-                if type(value) is weakref.ref and isinstance(target := memo.get(id(value())), nn.Module):
-                    vars(inner)[name] = weakref.ref(target)
+        for twin, tensor in self.originals.values():
+            if not _compat.has_dispatch(tensor):
+                vars(twin).update({name: copy.deepcopy(value, memo) for name, value in vars(tensor).items()})
+        for original in seen:
+            if isinstance(original, nn.Module) and isinstance(twin := memo.get(id(original)), type(original)):
+                self._complete(twin, original, memo)
         return clone
+
+    def _complete(self, twin: nn.Module, original: nn.Module, memo: dict[int, Any]) -> None:
+        """Give one module of the copy the attributes that `deepcopy` shares or loses."""
+        own = vars(twin)
+        for name, value in class_data(type(original)).items():
+            own.setdefault(name, copy.deepcopy(value, memo))
+        for name, value in vars(original).items():
+            if type(value) is weakref.ref and isinstance(target := memo.get(id(value())), nn.Module):
+                own[name] = weakref.ref(target)
+            elif (
+                own.get(name) is None and value is not None and not callable(value)
+            ):  # `__getstate__` left it out
+                own[name] = self.stand_ins.setdefault(id(value), Unavailable())
 
     def _leads_back(self, obj: Any) -> bool:
         return self._live.any_in(reachable([obj], through_code=True))

@@ -2,61 +2,91 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import gc
+import io
 import logging
 import threading
 import types
 import weakref
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.utils.data import Dataset
 
 from ... import _compat
 from ..._state import closures
+from ..._state.inventory import all_tensors
 from ..._transfer.views import Footprint, storage_key
 from ..._tree import SCALARS
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
+CODE = (types.FunctionType, types.MethodType, functools.partial, weakref.ref)
+_LONGEST = 10_000  # a container of more items is data, such as a vocabulary, and is not looked into
+_COLLECTIONS = (dict, list, set, tuple, frozenset, deque)
 # These are part of the program, and hold nothing that a load could change.
 _INERT = (
     type, types.ModuleType, types.BuiltinFunctionType, types.CodeType, enum.Enum, logging.Logger,
     logging.LoggerAdapter, torch.device, torch.layout, torch.memory_format, torch.qscheme, range, slice,
 )  # fmt: skip
-# These are reached, but not looked into: they lead to a whole data set, every parameter or the whole program.
-_ENDS = (Tensor, Dataset, Optimizer, types.FrameType, types.GeneratorType, types.TracebackType)
-CODE = (types.FunctionType, types.MethodType, functools.partial, weakref.ref)
+# These are reached, but not looked into: inside is machinery, or the whole program.
+_ENDS = (io.IOBase, types.FrameType, types.GeneratorType, types.TracebackType)
 
 
 def reachable(roots: Iterable[Any], *, through_code: bool = False) -> Iterator[Any]:
-    """The roots, and each object that their attributes and items lead to, once.
+    """The roots, and each object that their attributes and items lead to, once, the nearest first.
 
     `through_code` also follows weak references, and what functions hold on to, which copying does not copy.
     """
-    stack, seen = list(roots), {}
-    while stack:
-        obj = stack.pop()
-        if type(obj) in SCALARS or id(obj) in seen or issubclass(type(obj), _INERT):
+    queue, seen = deque(roots), {}
+    while queue:
+        cls = type(obj := queue.popleft())
+        if cls in SCALARS or id(obj) in seen or issubclass(cls, _INERT):
             continue
         seen[id(obj)] = obj
+        if cls in weakref.ProxyTypes:
+            with contextlib.suppress(ReferenceError):
+                queue += [obj.__repr__.__self__] if through_code else ()
+            continue
         yield obj
-        if type(obj) is types.FunctionType:
-            stack += closures.held_by(obj) if through_code else ()
-        elif issubclass(type(obj), weakref.ref):
-            stack += [obj()] if through_code else ()
-        elif issubclass(type(obj), nn.Module) or not (
-            issubclass(type(obj), _ENDS) or is_numpy_generator(obj)
-        ):
-            stack += gc.get_referents(obj)
+        if cls is types.FunctionType:
+            queue += closures.held_by(obj) if through_code else ()
+        elif issubclass(cls, weakref.ref):
+            queue += [obj()] if through_code else ()
+        elif issubclass(cls, Tensor):
+            queue += vars(obj).values()
+        elif issubclass(cls, nn.Module):
+            queue += (*gc.get_referents(obj), *_compat.children(obj).values(), *class_data(cls).values())
+        elif not (is_long(obj) or is_numpy_generator(obj) or issubclass(cls, _ENDS)):
+            queue += gc.get_referents(obj)
+
+
+def is_long(obj: Any) -> bool:
+    return isinstance(obj, _COLLECTIONS) and len(obj) > _LONGEST
 
 
 def is_numpy_generator(obj: Any) -> bool:
     return str(type(obj).__module__).startswith("numpy.random")
+
+
+@functools.lru_cache(maxsize=256)
+def _class_data_names(cls: type) -> list[str]:
+    own = (base for base in cls.__mro__ if base.__module__.partition(".")[0] != "torch")
+    pairs = (pair for base in own for pair in vars(base).items())
+    return [
+        name
+        for name, value in pairs
+        if isinstance(value, (dict, list, set, deque)) and not name.startswith("__")
+    ]
+
+
+def class_data(cls: type) -> dict[str, Any]:
+    """The containers that a class keeps for all its instances, which `self.name` finds too."""
+    return {name: getattr(cls, name, None) for name in _class_data_names(cls)}
 
 
 def seen_by_code(module: nn.Module) -> Iterator[Any]:
@@ -66,49 +96,62 @@ def seen_by_code(module: nn.Module) -> Iterator[Any]:
     return reachable([module, *methods], through_code=True)
 
 
-class LiveModules:
-    """The modules of a target, to ask whether an object is a part of one. Nothing is looked at until then."""
+class LiveTarget:
+    """The objects of a target, to ask whether something is a part of one. Nothing is looked at until then."""
 
-    def __init__(self, models: Collection[nn.Module]) -> None:
-        self._models = models
+    def __init__(self, objects: Collection[Any]) -> None:
+        self._models = [obj for obj in objects if isinstance(obj, nn.Module)]
+        self._others = [obj for obj in objects if not isinstance(obj, nn.Module)]
 
     @functools.cached_property
     def parts(self) -> dict[int, Any]:
-        """By id, all that they lead to and that code could change."""
-        return {id(obj): obj for obj in reachable(self._models) if type(obj) not in (tuple, frozenset, *CODE)}
+        """By id, all that the modules lead to and that code could change. A class's own data is no part."""
+        found = {
+            id(obj): obj for obj in reachable(self._models) if type(obj) not in (tuple, frozenset, *CODE)
+        }
+        for cls in {type(obj) for obj in found.values() if isinstance(obj, nn.Module)}:
+            for shared in reachable(class_data(cls).values()):
+                found.pop(id(shared), None)
+        return found
 
     @functools.cached_property
-    def _memory(self) -> Footprint:
-        return Footprint(part for part in self.parts.values() if isinstance(part, Tensor))
+    def weights(self) -> Footprint:
+        return Footprint(tensor for model in self._models for tensor in all_tensors(model))
 
     @functools.cached_property
     def _modules(self) -> set[int]:
         return {id(module) for model in self._models for module in model.modules()}
 
+    @functools.cached_property
+    def _of_others(self) -> set[int]:
+        """The ids of the objects that are no modules, and of the containers and tensors in their attributes."""
+        values = (value for obj in self._others for value in getattr(obj, "__dict__", {}).values())
+        held = (value for value in values if issubclass(type(value), (dict, list, deque, Tensor)))
+        return set(map(id, (*self._others, *held)))
+
+    def moved(self) -> None:
+        """Forget where the weights lie, as they may have moved to another device, or off `meta`."""
+        vars(self).pop("weights", None)
+
     def any_in(self, objects: Iterable[Any]) -> bool:
         """Whether any of these is a part of the modules, or a tensor on their memory."""
         return any(
-            id(obj) in self.parts or (isinstance(obj, Tensor) and self._memory.touches(obj))
+            id(obj) in self.parts or (isinstance(obj, Tensor) and self.weights.touches(obj))
             for obj in objects
         )
 
-    def weights_in(self, objects: Iterable[Any]) -> bool:
-        """Whether any of these is one of the modules, or a tensor on their memory."""
-        return any(
-            id(obj) in self._modules or (isinstance(obj, Tensor) and self._memory.touches(obj))
-            for obj in objects
-        )
+    def modules_in(self, objects: Iterable[Any]) -> bool:
+        return any(id(obj) in self._modules for obj in objects)
 
     def others_seen_from(self, model: nn.Module, unit: nn.Module) -> bool:
-        """Whether a unit of one model leads to another of the models."""
-        if len(self._models) == 1:
+        """Whether a unit of one model leads to another object of the target, such as a model or an optimizer."""
+        if len(self._models) == 1 and not self._others:
             return False
-        foreign = [obj for obj in seen_by_code(unit) if id(obj) in self._modules]
-        own = {id(module) for module in unit.modules()}
-        if all(id(module) in own for module in foreign):
-            return False
-        own = {id(module) for module in model.modules()}
-        return not all(id(module) in own for module in foreign)
+        seen = list(seen_by_code(unit))
+        if any(id(obj) in self._of_others and not isinstance(obj, nn.Parameter) for obj in seen):
+            return True
+        outside = {id(obj) for obj in seen if id(obj) in self._modules} - set(map(id, unit.modules()))
+        return bool(outside) and not outside <= set(map(id, model.modules()))
 
 
 def sees_outside(units: Collection[nn.Module], model: nn.Module) -> bool:

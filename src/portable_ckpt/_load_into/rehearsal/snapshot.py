@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import io
 import pickle
 import random
 import sys
@@ -16,20 +17,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.utils.data import Dataset
 
 from ... import _compat
-from ..._state import optimizers
+from ..._formats.pickling import pickler
 from ..._state.inventory import all_tensors
 from ..._transfer.fitting import collapsed
 from ..._transfer.views import view_key
-from .reach import CODE, LOCKS, is_numpy_generator, reachable
+from ..._tree import SCALARS
+from .reach import CODE, LOCKS, is_long, is_numpy_generator, reachable
 
 CHEAP = 8 << 20  # bytes that are copied without asking whether it is needed
 
 _CONTAINERS = (dict, list, set, deque, bytearray, array.array)
-_NO_STATE = (tuple, frozenset, types.CellType, Dataset, *CODE, *LOCKS)
+_NO_STATE = (tuple, frozenset, types.CellType, *CODE, *LOCKS)
+_SAMPLED = 256
 _ABSENT = object()
 _MADE_AT_RUN_TIME = 1 << 9  # CPython's flag for a class that is not compiled in
 
@@ -45,23 +46,16 @@ class Snapshot:
 
     Args:
         copied: The ids of tensors to copy whatever their size. Others are copied while that is cheap.
-        skipped: The ids of tensors whose values the caller restores, or has no need of.
+        skip: Says of a tensor that the caller restores its values, or has no need of them.
     """
 
     def __init__(
-        self, roots: Iterable[Any], *, copied: Collection[int] = (), skipped: Collection[int] = ()
+        self, roots: Iterable[Any], *, copied: Collection[int] = (), skip: Callable[[Tensor], bool]
     ) -> None:
-        self._copied, self._skipped, self._room = copied, skipped, CHEAP
+        self._copied, self._skip, self._room = copied, skip, CHEAP
         self._steps: list[Callable[[], object]] = []
-        self._checks: list[
-            tuple[str, Callable[[], bool]]
-        ] = []  # for what is not copied: is it still the same?
-        roots = list(roots)
-        for obj in (
-            root for root in roots if isinstance(root, (Optimizer, Dataset))
-        ):  # not looked into unasked
-            roots = [*roots, {k: v for k, v in vars(obj).items() if k not in ("state", "param_groups")}]
-            self._add_attributes(obj)
+        # For each object that is not copied, its class and a way to tell whether it is still as it was.
+        self._checks: list[tuple[str, Callable[[], bool]]] = []
         for obj in reachable(roots):
             self._add(obj)
 
@@ -72,13 +66,13 @@ class Snapshot:
             raise CannotUndo(*sorted(lost))
 
     def _add(self, obj: Any) -> None:
+        if is_long(obj) and not SCALARS.issuperset(map(type, obj.values() if isinstance(obj, dict) else obj)):
+            self._checks.append((f"long {type(obj).__name__}", _cannot_tell))
         numpy = sys.modules.get("numpy")
         if isinstance(obj, Tensor):
             self._add_tensor(obj)
         elif isinstance(obj, _NO_STATE):
             pass
-        elif isinstance(obj, Optimizer):
-            self._steps.append(optimizers.remember(obj))
         elif isinstance(obj, torch.Generator):
             self._steps.append(partial(obj.set_state, obj.get_state()))
         elif isinstance(obj, random.Random) and not isinstance(obj, random.SystemRandom):
@@ -87,7 +81,7 @@ class Snapshot:
             if obj.flags.writeable and self._affords(obj.nbytes):
                 self._steps.append(partial(numpy.copyto, obj, obj.copy()))
             elif obj.flags.writeable:
-                self._checks.append(("ndarray", bool))
+                self._checks.append(("ndarray", _cannot_tell))
         elif is_numpy_generator(obj):
             self._add_numpy_generator(obj)
         else:
@@ -118,7 +112,9 @@ class Snapshot:
                     self._steps.append(partial(_set_slot, obj, slot, _get_slot(obj, slot)))
 
     def _add_tensor(self, tensor: Tensor) -> None:
-        needed, skipped = id(tensor) in self._copied, id(tensor) in self._skipped
+        needed, skipped = id(tensor) in self._copied, self._skip(tensor)
+        if tensor.is_leaf and not nn.parameter.is_lazy(tensor):
+            self._steps.append(partial(_set_gradient, tensor, tensor.requires_grad, tensor.grad))
         if _compat.is_dtensor(tensor):
             tensor = _compat.local_part(tensor)
         memory = _compat.data_of(tensor)
@@ -128,7 +124,7 @@ class Snapshot:
         if needed or self._affords(memory.numel() * memory.itemsize):
             self._steps.append(partial(_overwrite, memory, memory.to("cpu", copy=True)))
         else:
-            self._checks.append(("Tensor", partial(_has_version, tensor, _compat.version_of(tensor))))
+            self._checks.append(("Tensor", partial(_has_marks, tensor, _marks(tensor))))
 
     def _affords(self, nbytes: int) -> bool:
         if nbytes > self._room:
@@ -150,7 +146,7 @@ def _has_hidden_state(obj: Any) -> bool:
 
 def _pickled(obj: Any) -> bytes | None:
     try:
-        return pickle.dumps(obj)
+        return pickle.dumps(obj.closed or obj.tell() if isinstance(obj, io.IOBase) else obj)
     except Exception:
         return None
 
@@ -159,8 +155,28 @@ def _pickles_as(obj: Any, before: bytes | None) -> bool:
     return before is not None and _pickled(obj) == before
 
 
-def _has_version(tensor: Tensor, before: int | None) -> bool:
-    return before is not None and _compat.version_of(tensor) == before
+def _cannot_tell() -> bool:
+    return False
+
+
+def _marks(tensor: Tensor) -> Any:
+    """Torch's count of a tensor's changes, and a sample of its values, as a write through `.data` is not counted."""
+    if (version := _compat.version_of(tensor)) is None or not _compat.has_memory(tensor):
+        return version
+    flat = tensor.detach().view(-1) if tensor.is_contiguous() else tensor.detach()[(0,) * (tensor.dim() - 1)]
+    return version, flat[:: max(1, len(flat) // _SAMPLED)].clone()
+
+
+def _has_marks(tensor: Tensor, before: Any) -> bool:
+    now = _marks(tensor)
+    return before is not None and pickler.fingerprint(now) == pickler.fingerprint(before)
+
+
+def _set_gradient(tensor: Tensor, required: bool, gradient: Tensor | None) -> None:
+    if tensor.requires_grad != required:
+        tensor.requires_grad_(required)
+    if tensor.grad is not gradient:
+        tensor.grad = gradient
 
 
 def _refill(container: Any, contents: Any) -> None:
@@ -194,7 +210,10 @@ def _get_slot(obj: Any, slot: Any) -> Any:
 
 def _set_slot(obj: Any, slot: Any, value: Any) -> None:
     if _get_slot(obj, slot) is not value:
-        slot.__delete__(obj) if value is _ABSENT else slot.__set__(obj, value)
+        if value is _ABSENT:
+            slot.__delete__(obj)
+        else:
+            slot.__set__(obj, value)
 
 
 def _rebind(tensor: Tensor, memory: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Seeing what a module's loading code does with tensors."""
+"""Seeing what loading code does with tensors."""
 
 from __future__ import annotations
 
@@ -6,16 +6,46 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from ..._nests import map_nest
+from ..._nests import map_nest, walk_nest
+from ..._transfer.views import Footprint
 from ..._tree import KeyPath
 
 _NEEDS_NO_VALUES = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "layout", "is_quantized")),
     *(getattr(Tensor, name) for name in ("size", "dim", "numel", "is_floating_point", "__len__")),
 }
+
+
+_NEEDS_NO_WEIGHTS = _NEEDS_NO_VALUES | {
+    *(getattr(Tensor, name).__get__ for name in ("device", "requires_grad", "is_leaf", "is_cuda", "is_meta")),
+    *(torch.empty_like, torch.zeros_like, torch.ones_like, torch.is_floating_point, Tensor.is_complex),
+}
+
+
+class NeedsWeights(BaseException):
+    """Code was stopped as it was about to use weights that are not loaded yet. `except Exception` lets it pass."""
+
+
+class WeightGuard(TorchFunctionMode):
+    """Stops code before it reads or changes any of some weights."""
+
+    def __init__(self, weights: Footprint) -> None:
+        super().__init__()
+        self._weights = weights
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func not in _NEEDS_NO_WEIGHTS:
+            for _, value in walk_nest((args, kwargs)):
+                if isinstance(value, Tensor) and (is_lazy(value) or self._weights.touches(value)):
+                    raise NeedsWeights
+        return func(*args, **(kwargs or {}))
 
 
 class ReachesOutside(Exception):
@@ -63,13 +93,14 @@ class Watch(TorchFunctionMode):
         if self._paused or func in _NEEDS_NO_VALUES:
             return func(*args, **(kwargs or {}))
         swapped = self._swap(tuple(args))
-        if (
-            func is Tensor.copy_
-            and len(args) > 1
-            and args[0] is not args[1]
-            and not self._on_copy(*swapped[:2])
-        ):
-            return swapped[0]
+        # `x[:] = y` is a copy too.
+        whole = func is Tensor.__setitem__ and (
+            args[1] is ... or (type(args[1]) is slice and args[1] == slice(None))
+        )
+        if (func is Tensor.copy_ or whole) and len(args) > 1:
+            target, value = swapped[0], swapped[2 if whole else 1]
+            if target is not value and not self._on_copy(target, value):
+                return None if whole else target
         return func(*swapped, **self._swap(kwargs or {}))
 
     def _swap(self, arguments: Any) -> Any:

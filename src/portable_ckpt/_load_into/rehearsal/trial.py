@@ -4,7 +4,7 @@ It is rehearsed on a copy, never on the live module:
 
 1. First the copy's tensors are on `meta`, with `meta` placeholders for the file's tensors. A placeholder is
    read only if the code computes with it. The rest are later read straight into the model.
-2. If that fails, as code that reads the module's values does, the copy is a full one.
+2. If the code turns out to need the module's values, the copy is a full one.
 
 Where no copy can be kept apart from the target, the code is not rehearsed. Its one run is then its trial.
 """
@@ -29,7 +29,7 @@ from ..._transfer.views import storage_key, view_key
 from ..._tree import Lazy
 from . import run_hooks
 from .cloning import Clone, twin_of
-from .reach import LiveModules, reachable
+from .reach import LiveTarget, reachable
 from .run_hooks import Metadata, Outcome
 from .tensor_watch import ReachesOutside, Watch
 
@@ -56,7 +56,7 @@ class Unit:
     override: bool = False
     trial: Trial | None = None  # None until its code has run, on a copy or for real
 
-    def rehearse(self, supply: Supply, live: LiveModules) -> None:
+    def rehearse(self, supply: Supply, live: LiveTarget) -> None:
         """Try the code on a copy. If that cannot be done, `trial` stays None."""
         self.trial = None
         for on_meta in (True, False):
@@ -73,7 +73,9 @@ class Unit:
                 return
             if any(stand_in.used for stand_in in clone.stand_ins.values()):
                 return
-            if not trial.outcome.errors:
+            # A value that the code has moved to the copy's device, or computed from it, cannot be checked on meta.
+            unknown = any(isinstance(value, Tensor) and value.is_meta for _, _, value in trial.copies)
+            if not trial.outcome.errors and not unknown:
                 break
         self.trial = trial
 
@@ -131,7 +133,7 @@ class Unit:
                     if id(tensor) in originals:
                         passed.add(id(value))
                     value = watch.materialised.get(id(value), self.entries[placeholders[id(value)]])
-                if key not in self.ignored:
+                if key not in self.ignored and not (on_meta and value is tensor):
                     record(key, tensor, value)
                     if not on_meta and isinstance(value, Tensor):
                         _copy(tensor, value, supply)
