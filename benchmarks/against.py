@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -78,8 +79,8 @@ def rows(packages, label, make, rounds):
 
 
 MODELS = {
-    "500 MB": (gpt2, 15),
-    "100 kB": (partial(layers, 6, 64), 101),
+    "500 MB": (gpt2, 9),
+    "100 kB": (partial(layers, 6, 64), 41),
     "4,000 small tensors": (partial(layers, 2_000, 8), 7),
     "200 layers and AdamW": (partial(with_optimizer, 200), 9),
     "100 layers with hooks": (partial(with_hooks, 100), 9),
@@ -91,9 +92,13 @@ if __name__ == "__main__":
     parser.add_argument(
         "models", nargs="*", help=f"the start of any of: {'; '.join(MODELS)}. By default all."
     )
+    parser.add_argument(
+        "--folder", help="where to write. In memory, a disk's noise does not hide a difference."
+    )
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+    gc.freeze()  # or collecting before each turn takes longer than the turn
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder, contextlib.ExitStack() as stack:
         packages = {"ours": portable_ckpt, options.commit: import_commit(options.commit, folder)}
         stack.callback(os.chdir, os.getcwd())
         os.chdir(folder)

@@ -62,10 +62,13 @@ def is_unbacked(tensor: Tensor) -> bool:
 
     Sharding libraries shrink a storage under its tensors, and torch's efficient zeros never had one.
     """
-    if not (count := tensor.numel() if tensor.is_contiguous() else extent(tensor.shape, tensor.stride())):
+    if not (nbytes := tensor.nbytes):
         return False
-    needed = (tensor.storage_offset() + count) * tensor.itemsize
-    return bool(tensor._is_zerotensor() or tensor.untyped_storage().nbytes() < needed)
+    if not tensor.is_contiguous():
+        nbytes = extent(tensor.shape, tensor.stride()) * tensor.itemsize
+    if offset := tensor.storage_offset():
+        nbytes += int(offset) * tensor.itemsize
+    return tensor.untyped_storage().nbytes() < nbytes or tensor._is_zerotensor()
 
 
 def inner_tensors(tensor: Tensor) -> list[Tensor]:
@@ -304,6 +307,8 @@ def restore_replica_parameters(replica: nn.Module) -> None:
 
 # --- The inside of a module
 
+# The containers that every module has for torch's own use, most of them empty tables of hooks.
+BOOKKEEPING = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set)))
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 NON_PERSISTENT = "_non_persistent_buffers_set"
 REPLICA_TABLES = (*MEMBER_TABLES, "_former_parameters", "_flat_weights", "_flat_weight_refs")

@@ -85,6 +85,11 @@ def map_nest(
         elif parent is not None and is_nest(value):
             uses[id(value)].append((parent, path[-1]))
 
+    if not stale:
+        return root
+    if list(stale) == [id(root)] and id(root) not in uses:  # only its own members have changed
+        return rebuilt(root, changes[id(root)], plain=plain)
+
     inner: dict[int, dict[Any, Any]] = defaultdict(dict)  # by the id of a container, its stale children
     unvisited = list(stale.values())
     while unvisited:
@@ -100,7 +105,7 @@ def map_nest(
     for at, old in stale.items():
         if not isinstance(old, tuple):
             _assign(copies[at], _new_values(old, changes, inner, copies))
-    return _copy_of(root, changes, inner, copies) if stale else root
+    return _copy_of(root, changes, inner, copies)
 
 
 def _new_values(old: Any, changes: Any, inner: Any, copies: dict[int, Any]) -> dict[Any, Any]:

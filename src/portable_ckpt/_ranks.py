@@ -74,15 +74,15 @@ class Ranks:
         odd = (index for index, other in enumerate(values) if other != values[0])
         return next(((self.members[index], values[index], values[0]) for index in odd), None)
 
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self) -> contextlib.AbstractContextManager[None]:
         """Leave the block when every rank does, and raise on all if any raised.
 
         The block must make no collective call that a failure would skip.
         """
-        if self.group is None:
-            yield
-            return
+        return contextlib.nullcontext() if self.group is None else self._together()
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:

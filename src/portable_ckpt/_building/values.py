@@ -76,9 +76,6 @@ def _copies(tensors: list[Tensor]) -> dict[int, Tensor]:
     """By id, a copy of each live tensor on the CPU. There, those that share memory still do."""
     copies: dict[int, Tensor] = {}
     for group in overlapping(tensors, lambda tensor: tensor):
-        views = [tensor.detach() for tensor in group]
-        if len(group) > 1 and all(view.is_cpu and not view.is_conj() and not view.is_neg() for view in views):
-            copies |= zip(map(id, group), copy.deepcopy(views))
-        else:
-            copies |= zip(map(id, group), (view.to("cpu", copy=True) for view in views))
-    return copies
+        if all(tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg() for tensor in group):
+            copies |= zip(map(id, group), copy.deepcopy([tensor.detach() for tensor in group]))
+    return copies | {id(t): t.detach().to("cpu", copy=True) for t in tensors if id(t) not in copies}

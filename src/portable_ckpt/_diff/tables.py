@@ -27,9 +27,8 @@ def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules) -> tuple[Weigh
     everything = [checkpoint.tensors(start) for checkpoint, start in zip((a, b), starts)]
     sizes = [sum(as_tensor(node) is not None for node in found[0].table.values()) for found in (ours, theirs)]
     same_layout = {w.path for w in ours} & {w.path for w in theirs} - {starts[0], starts[1]}
-    unnamed = any(
-        tensors and not size for tensors, size in zip(everything, sizes)
-    )  # a bare tensor, or a list
+    # A bare tensor, or a list of them, has no names.
+    unnamed = any(tensors and not size for tensors, size in zip(everything, sizes))
     beyond = [len(tensors) > size for tensors, size in zip(everything, sizes)]
     if unnamed or all(beyond) or (same_layout and any(beyond)):
         below = [

@@ -22,9 +22,8 @@ class Draft:
     protocol: int = 2
     substitute: Substitute = None  # for modules that are pickled whole
     ranks: Ranks = field(default_factory=lambda: Ranks(None))  # those that hold a draft of it
-    own_states: Mapping[int, bytes] = field(
-        default_factory=dict
-    )  # by rank, a zip of what differs from `root`
+    # By rank, a zip of what differs from `root`.
+    own_states: Mapping[int, bytes] = field(default_factory=dict)
     reader: Reader = field(default_factory=Reader)  # for its lazy tensors
 
 

@@ -37,9 +37,8 @@ class Manifest:
     versions: Any = None  # the state dict's `_metadata`
     # If the ranks that saved had states of their own:
     ranks: list[int] = field(default_factory=list)  # those ranks. The tree holds the first one's values.
-    by_rank: dict[KeyPath, int] = field(
-        default_factory=dict
-    )  # the objects that differed, and on how many ranks
+    # The objects that differed, and on how many ranks.
+    by_rank: dict[KeyPath, int] = field(default_factory=dict)
 
     def adopt(self, inner: Manifest, at: KeyPath) -> None:
         """Take in the manifest of a checkpoint that has become the entry `at`."""

@@ -45,9 +45,8 @@ class Contents:
     checksummed: bool = False
     manifest: Manifest = field(default_factory=Manifest)
     title: str = ""  # what to call it, if there is more to say than its kind
-    packing: list[str] = field(
-        default_factory=list
-    )  # how it differs from its kind's usual file, as "in gzip"
+    # How it differs from its kind's usual file, as "in gzip".
+    packing: list[str] = field(default_factory=list)
     source: Source | None = None  # its bytes, out of any compression
     members: Collection[Blob] = ()  # to verify, beside the tree's own: TorchScript's code, other ranks' state
     scripts: list[KeyPath] = field(default_factory=list)  # the entries that were TorchScript modules

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -48,13 +49,18 @@ def cast_problem(copy: Copy, reader: Reader) -> str | None:
     return casts.cast_problem(localised(copy.target, copy.values)[1], copy.target.dtype, reader)
 
 
-def sharing_problems(copies: Iterable[Copy], reader: Reader) -> dict[str, str]:
+def sharing_problems(copies: Sequence[Copy], reader: Reader) -> dict[str, str]:
     """The keys whose values contradict others that land in the same memory."""
+    groups = overlapping(copies, attrgetter("target"))
+    grouped = {id(copy) for group in groups for copy in group}
+    # One tensor may overlap itself, as after `expand`.
+    strided = (
+        copy for copy in copies if copy.target.layout is torch.strided and not copy.target.is_contiguous()
+    )
+    groups += ([copy] for copy in strided if id(copy) not in grouped)
     problems = {}
-    for group in overlapping(copies, lambda copy: copy.target):
+    for group in groups:
         target = group[0].target
-        if len(group) == 1 and target.layout is torch.strided and target.is_contiguous():
-            continue
         firsts: dict[Hashable, Copy] = {}
         for copy in group:
             first = firsts.setdefault(view_key(copy.target), copy)
@@ -89,13 +95,13 @@ def _bits(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _simulate(copies: list[Copy], reader: Reader) -> dict[str, str]:
     """For targets that may touch an element twice: copy into scratch memory, and see whose values are lost."""
-    spans = [span_of(copy.target) for copy in copies]
-    start = min(span.start for span in spans) // 16 * 16
-    scratch = torch.UntypedStorage(max(span.end for span in spans) - start)
+    _, starts, ends = zip(*(span_of(copy.target) for copy in copies))
+    base = min(starts) // 16 * 16
+    scratch = torch.UntypedStorage(max(ends) - base)
     views = []
-    for copy, span in zip(copies, spans):
+    for copy, start in zip(copies, starts):
         target = copy.target
-        offset = (span.start - start) // target.itemsize
+        offset = (start - base) // target.itemsize
         view = view_storage(scratch, target.dtype, offset, tuple(target.shape), target.stride())
         views.append(with_bits(view, conj=target.is_conj(), neg=target.is_neg()))
         for part, piece in reader.pieces(*collapsed(views[-1], copy.values)):

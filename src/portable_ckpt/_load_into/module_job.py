@@ -49,7 +49,7 @@ class ModuleJob(ModuleMatch, Job):
                 else:
                     casts[copy.values.dtype, copy.target.dtype] += 1
         problems |= copy_checks.sharing_problems(
-            (copy for copy in copies if copy.key not in problems), reader
+            [copy for copy in copies if copy.key not in problems], reader
         )
         for name, problem in problems.items():
             self.refuse(name, problem)

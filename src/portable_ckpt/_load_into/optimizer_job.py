@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -180,6 +181,8 @@ class OptimizerJob(Job):
         def real(_: KeyPath, node: Any) -> Any:
             return node if _is_dense(node) or _is_plain_nest(node) else self.supply.materialise(node)
 
+        if type(state) is dict and all(type(key) is str and isinstance(v, Lazy) for key, v in state.items()):
+            return state  # the usual case
         return map_nest(real, state)
 
     def _own(self) -> Iterator[tuple[Tensor, str, Any]]:
@@ -187,13 +190,21 @@ class OptimizerJob(Job):
         parameters = optimizers.parameters_of(optimizers.holder(self.optimizer))
         return (self._states[id(p)] for p in parameters if id(p) in self._states)
 
+    @functools.cached_property
+    def _tensors(self) -> list[tuple[Tensor, str, KeyPath, Values]]:
+        """Each dense tensor of this rank's state, with its parameter, that one's label, and its path in the state."""
+        return [
+            (parameter, label, path, values)
+            for parameter, label, template in self._own()
+            for path, values in walk_nest(template)
+            if _is_dense(values)
+        ]
+
     def reads(self) -> Iterator[Copy]:
         whole = torch.empty(0, device="meta")  # the target of state that is not sharded as its parameter is
-        for parameter, label, template in self._own():
-            for path, values in walk_nest(template):
-                if _is_dense(values):
-                    alike = tuple(values.shape) == shape_of(parameter)
-                    yield Copy(dotted((label, *path)), parameter if alike else whole, values)
+        for parameter, label, path, values in self._tensors:
+            sharded = _compat.is_dtensor(parameter) and values.shape == parameter.shape
+            yield Copy(dotted((label, *path)) if sharded else "", parameter if sharded else whole, values)
 
     def _dtype(self, parameter: Tensor, path: KeyPath, values: Values) -> torch.dtype:
         """State that had its parameter's dtype follows it if the parameter is cast. Any other keeps its own."""
@@ -206,13 +217,15 @@ class OptimizerJob(Job):
         return parameter.dtype if follows else values.dtype
 
     def check_values(self) -> None:
-        for parameter, label, template in self._own():
-            for path, values in walk_nest(template):
-                if _is_dense(values) and (dtype := self._dtype(parameter, path, values)) != values.dtype:
-                    if tuple(values.shape) == shape_of(parameter):
-                        _, values = localised(parameter, values)
-                    if problem := cast_problem(values, dtype, self.supply.reader):
-                        self._refuse(dotted((label, *path)), problem)
+        for parameter, label, path, values in self._tensors:
+            if (
+                values.dtype != parameter.dtype
+                and (dtype := self._dtype(parameter, path, values)) != values.dtype
+            ):
+                if tuple(values.shape) == shape_of(parameter):
+                    _, values = localised(parameter, values)
+                if problem := cast_problem(values, dtype, self.supply.reader):
+                    self._refuse(dotted((label, *path)), problem)
 
     def prepare(self, device: torch.device | None, undo: Undo) -> None:
         pairs = []

@@ -225,7 +225,7 @@ class Plan:
                 (*name, c.key): (job, c) for name, job in self.modules.items() for c in job.sound_copies()
             }
             named = {name: copies[path] for path, name in names_of(copies).items()}
-            renamed = (replace(copy, key=name) for name, (_, copy) in named.items())
+            renamed = [replace(copy, key=name) for name, (_, copy) in named.items()]
             for name, problem in copy_checks.sharing_problems(renamed, self.supply.reader).items():
                 job, copy = named[name]
                 job.comparison.mismatched[copy.key] = Mismatch(None, None, problem)

@@ -38,11 +38,10 @@ class Verification:
         origins: dict[tuple[int, ...], list[str]] = defaultdict(list)
         for name, job in jobs.items():
             self._own.update(job.blobs())
-            copies = list(job.reads())
-            for copy in copies:
-                self._add(copy)
-            copies += job.unit_copies if isinstance(job, ModuleJob) else ()
-            if sharded := [copy for copy in copies if _compat.is_dtensor(copy.target)]:
+            sharded = [copy for copy in job.reads() if self._add(copy)]
+            if isinstance(job, ModuleJob):
+                sharded += (copy for copy in job.unit_copies if _compat.is_dtensor(copy.target))
+            if sharded:
                 keys = {new: old for old, new in job.names.items()} if isinstance(job, ModuleJob) else {}
                 for copy in sharded:
                     localised(copy.target, copy.values)  # which refuses a placement that cannot be filled
@@ -55,16 +54,19 @@ class Verification:
                     origins[_compat.mesh_ranks(copy.target)].append(repr(origin))
         self._origins = {mesh: _digest(sorted(found)) for mesh, found in origins.items()}
 
-    def _add(self, copy: Copy) -> None:
+    def _add(self, copy: Copy) -> bool:
+        """Note the blobs that a copy reads. Returns whether its target is sharded."""
+        sharded = _compat.is_dtensor(copy.target)
+        values = localised(copy.target, copy.values)[1] if sharded else copy.values
         if isinstance(copy.values, Lazy):
-            _, values = localised(copy.target, copy.values)
             self._nbytes += values.nbytes
-            if isinstance(copy.values, TensorRef) and _compat.is_dtensor(copy.target):
+            if sharded and isinstance(copy.values, TensorRef):
                 self._shared[copy.values.blob] = None
                 if isinstance(values, TensorRef):
                     self._parts.append(part_of_blob(values))
             elif isinstance(values, Lazy):
                 self._own.update(values.blobs())
+        return sharded
 
     def agree(self, ranks: Ranks, *, proceeds: bool) -> None:
         """Collective. Compare what the ranks are about to read. One that will refuse anyway does not `proceed`."""

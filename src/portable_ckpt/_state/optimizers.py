@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _compat
-from .._nests import map_nest, walk_nest
+from .._nests import map_nest, members, walk_nest
 from .._tree import KeyPath
 from . import wrappers
 
@@ -108,6 +108,9 @@ def install(
 
 def _uncast(loaded: Any, given: Any, dtype: torch.dtype) -> Any:
     """torch casts all state but `step` to its parameter's dtype, and garbles text."""
+    pairs = ((value, loaded.get(name)) for name, value in members(given))
+    if isinstance(loaded, dict) and all(a is b for a, b in pairs):  # as usual, torch has kept every value
+        return loaded
     originals = dict(walk_nest(given, scalars=True))
 
     def original(path: KeyPath, value: Any) -> Any:

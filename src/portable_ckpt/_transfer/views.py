@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -17,12 +17,9 @@ from .lazy import Cast
 T = TypeVar("T")
 
 
-class Span(NamedTuple):
-    """The bytes from a tensor's first element to its last."""
-
-    space: Hashable  # what the addresses are in: a device, or else one storage
-    start: int
-    end: int
+# The bytes from a tensor's first element to its last: what the addresses are in (a device, or else one
+# storage), their start, and their end.
+Span = tuple[Hashable, int, int]
 
 
 def view_key(tensor: Tensor | Lazy) -> Hashable:
@@ -56,14 +53,16 @@ def has_span(tensor: Tensor) -> bool:
 def span_of(tensor: Tensor) -> Span:
     space, start = _start(tensor)
     if tensor.is_contiguous():
-        return Span(space, start, start + tensor.nbytes)
-    return Span(space, start, start + extent(tensor.shape, tensor.stride()) * tensor.itemsize)
+        return space, start, start + tensor.nbytes
+    return space, start, start + extent(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def _start(tensor: Tensor) -> tuple[Hashable, int]:
     # Two storages can lie on the same memory, through numpy or DLPack. On other devices, such as `meta`
     # and MPS, `data_ptr` is no address.
-    if tensor.is_cpu or tensor.is_cuda:
+    if tensor.is_cpu:
+        return "cpu", tensor.data_ptr()
+    if tensor.is_cuda:
         return tensor.get_device(), tensor.data_ptr()
     return _storage_of(tensor), int(tensor.storage_offset()) * tensor.itemsize
 
@@ -82,21 +81,23 @@ def spans_in(tensor: Tensor) -> Iterator[Span]:
 
 
 def overlapping(items: Iterable[T], tensor_of: Callable[[T], Tensor]) -> list[list[T]]:
-    """Group items whose tensors overlap, directly or through others. Each group keeps the items' order."""
-    spaces: dict[Hashable, list[tuple[int, int, int, T]]] = defaultdict(list)
-    for position, item in enumerate(items):
-        tensor = tensor_of(item)
+    """The groups of two or more items whose tensors overlap, directly or through others, each in its order."""
+    items = list(items)
+    spaces: dict[Hashable, list[tuple[int, int, int]]] = defaultdict(list)
+    for position, tensor in enumerate(map(tensor_of, items)):
         space, start, end = span_of(tensor) if has_span(tensor) else ((view_key(tensor),), 0, 1)
-        spaces[space].append((start, position, end, item))
-    groups: list[list[tuple[int, T]]] = []
+        spaces[space].append((start, end, position))
+    groups: list[list[int]] = []
     for spans in spaces.values():
         reach = -1
-        for start, position, end, item in sorted(spans):
+        for start, end, position in sorted(spans):
             if start >= reach:
-                groups.append([])
-            groups[-1].append((position, item))
-            reach = max(reach, end)
-    return [[item for _, item in sorted(group)] for group in groups]
+                groups.append([position])
+            else:
+                groups[-1].append(position)
+            if end > reach:
+                reach = end
+    return [[items[position] for position in sorted(group)] for group in groups if len(group) > 1]
 
 
 class Footprint:
@@ -105,7 +106,7 @@ class Footprint:
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._edges: dict[Hashable, list[int]] = defaultdict(list)  # starts and ends in turn, in order
         spans = (span for tensor in tensors for span in spans_in(tensor))
-        for space, start, end in sorted(spans, key=lambda span: span.start):
+        for space, start, end in sorted(spans, key=lambda span: span[1]):
             edges = self._edges[space]
             if edges and start <= edges[-1]:
                 edges[-1] = max(edges[-1], end)

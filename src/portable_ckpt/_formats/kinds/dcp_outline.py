@@ -72,7 +72,7 @@ class Flat:
         live = [tensor for _, tensor in self._named.values() if isinstance(tensor, Tensor)]
         staying = {id(tensor) for tensor in live if type(tensor) not in (Tensor, nn.Parameter)}
         for group in overlapping(live, lambda tensor: tensor):
-            if len(group) > 1 and len(set(map(view_key, group))) > 1:
+            if len(set(map(view_key, group))) > 1:
                 staying.update(map(id, group))
         while True:  # a tensor that stays may bring others into the outline, in its attributes
             outline = self._with_markers(draft.root, staying)

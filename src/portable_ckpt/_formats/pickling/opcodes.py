@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 import struct
 
@@ -20,6 +21,7 @@ def text(value: str) -> bytes:
     return _long(pickle.BINUNICODE, len(data)) + data
 
 
+@functools.lru_cache(maxsize=256)
 def natural(value: int) -> bytes:
     if value < 256:
         return _short(pickle.BININT1, value)

@@ -104,6 +104,7 @@ class _Pickler(pickle._Pickler):
         self._alive: list[Any] = []  # kept alive, so that no other object gets one of their ids
         self._texts: dict[tuple[type, Any], Any] = {}
         self._fragments: dict[bytes, bytes] = {}
+        self._frames: dict[torch.dtype, tuple[bytes, bytes]] = {}
 
     def key(self) -> str:
         """Where in the saved object the pickler is."""
@@ -127,7 +128,7 @@ class _Pickler(pickle._Pickler):
         self._trail.append(obj)
         if cls is dict:
             self._save_dict(obj)
-        elif isinstance(obj, Tensor):
+        elif cls is Tensor or isinstance(obj, Tensor):
             self._save_tensor(obj)
         elif isinstance(obj, Lazy):
             self._save_lazy(obj)
@@ -226,12 +227,21 @@ class _Pickler(pickle._Pickler):
             self.save_reduce(*tensor.__reduce_ex__(self.proto), obj=tensor)  # type: ignore[attr-defined]
         return None
 
+    def _frame(self, dtype: torch.dtype) -> tuple[bytes, bytes]:
+        """The opcodes before a tensor's storage, and those for its empty hooks. Once in the memo, they never change."""
+
+        def spelled() -> tuple[bytes, bytes]:
+            rebuild = self._shared(_REBUILD_V2 if dtype in _STORAGE_CLASSES else _REBUILD_V3)
+            before = rebuild + pickle.MARK + self._storage_id(dtype)
+            return before, self._shared(_ORDERED_DICT) + opcodes.CALL_WITH_NOTHING
+
+        first, self._frames[dtype] = spelled(), spelled()
+        return first
+
     def _save_dense(self, tensor: Values, original: Values) -> None:
-        dtype, shared = tensor.dtype, self._shared
-        classic = dtype in _STORAGE_CLASSES
-        self.chunks.append(
-            shared(_REBUILD_V2 if classic else _REBUILD_V3) + pickle.MARK + self._storage_id(dtype)
-        )
+        dtype = tensor.dtype
+        before, hooks = self._frames.get(dtype) or self._frame(dtype)
+        self.chunks.append(before)
         if isinstance(tensor, Tensor):
             self._add_use(self.packer.add_tensor(tensor, home_of(original)))
             conj, neg = tensor.is_conj(), tensor.is_neg()
@@ -239,8 +249,8 @@ class _Pickler(pickle._Pickler):
             self._add_use(self.packer.add_lazy(tensor))
             conj, neg = (tensor.conj, tensor.neg) if isinstance(tensor, TensorRef) else (False, False)
         requires_grad = pickle.NEWTRUE if original.requires_grad else pickle.NEWFALSE
-        self.chunks.append(requires_grad + shared(_ORDERED_DICT) + opcodes.CALL_WITH_NOTHING)
-        if not classic:
+        self.chunks.append(requires_grad + hooks)
+        if dtype not in _STORAGE_CLASSES:
             self.save(dtype)
         if conj or neg:
             self.save({name: True for name, on in (("conj", conj), ("neg", neg)) if on})

@@ -27,7 +27,6 @@ from ..._tree import SCALARS
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 CODE = (types.FunctionType, types.MethodType, functools.partial, weakref.ref)
 _LONGEST = 10_000  # a container of more items is data, such as a vocabulary, and is not looked into
-_COLLECTIONS = (dict, list, set, tuple, frozenset, deque)
 # These are part of the program, and hold nothing that a load could change.
 _INERT = (
     type, types.ModuleType, types.BuiltinFunctionType, types.CodeType, enum.Enum, logging.Logger,
@@ -41,36 +40,56 @@ def reachable(roots: Iterable[Any], *, through_code: bool = False) -> Iterator[A
     """The roots, and each object that their attributes and items lead to, once, the nearest first.
 
     `through_code` also follows weak references, and what functions hold on to, which copying does not copy.
+    A module's empty tables of hooks are left out, for speed.
     """
     queue, seen = deque(roots), {}
     while queue:
-        cls = type(obj := queue.popleft())
-        if cls in SCALARS or id(obj) in seen or issubclass(cls, _INERT):
+        obj = queue.popleft()
+        cls: type = type(obj)
+        if (kind := _kind(cls)) is None or id(obj) in seen:
             continue
         seen[id(obj)] = obj
-        if cls in weakref.ProxyTypes:
-            with contextlib.suppress(ReferenceError):
-                queue += [obj.__repr__.__self__] if through_code else ()
-            continue
-        yield obj
-        if cls is types.FunctionType:
-            queue += closures.held_by(obj) if through_code else ()
-        elif issubclass(cls, weakref.ref):
-            queue += [obj()] if through_code else ()
-        elif issubclass(cls, Tensor):
-            queue += vars(obj).values()
-        elif issubclass(cls, nn.Module):
-            queue += (*gc.get_referents(obj), *_compat.children(obj).values(), *class_data(cls).values())
-        elif not (is_long(obj) or is_numpy_generator(obj) or issubclass(cls, _ENDS)):
+        if kind != "proxy":
+            yield obj
+        if kind == "object" or (kind == "collection" and len(obj) <= _LONGEST):
             queue += gc.get_referents(obj)
+        elif kind == "module":
+            queue += [value for name, value in vars(obj).items() if name not in _compat.BOOKKEEPING or value]
+            queue += (*_compat.children(obj).values(), *class_data(type(obj)).values())
+        elif kind == "tensor":
+            queue += vars(obj).values()
+        elif through_code and kind == "function":
+            queue += closures.held_by(obj)
+        elif through_code and kind in ("reference", "proxy"):
+            with contextlib.suppress(ReferenceError):
+                queue.append(obj() if kind == "reference" else obj.__repr__.__self__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind(cls: type) -> str | None:
+    """How `reachable` treats the objects of a class. None: not at all."""
+    if cls in SCALARS or issubclass(cls, _INERT):
+        return None
+    if issubclass(cls, _ENDS) or is_numpy_generator(cls):
+        return "end"
+    kinds: dict[str, Any] = {
+        "module": nn.Module,
+        "tensor": Tensor,
+        "collection": (dict, list, set, tuple, frozenset, deque),
+        "function": types.FunctionType,
+        "reference": weakref.ref,
+        "proxy": weakref.ProxyTypes,
+    }
+    return next((kind for kind, bases in kinds.items() if issubclass(cls, bases)), "object")
 
 
 def is_long(obj: Any) -> bool:
-    return isinstance(obj, _COLLECTIONS) and len(obj) > _LONGEST
+    cls: type = type(obj)
+    return _kind(cls) == "collection" and len(obj) > _LONGEST
 
 
-def is_numpy_generator(obj: Any) -> bool:
-    return str(type(obj).__module__).startswith("numpy.random")
+def is_numpy_generator(cls: type) -> bool:
+    return str(cls.__module__).startswith("numpy.random")
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import functools
 import io
 import pickle
 import random
@@ -69,7 +70,9 @@ class Snapshot:
         if is_long(obj) and not SCALARS.issuperset(map(type, obj.values() if isinstance(obj, dict) else obj)):
             self._checks.append((f"long {type(obj).__name__}", _cannot_tell))
         numpy = sys.modules.get("numpy")
-        if isinstance(obj, Tensor):
+        if type(obj) in (dict, list, set):
+            self._steps.append(partial(_refill, obj, obj.copy()))
+        elif isinstance(obj, Tensor):
             self._add_tensor(obj)
         elif isinstance(obj, _NO_STATE):
             pass
@@ -82,7 +85,7 @@ class Snapshot:
                 self._steps.append(partial(numpy.copyto, obj, obj.copy()))
             elif obj.flags.writeable:
                 self._checks.append(("ndarray", _cannot_tell))
-        elif is_numpy_generator(obj):
+        elif is_numpy_generator(type(obj)):
             self._add_numpy_generator(obj)
         else:
             self._add_attributes(obj)
@@ -91,7 +94,7 @@ class Snapshot:
             elif isinstance(obj, torch.jit.ScriptModule):
                 for tensor in all_tensors(obj):
                     self._add_tensor(tensor)
-            elif _has_hidden_state(obj):
+            elif _has_hidden_state(type(obj)):  # type: ignore[arg-type]
                 self._checks.append((type(obj).__name__, partial(_pickles_as, obj, _pickled(obj))))
 
     def _add_numpy_generator(self, obj: Any) -> None:
@@ -103,13 +106,13 @@ class Snapshot:
     def _add_attributes(self, obj: Any) -> None:
         if isinstance(obj, nn.Module):  # a lazy module changes class
             self._steps.append(partial(_set_class, obj, type(obj)))
+            tables = (vars(obj).get(name) for name in _compat.BOOKKEEPING)
+            self._steps += (table.clear for table in tables if isinstance(table, (dict, set)) and not table)
         with contextlib.suppress(AttributeError):
             if type(attributes := object.__getattribute__(obj, "__dict__")) is dict:
                 self._steps.append(partial(_refill, attributes, dict(attributes)))
-        for cls in type(obj).__mro__:
-            for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
-                if isinstance(slot, types.MemberDescriptorType):
-                    self._steps.append(partial(_set_slot, obj, slot, _get_slot(obj, slot)))
+        cls: type = type(obj)
+        self._steps += (partial(_set_slot, obj, slot, _get_slot(obj, slot)) for slot in _slots(cls))
 
     def _add_tensor(self, tensor: Tensor) -> None:
         needed, skipped = id(tensor) in self._copied, self._skip(tensor)
@@ -133,9 +136,16 @@ class Snapshot:
         return True
 
 
-def _has_hidden_state(obj: Any) -> bool:
-    """Whether it is made by a class written in C, and so may hold more than its attributes."""
-    classes = (cls for cls in type(obj).__mro__ if cls not in (object, types.SimpleNamespace))
+@functools.lru_cache(maxsize=256)
+def _slots(cls: type) -> list[Any]:
+    members = (member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    return [member for member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+@functools.lru_cache(maxsize=256)
+def _has_hidden_state(kind: type) -> bool:
+    """Whether a class has a base written in C, so that its objects may hold more than their attributes."""
+    classes = (cls for cls in kind.__mro__ if cls not in (object, types.SimpleNamespace))
     return any(
         not cls.__flags__ & _MADE_AT_RUN_TIME
         or isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)

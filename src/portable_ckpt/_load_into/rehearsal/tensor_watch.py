@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from ..._nests import map_nest, walk_nest
+from ..._nests import is_nest, map_nest, walk_nest
 from ..._transfer.views import Footprint
 from ..._tree import KeyPath
 
@@ -104,7 +104,9 @@ class Watch(TorchFunctionMode):
         return func(*swapped, **self._swap(kwargs or {}))
 
     def _swap(self, arguments: Any) -> Any:
-        return map_nest(self._swap_one, arguments)
+        if type(arguments) is tuple and not any(map(is_nest, arguments)):  # the usual case, done quickly
+            return tuple([self._swap_one((), value) for value in arguments])
+        return map_nest(self._swap_one, arguments) if arguments else arguments
 
     def _swap_one(self, _: KeyPath, value: Any) -> Any:
         if not isinstance(value, Tensor):
