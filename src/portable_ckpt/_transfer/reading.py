@@ -108,7 +108,7 @@ class Reader:
 
     def verify(self, blobs: Iterable[Blob]) -> None:
         """Check checksums now, all in one parallel pass, rather than as each tensor is read."""
-        if new := _located(set(blobs) - self._ready):
+        if new := _located({blob: None for blob in blobs if blob not in self._ready}):
             self._scan(dict.fromkeys(self.unverified(new)), ())
             self._ready.update(new)
 
