@@ -53,9 +53,9 @@ def coverage(session):
             "COVERAGE_FILE": str(Path(folder, "data")),
             "COVERAGE_RCFILE": str(Path("pyproject.toml").resolve()),
         }
-        session.run(
-            "python", "-m", "coverage", "run", "-m", "pytest", *(session.posargs or PARALLEL), env=env
-        )
+        # That test runs under a cap on CPU time, which leaves no room for tracing.
+        options = session.posargs or [*PARALLEL, "-k", "not bombs_are_refused"]
+        session.run("python", "-m", "coverage", "run", "-m", "pytest", *options, env=env)
         session.run("python", "-m", "coverage", "combine", "--quiet", env=env)
         session.run("python", "-m", "coverage", "report", env=env)
 
