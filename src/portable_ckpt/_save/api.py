@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from .._errors import CheckpointError, listing, warn
 from .._formats.draft import Output
-from .._formats.table import format_for
+from .._formats.table import Format, format_for
 from .._ranks import Ranks
 from .._storage.opening import label_of, path_of
 from .._storage.progress import ProgressOption
@@ -138,33 +138,44 @@ def _prepare(
         with ranks.together():
             check_writable(f)
             format = format_for(f, sharded=sharded)
-        if odd := ranks.odd_one_out(format.kind.value + (" with pickle_modules" if pickle_modules else "")):
-            raise CheckpointError(
-                f"Rank {odd[0]} was asked for {odd[1]}, and rank {ranks.members[0]} for {odd[2]}. Pass every rank "
-                "the same path and options."
-            )
-        elsewhere = ranks.odd_one_out(path_of(f))
+        elsewhere = _compare_requests(ranks, format, pickle_modules, f)
         draft = pipeline.capture(obj, ranks, format, pickle_modules=pickle_modules, protocol=protocol)
         output = pipeline.lay_out(draft, format)
     with ranks.together():  # a warning may have been made an error
         if ranks.is_first:
-            _warn_of_losses(output, label_of(f), pickle_modules)
-        if ranks.is_first and elsewhere and elsewhere[1]:
-            warn(
-                f"A group saves one checkpoint, to {label_of(f)}. Rank {elsewhere[0]}'s path is not written to."
-            )
+            _warn_of_losses(output, f, pickle_modules)
+            if elsewhere is not None:
+                warn(
+                    f"A group saves one checkpoint, to {label_of(f)}. Rank {elsewhere}'s path is not written to."
+                )
     return output.layout
 
 
-def _warn_of_losses(output: Output, label: str, pickle_modules: bool) -> None:
+def _compare_requests(ranks: Ranks, format: Format, pickle_modules: bool, f: Any) -> int | None:
+    """Refuse ranks that were asked for different things. Returns a rank that was given another path."""
+    if ranks.size == 1:
+        return None
+    asked = format.kind.value + (" with pickle_modules" if pickle_modules else "")
+    requests = dict(zip(ranks.members, ranks.gather((asked, path_of(f)))))
+    first_asked, first_path = requests[first := ranks.members[0]]
+    for rank, (other, _) in requests.items():
+        if other != first_asked:
+            raise CheckpointError(
+                f"Rank {rank} was asked for {other}, and rank {first} for {first_asked}. Pass every rank the "
+                "same path and options."
+            )
+    return next((rank for rank, (_, path) in requests.items() if path and path != first_path), None)
+
+
+def _warn_of_losses(output: Output, f: Any, pickle_modules: bool) -> None:
     if output.foreign and not pickle_modules:  # with it, the caller knows that loading will need classes
         warn(
-            f"{label} holds objects that a default load will not bring back: {listing(output.foreign)}. "
+            f"{label_of(f)} holds objects that a default load will not bring back: {listing(output.foreign)}. "
             "Save plain data instead, or load with classes=[...]."
         )
     if output.separated:
         warn(
-            f"{listing(output.separated)} in {label} will no longer share memory with another tensor: the format "
+            f"{listing(output.separated)} in {label_of(f)} will no longer share memory with another tensor: the format "
             "cannot express how they do, so they are stored apart."
         )
 
