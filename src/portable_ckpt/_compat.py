@@ -373,6 +373,12 @@ def optimizer_load_hooks(optimizer: Any) -> list[Any]:
     return [hook for table in tables for hook in getattr(optimizer, table, {}).values()]
 
 
+def without_mode(mode: torch.overrides.TorchFunctionMode) -> contextlib.AbstractContextManager[object]:
+    """Take a mode off for a block, unless another has been entered since."""
+    innermost = torch.overrides._get_current_function_mode() is mode
+    return torch.overrides._pop_mode_temporarily() if innermost else contextlib.nullcontext()
+
+
 def version_of(tensor: Tensor) -> int | None:
     """A count of the changes made to a tensor in place, if it keeps one."""
     return None if tensor.is_inference() else int(tensor._version)

@@ -11,11 +11,12 @@ from ._tree import SCALARS, KeyPath
 
 LEFT_OUT: Any = object()  # as a new value in a dict, removes its key
 
+_NESTS = (dict, list, tuple)
 _STANDARD = (dict, list, OrderedDict, defaultdict)
 
 
 def is_nest(value: object) -> bool:
-    return isinstance(value, (dict, list, tuple))
+    return isinstance(value, _NESTS)
 
 
 def members(value: object) -> Iterable[tuple[Any, Any]]:
@@ -82,7 +83,7 @@ def map_nest(
             return new
         if not kept:
             changes[id(parent)][path[-1]], stale[id(parent)] = new, parent
-        elif parent is not None and is_nest(value):
+        elif parent is not None and isinstance(value, _NESTS):
             uses[id(value)].append((parent, path[-1]))
 
     if not stale:

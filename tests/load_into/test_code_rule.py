@@ -482,6 +482,22 @@ def test_an_attribute_that_a_copy_would_lose_does_not_make_a_load_fail():
     assert model.obstacle == ["fine"]
 
 
+@pytest.mark.parametrize("used", [False, True])
+def test_an_attribute_that_cannot_be_copied_is_touched_only_by_the_real_run(used):
+    def hook(module, _):
+        if used:
+            module.view[0] += 1
+
+    model, source = nn.Linear(2, 2), nn.Linear(2, 2)
+    model.view = memoryview(bytearray(1))
+    model.register_load_state_dict_post_hook(hook)
+    assert pc.diff(model, source).ok
+    assert model.view[0] == 0
+    pc.load_into(model, source)
+    assert model.view[0] == used
+    assert_same(model, source)
+
+
 def test_a_hook_that_resets_the_optimizer_runs_only_for_real_and_before_it_is_loaded():
     def trained():
         model = nn.Linear(2, 2)

@@ -181,9 +181,7 @@ class OptimizerJob(Job):
         def real(_: KeyPath, node: Any) -> Any:
             return node if _is_dense(node) or _is_plain_nest(node) else self.supply.materialise(node)
 
-        if type(state) is dict and all(type(key) is str and isinstance(v, Lazy) for key, v in state.items()):
-            return state  # the usual case
-        return map_nest(real, state)
+        return state if _is_usual(state) else map_nest(real, state)
 
     def _own(self) -> Iterator[tuple[Tensor, str, Any]]:
         """Yield (parameter, label, saved state) for this rank's parameters."""
@@ -196,8 +194,7 @@ class OptimizerJob(Job):
         return [
             (parameter, label, path, values)
             for parameter, label, template in self._own()
-            for path, values in walk_nest(template)
-            if _is_dense(values)
+            for path, values in _dense_in(template)
         ]
 
     def reads(self) -> Iterator[Copy]:
@@ -245,7 +242,11 @@ class OptimizerJob(Job):
 
         with torch.inference_mode(False):
             for parameter, _, template in self._own():
-                self._made[id(parameter)] = map_nest(partial(make, parameter), template)
+                self._made[id(parameter)] = (
+                    {key: make(parameter, (key,), values) for key, values in template.items()}
+                    if _is_usual(template)
+                    else map_nest(partial(make, parameter), template)
+                )
             self.supply.reader.fill(pairs)
 
     def load(self, device: torch.device | None, undo: Undo, guard: Guard) -> None:
@@ -273,6 +274,17 @@ def _is_group(group: Any) -> bool:
     return isinstance(names, list) and not any(
         isinstance(number, (list, dict, set)) for number in group["params"]
     )
+
+
+def _is_usual(state: Any) -> bool:
+    """Whether a parameter's state is just tensors under names, which needs no walk."""
+    return type(state) is dict and all(type(key) is str and isinstance(v, Lazy) for key, v in state.items())
+
+
+def _dense_in(state: Any) -> list[tuple[KeyPath, Values]]:
+    if _is_usual(state):
+        return [((key,), values) for key, values in state.items()]
+    return [(path, values) for path, values in walk_nest(state) if _is_dense(values)]
 
 
 def _is_dense(node: Any) -> bool:

@@ -70,6 +70,9 @@ class Verification:
 
     def agree(self, ranks: Ranks, *, proceeds: bool) -> None:
         """Collective. Compare what the ranks are about to read. One that will refuse anyway does not `proceed`."""
+        if ranks.size == 1:
+            self._own.update(self._shared)
+            return
         files = self._files() if proceeds and self._reader.verifies else None
         everyone = ranks.gather((self._origins if proceeds else None, files))
         for mesh in {mesh: None for origins, _ in everyone for mesh in origins or ()}:

@@ -14,6 +14,8 @@ from .._nests import map_nest
 from .._tree import SCALARS, KeyPath
 from . import wrappers
 
+_STATELESS = SCALARS | {dict, list, tuple, Tensor}
+
 
 class Stateful(Protocol):
     """An object that can give its state, and take it back."""
@@ -23,7 +25,7 @@ class Stateful(Protocol):
 
 
 def is_stateful(obj: object) -> bool:
-    if type(obj) in SCALARS or type(obj) in (dict, list, tuple) or isinstance(obj, (type, Tensor)):
+    if type(obj) in _STATELESS or isinstance(obj, (type, Tensor)):
         return False
     try:
         return callable(getattr(obj, "state_dict", None)) and callable(getattr(obj, "load_state_dict", None))

@@ -17,8 +17,10 @@ _BYTES_PER_THREAD = 2 << 20  # less is done before a thread has started
 
 
 def thread_count(nbytes: int) -> int:
+    if nbytes < 2 * _BYTES_PER_THREAD:
+        return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, torch.get_num_threads(), _MOST_THREADS, nbytes // _BYTES_PER_THREAD))
+    return min(cores, torch.get_num_threads(), _MOST_THREADS, nbytes // _BYTES_PER_THREAD)
 
 
 def run_all(
@@ -28,6 +30,10 @@ def run_all(
 
     The calling thread starts with `tasks`, and the others with those `aside`.
     """
+    if threads == 1:
+        for task in (*tasks, *aside):
+            work(task)
+        return
     batch = _Batch(work, tasks, aside)
     try:
         for _ in range(min(threads, len(tasks) + len(aside)) - 1):

@@ -19,7 +19,7 @@ from . import pieces
 from .lazy import Gathered
 from .memory import as_buffer
 from .reading import Reader
-from .staging import SLOT, Staging, staging
+from .staging import SLOT, Staging
 
 _CHUNK = 4 << 20  # one thread's share at a time
 _SERIAL_COPY = 32_767  # elements; for more, `copy_` uses OpenMP, which can hang after a fork
@@ -126,7 +126,7 @@ def _is_flat(tensor: Tensor, stage: Staging) -> bool:
 
 def checksum_of(payload: Part | Lazy) -> int:
     """The CRC-32 that a payload would have in a file."""
-    with staging([payload.device] if isinstance(payload, Tensor) else []) as stage:
+    with Staging([payload.device] if isinstance(payload, Tensor) else []) as stage:
         return combine((crc32(fetch(part, stage)), size) for part, size in parts(payload, stage, Reader()))
 
 
@@ -142,7 +142,7 @@ def detach(layout: Layout, memory: memoryview) -> None:
         else:  # unlike `copy_`, this is safe after a fork, and unlike assignment it frees the interpreter lock
             ctypes.memmove(_address(target), _address(data), len(data))
 
-    with staging(layout.devices) as stage:
+    with Staging(layout.devices) as stage:
         for record in layout.tensors:
             start = position
             for part, size in parts(record.payload, stage, layout.reader):

@@ -76,6 +76,6 @@ class Gathered(Lazy):
 
 def home_of(tensor: Values) -> torch.device:
     """The device that a file records for a tensor. What comes out of another file is on the CPU."""
-    if isinstance(tensor, Tensor):
+    if not isinstance(tensor, Lazy):
         return tensor.device
     return tensor.home if isinstance(tensor, Gathered) else CPU

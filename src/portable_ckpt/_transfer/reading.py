@@ -23,7 +23,7 @@ from .._tree import Blob, Lazy, Source, TensorRef, TiledRef, is_dense
 from . import pieces
 from .lazy import Cast, Gathered, Values
 from .memory import allocate, as_buffer, as_bytes
-from .staging import SLOT, Staging, staging
+from .staging import SLOT, Staging
 
 _CHUNK = 8 << 20  # one thread's share at a time
 _ROWS = 16 << 20  # what a writer is given at a time
@@ -108,8 +108,8 @@ class Reader:
 
     def verify(self, blobs: Iterable[Blob]) -> None:
         """Check checksums now, all in one parallel pass, rather than as each tensor is read."""
-        if new := _located({blob: None for blob in blobs if blob not in self._ready}):
-            self._scan(dict.fromkeys(self.unverified(new)), ())
+        if new := [blob for blob in blobs if blob not in self._ready]:
+            self._scan(dict.fromkeys(self.unverified(_located(new))), ())
             self._ready.update(new)
 
     def leave_to_another_rank(self, blobs: Iterable[Blob]) -> None:
@@ -128,7 +128,7 @@ class Reader:
         """A lazy tensor's values, in fresh memory on the CPU. A live tensor is returned as it is."""
         if isinstance(values, Tensor):
             return values
-        with self._reading([values], bounded=True):
+        with self._reading([values]):
             return _unverified(values)
 
     def empty_for(self, values: Values, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -140,7 +140,7 @@ class Reader:
 
     def pieces(self, *tensors: Values) -> Iterator[tuple[Tensor, ...]]:
         """Matching pieces of tensors of one shape, small enough to compute with, in any order."""
-        with self._reading(tensors, bounded=True):
+        with self._reading(tensors):
             for parts in pieces.split(*tensors):
                 yield tuple(map(_unverified, parts))
 
@@ -159,17 +159,22 @@ class Reader:
 
     def fill(self, pairs: Sequence[tuple[Tensor, Values]]) -> None:
         """Copy values into live tensors of the same shape, with a bounded amount of extra memory."""
-        with self._reading([values for _, values in pairs], bounded=False):
-            self._fill(pairs)
+        blobs = self._verified([values for _, values in pairs])
+        self._fill(pairs)
+        _check_unchanged(blobs)
+
+    def _verified(self, tensors: Iterable[Values]) -> list[Blob]:
+        """The blobs of these tensors. Those that `verify` has seen before cost only a look-up."""
+        blobs = [blob for tensor in tensors if isinstance(tensor, Lazy) for blob in tensor.blobs()]
+        self.verify(blobs)
+        return blobs
 
     @contextlib.contextmanager
-    def _reading(self, tensors: Sequence[Values], *, bounded: bool) -> Iterator[None]:
-        """The checks around every read. `bounded` is for a size that only the file vouches for."""
-        lazy = [tensor for tensor in tensors if isinstance(tensor, Lazy)]
-        blobs = [blob for tensor in lazy for blob in tensor.blobs()]
-        self.verify(blobs)
-        if bounded:
-            for tensor in lazy:
+    def _reading(self, tensors: Sequence[Values]) -> Iterator[None]:
+        """The checks around a read into new memory, whose size only the file vouches for."""
+        blobs = self._verified(tensors)
+        for tensor in tensors:
+            if isinstance(tensor, Lazy):
                 self._check_budget(tensor)
         yield
         _check_unchanged(blobs)
@@ -207,6 +212,8 @@ class Reader:
         self, memories: Mapping[Blob, torch.UntypedStorage | None], devices: Iterable[torch.device]
     ) -> None:
         """Read each blob into its memory, and check it, if that is due."""
+        if not memories:
+            return
         due = set(self.unverified(memories))
         blobs = sorted(memories, key=lambda blob: blob.offset)
         reads = [
@@ -232,14 +239,16 @@ class Reader:
         small = [read for read in reads if 0 < read.nbytes < _SMALL]
         threads = thread_count(sum(read.nbytes for read in large))
         batches = _in_turns([[chunk] for chunks in large.values() for chunk in chunks], threads)
-        with staging(devices) as stage:
+        with Staging(devices) as stage:
             run_all(perform, [*batches, small], threads)
         for read, chunks in large.items():
             if read.crc is not None:
                 read.crc = combine([(chunk.crc or 0, chunk.nbytes) for chunk in chunks])
 
     def _transfer(self, read: _Read, stage: Staging) -> None:
-        if read.memory is None:
+        if read.memory is None and read.nbytes < _SMALL:
+            read.crc = crc32(read.source.read(read.start, read.nbytes))
+        elif read.memory is None:
             if not hasattr(self._local, "scratch"):
                 self._local.scratch = as_buffer(allocate(_STEP), _STEP)
             for done in range(0, read.nbytes, _STEP):

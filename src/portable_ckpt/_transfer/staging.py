@@ -111,7 +111,8 @@ class _Lane:
 class Staging:
     """The transfers of one call, to and from any accelerators.
 
-    Make it in the caller's thread, whose pending work it waits for. Any thread may then use it.
+    Make it in the caller's thread, whose pending work it waits for. Any thread may then use it. Leaving its
+    `with` block waits for every transfer, so that the caller may use its tensors on any stream.
     """
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
@@ -154,16 +155,9 @@ class Staging:
         lane.send(buffer, buffer[: source.nbytes].view(source.dtype).view(source.shape), source)()
         return as_buffer(buffer, source.nbytes)
 
-    def finish(self) -> None:
-        """Wait for every transfer, so that the caller may use its tensors on any stream."""
+    def __enter__(self) -> Staging:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         for lane in self._lanes.values():
             lane.finish()
-
-
-@contextlib.contextmanager
-def staging(devices: Iterable[torch.device]) -> Iterator[Staging]:
-    stage = Staging(devices)
-    try:
-        yield stage
-    finally:
-        stage.finish()

@@ -19,7 +19,7 @@ from .._storage.threads import run_all, thread_count
 from .._tree import Lazy
 from .layout import Layout, Part, Record, fetch, may_change, parts
 from .reading import Reader
-from .staging import Staging, staging
+from .staging import Staging
 
 _SMALL = 256 << 10  # smaller records are gathered, and written together
 _BATCH = 2 << 20
@@ -35,7 +35,7 @@ def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> No
         while data and (count := stream.write(data)) is not None:
             data = data[count:]
 
-    with staging(layout.devices) as stage:
+    with Staging(layout.devices) as stage:
         for record in layout.records:
             if may_change(record.payload):
                 for block in _through_a_file(record, progress):
@@ -61,7 +61,7 @@ def _through_a_file(record: Record, progress: Progress) -> Iterator[bytes]:
 
 def write_to_file(layout: Layout, descriptor: int, progress: Progress, start: int = 0) -> int:
     """Write each part at its final offset, from several threads. Returns how many bytes that was."""
-    with staging(layout.devices) as stage:
+    with Staging(layout.devices) as stage:
         return _FileWriter(descriptor, stage, layout.reader, progress).write_all(layout, start) - start
 
 

@@ -56,8 +56,9 @@ class Records:
 
         def storage(identifier: Any) -> StorageRef:
             kind, cls, key, location, numel = identifier[:5]  # torch 1.4 wrote a sixth, always None
+            if kind not in ("storage", b"storage"):
+                raise damaged("it refers to something that is no storage")
             key = torch_values.device_tag(key)
-            torch_values.require(kind in ("storage", b"storage"), "it refers to something that is no storage")
             dtype, blob = torch_values.storage_dtype(cls), self.blob(f"{folder}/{key}")
             if torch_values.index(numel) * dtype.itemsize > blob.nbytes:
                 raise damaged(f"its record {quoted(f'{folder}/{key}')} is smaller than its storage")
@@ -74,8 +75,12 @@ class Records:
 
 def top_folder(members: Members, marker: str = PICKLE) -> str | None:
     """The folder that holds the archive: the only one with the marker, and with a version beside it."""
-    tops = [name.removesuffix(marker) for name in members if name == marker or name.endswith("/" + marker)]
-    tops = [top for top in tops if top + "version" in members or top + ".data/version" in members]
+    tops = [name.removesuffix(marker) for name in members if name.endswith(marker)]
+    tops = [
+        top
+        for top in tops
+        if top[-1:] in ("", "/") and (top + "version" in members or top + ".data/version" in members)
+    ]
     return tops[0] if len(tops) == 1 else None
 
 

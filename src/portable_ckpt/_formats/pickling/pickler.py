@@ -27,6 +27,7 @@ from .storage_records import Packer, Stored, Use
 Substitute = Callable[[nn.Module], nn.Module] | None
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
+_BATCH = 1000  # pickle sets this many items at a time
 _LONG_TEXT = 1 << 16
 _NAMED_IN_ERRORS = 6
 _TAKEN = (0, None)  # fills a place in the memo that no object's id leads to
@@ -118,7 +119,8 @@ class _Pickler(pickle._Pickler):
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
         cls = type(obj)
         if cls is str and len(obj) < _LONG_TEXT:  # equal strings are one entry, one object or not
-            return self.chunks.append(self._shared(opcodes.text(obj)))
+            spelling = opcodes.text(obj)
+            return self.chunks.append(self._fragments.get(spelling) or self._shared(spelling))
         if cls is int and 0 <= obj < 256:
             return self.chunks.append(opcodes.natural(obj))
         if cls is str or (cls is bytes and obj):
@@ -176,14 +178,15 @@ class _Pickler(pickle._Pickler):
         return opcodes.put(index)
 
     def _save_dict(self, obj: dict[Any, Any]) -> None:
-        """A state dict's metadata has a dict of one entry for each module, so that case is kept short."""
-        if len(obj) != 1:
+        """There is a small dict for each module and each parameter's state, so that case is kept short."""
+        if len(obj) != 1 and (self.proto >= 4 or not 1 < len(obj) < _BATCH):
             return self.save_dict(obj)  # type: ignore[attr-defined,no-any-return]
-        self.chunks.append(pickle.EMPTY_DICT + self._remember(obj))
-        ((key, value),) = obj.items()
-        self.save(key)
-        self.save(value)
-        return self.chunks.append(pickle.SETITEM)
+        start, end = (b"", pickle.SETITEM) if len(obj) == 1 else (pickle.MARK, pickle.SETITEMS)
+        self.chunks.append(pickle.EMPTY_DICT + self._remember(obj) + start)
+        for key, value in list(obj.items()):
+            self.save(key)
+            self.save(value)
+        return self.chunks.append(end)
 
     def _storage_id(self, dtype: torch.dtype | None) -> bytes:
         """The start of a storage's persistent id. `_locate` gives the rest."""
@@ -242,12 +245,12 @@ class _Pickler(pickle._Pickler):
         dtype = tensor.dtype
         before, hooks = self._frames.get(dtype) or self._frame(dtype)
         self.chunks.append(before)
-        if isinstance(tensor, Tensor):
-            self._add_use(self.packer.add_tensor(tensor, home_of(original)))
-            conj, neg = tensor.is_conj(), tensor.is_neg()
-        else:
+        if isinstance(tensor, Lazy):
             self._add_use(self.packer.add_lazy(tensor))
             conj, neg = (tensor.conj, tensor.neg) if isinstance(tensor, TensorRef) else (False, False)
+        else:
+            self._add_use(self.packer.add_tensor(tensor, home_of(original)))
+            conj, neg = tensor.is_conj(), tensor.is_neg()
         requires_grad = pickle.NEWTRUE if original.requires_grad else pickle.NEWFALSE
         self.chunks.append(requires_grad + hooks)
         if dtype not in _STORAGE_CLASSES:

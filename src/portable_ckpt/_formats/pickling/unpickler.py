@@ -90,6 +90,16 @@ class Unpickler:
                 memo[read(1)[0]] = stack[-1]
             elif code == 81:  # BINPERSID
                 stack[-1] = self.persistent(stack[-1])
+            elif code == 41:  # EMPTY_TUPLE
+                stack.append(())
+            elif code == 137:  # NEWFALSE
+                stack.append(False)
+            elif code == 133 and context.objects_left > 0:  # TUPLE1
+                context.objects_left -= 1
+                stack[-1] = (stack[-1],)
+            elif code == 134 and context.objects_left > 0:  # TUPLE2
+                context.objects_left -= 1
+                stack.append((stack.pop(-2), stack.pop()))
             elif code == 46:  # STOP
                 context.steps_left -= step
                 self._check_size(0)
@@ -302,7 +312,6 @@ _ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
     op.MEMOIZE: lambda u: u.memo.__setitem__(len(u.memo), u.stack[-1]),
     op.NONE: lambda u: u.stack.append(None),
     op.NEWTRUE: lambda u: u.stack.append(True),
-    op.NEWFALSE: lambda u: u.stack.append(False),
     op.INT: lambda u: u.push(_decimal_int(u.line())),
     op.LONG: lambda u: u.push(_decimal_int(u.line())),
     op.BININT2: lambda u: u.stack.append(_UINT16(u.read(2))[0]),
@@ -321,7 +330,6 @@ _ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
     op.BINBYTES8: lambda u: u.push(u.sized(8)),
     op.BYTEARRAY8: lambda u: u.push_object(bytearray(u.sized(8))),
     op.READONLY_BUFFER: lambda u: None,
-    op.EMPTY_TUPLE: lambda u: u.stack.append(()),
     op.TUPLE1: lambda u: u.push_object((u.stack.pop(),)),
     op.TUPLE2: lambda u: u.push_object((u.stack.pop(-2), u.stack.pop())),
     op.TUPLE3: lambda u: u.push_object(tuple(u.last(3))),

@@ -6,7 +6,7 @@ import copy
 import threading
 import types
 import weakref
-from collections import ChainMap
+from collections import ChainMap, OrderedDict
 from typing import Any, NoReturn
 
 import torch
@@ -91,7 +91,11 @@ class Clone:
 
     def _twins(self, module: nn.Module, seen: list[Any], on_meta: bool) -> dict[int, Any]:
         """What `deepcopy` is to use for the tensors and the locks, by their ids."""
-        memo: dict[int, Any] = {}
+        # Most of its time would go into the modules' empty tables of hooks.
+        tables = (vars(inner).get(name) for inner in module.modules() for name in _compat.BOOKKEEPING)
+        memo: dict[int, Any] = {
+            id(t): type(t)() for t in tables if type(t) in (OrderedDict, dict, set) and not t
+        }
         others = (obj for obj in seen if on_meta and isinstance(obj, Tensor) and id(obj) in self._live.parts)
         for tensor in (*all_tensors(module), *others):
             if id(tensor) not in memo:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
+from ... import _compat
 from ..._nests import is_nest, map_nest, walk_nest
 from ..._transfer.views import Footprint
 from ..._tree import KeyPath
@@ -77,9 +78,11 @@ class Watch(TorchFunctionMode):
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
+        """Run our own code unwatched."""
         self._paused = True
         try:
-            yield
+            with _compat.without_mode(self):  # which only saves time
+                yield
         finally:
             self._paused = False
 
