@@ -84,6 +84,16 @@ def pretrained(session):
     session.run("python", "examples/pretrained.py", *session.posargs)
 
 
+@nox.session
+@nox.parametrize("major", [4, 5])
+def hub(session, major):
+    """Check what transformers and PEFT declare, with each major version. Downloads about 1.6 GB."""
+    install(session, "test")
+    session.install(f"transformers=={major}.*", "peft")
+    session.run("python", "-m", "pytest", "tests/fixes/test_libraries.py")
+    session.run("python", "tools/hub_models.py")
+
+
 FUZZED = ["zip", "stream", "tar", "safetensors", "index", "torchscript", "archive", "compressed", "pickle"]
 
 

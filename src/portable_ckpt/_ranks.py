@@ -87,6 +87,7 @@ class Ranks:
             yield
         except BaseException as error:
             accounts = self.gather(_account(error))
+            accounts[self.rank] = _account(error)  # as it was, not as it came back pickled
             if isinstance(error, Exception):  # Ctrl-C stays what it is
                 raise self._agreed_error(accounts) from error
             raise

@@ -13,10 +13,13 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ._errors import CheckpointError, FormatError, counted, listing, printable
 from ._version import __version__
+
+if TYPE_CHECKING:
+    from ._matching.rules import Rules
 
 __all__ = ["main"]
 
@@ -68,13 +71,23 @@ def _explained(error: Exception) -> str:
     return str(error)
 
 
-def _pair(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals:
+def _pair(text: str) -> str:
+    if "=" not in text.replace("[=]", ""):
         raise argparse.ArgumentTypeError(
             f"expected OLD=NEW, such as backbone.= to remove a prefix, not {text!r}"
         )
-    return name, value
+    return text
+
+
+def _rules(options: argparse.Namespace) -> Rules:
+    from ._matching.fix import parse_flag
+    from ._matching.rules import Rules
+
+    rename: Any = dict(map(parse_flag, options.rename))
+    adapt: Any = dict(map(parse_flag, options.adapt))
+    if any(not isinstance(pattern, str) for pattern in adapt):
+        raise ValueError("--adapt takes one glob. Repeat it for more.")
+    return Rules(rename, options.ignore, adapt)
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -113,7 +126,15 @@ def _parser() -> argparse.ArgumentParser:
                 default=[],
                 type=_pair,
                 metavar="OLD=NEW",
-                help="replace a prefix",
+                help="replace a prefix; * stands for whole segments, and 'A + B=C' concatenates",
+            )
+            sub.add_argument(
+                "--adapt",
+                action="append",
+                default=[],
+                type=_pair,
+                metavar="GLOB=HOW",
+                help="transpose these keys; for diff also overlap or reshape",
             )
             sub.add_argument(
                 "--ignore", action="append", default=[], metavar="GLOB", help="leave out these keys"
@@ -124,7 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     diff = command(_diff, "compare the keys and shapes of two checkpoints", rules=True)
     diff.add_argument("a")
     diff.add_argument("b")
-    diff.add_argument("--values", action="store_true", help="also show which tensors differ, and by how much")
+    diff.add_argument("--values", action="store_true", help="also show which values differ, and by how much")
     convert = command(_convert, "rewrite any checkpoint as a portable .pt or .safetensors", rules=True)
     convert.add_argument("source", metavar="IN")
     convert.add_argument("destination", metavar="OUT")
@@ -165,41 +186,45 @@ def _inspect(options: argparse.Namespace) -> _Result:
 
 
 def _diff(options: argparse.Namespace) -> _Result:
-    from ._diff.api import diff
-    from ._matching.rules import Rules
-    from ._verify import differing_values, spelled_key
+    from ._diff.api import compare, with_values
+    from ._formats.checkpoint import open_checkpoint
+    from ._matching.fix import Call
+    from ._verify import spelled_key
 
-    a, b, remote, rename = options.a, options.b, options.storage_options, dict(options.rename)
+    a, b, remote, rules = options.a, options.b, options.storage_options, _rules(options)
     key = spelled_key([b, a], tuple(options.key), remote)
-    report = diff(a, b, key=key, rename=rename, ignore=options.ignore, storage_options=remote)
-    lines, same = str(report).splitlines(), report.ok
-    data: dict[str, Any] = {
-        name: getattr(report, name) for name in ("missing_keys", "unexpected_keys", "renamed", "notes")
+    given = {
+        name: value for name, value in {"values": options.values, "storage_options": remote}.items() if value
     }
+    call = Call("diff", [a, b], given, shell=True)
+    with (
+        open_checkpoint(b, storage_options=remote) as second,
+        open_checkpoint(a, storage_options=remote) as first,
+    ):
+        report, found = compare(first, second, key, rules, call)
+    names = ("missing_keys", "unexpected_keys", "renamed", "ignored", "notes")
+    data: dict[str, Any] = {name: getattr(report, name) for name in names}
     data["mismatched"] = {name: why._asdict() for name, why in report.mismatched.items()}
+    flags = dataclasses.replace(call, options=report.fix or {}).flags()
+    data["fix"] = report.fix and [flag if value is None else f"{flag}={value}" for flag, value in flags]
     if options.values:
-        found = differing_values(a, b, key, Rules(rename, options.ignore), remote)
-        ranked = sorted(found.items(), key=lambda item: -item[1].largest)
-        lines.append(
-            f"The values of {counted(len(found), 'tensor')} differ:"
-            if found
-            else "The tensors that match in name and shape are equal."
-        )
-        lines += _cut(
-            [f"  {name}: {d.differing:,} of {d.total:,}, by up to {d.largest:.3g}" for name, d in ranked]
-        )
+        report = with_values(report, found)
         # JSON has no infinity, which stands for a difference from NaN or infinity.
         data["values"] = {
-            name: vars(d) | ({} if math.isfinite(d.largest) else {"largest": None}) for name, d in ranked
+            name: {
+                "differing": x.differing,
+                "total": math.prod(x.shape),
+                "largest": x.largest if math.isfinite(x.largest) else None,
+            }
+            for name, x in found.tensors.items()
         }
-        same = same and not found
-    return _Result(_FINE if same else _DIFFERS, lines, {"ok": same, **data})
+        data["entries"] = found.entries
+    return _Result(_FINE if report.ok else _DIFFERS, str(report).split("\n"), {"ok": report.ok, **data})
 
 
 def _convert(options: argparse.Namespace) -> _Result:
     from ._compat import DTYPES
     from ._convert.api import convert
-    from ._matching.rules import Rules
     from ._transfer.publishing import exists
 
     floats = {name: dtype for name, dtype in DTYPES.items() if dtype.is_floating_point}
@@ -218,7 +243,7 @@ def _convert(options: argparse.Namespace) -> _Result:
         options.source,
         options.destination,
         key=tuple(options.key),
-        rules=Rules(dict(options.rename), options.ignore),
+        rules=_rules(options),
         dtype=options.dtype and floats[options.dtype.removeprefix("torch.")],
         progress=_shows_progress(),
         storage_options=options.storage_options,

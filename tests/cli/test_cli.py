@@ -62,7 +62,9 @@ def test_diff(run):
         pc.save(tree(net=model), "c.pt"),
     )
     assert "are equal" in run("diff", "a.pt", "b.safetensors", "--values")
-    assert run("diff", "a.pt", "c.pt", status=1) == f"{pc.diff('a.pt', 'c.pt')}\n"
+    *text, fix = run("diff", "a.pt", "c.pt", status=1).splitlines()
+    assert text == str(pc.diff("a.pt", "c.pt")).splitlines()[:-1]
+    assert fix == "  portable-ckpt diff a.pt c.pt --rename net.="
     model.head.bias.data[0] += 0.5
     model.bn.running_mean[1] = float("nan")
     pc.save({"runs": [tree(net=model)]}, "c.pt")

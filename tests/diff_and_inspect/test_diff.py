@@ -26,6 +26,7 @@ def test_a_prefix_and_another_head():
         "              backbone.conv1.weight, backbone.bn1.* (5), backbone.layer{1-4}.* (114)\n"
         "  shape     fc.weight   file (1000, 32)   model (10, 32)\n"
         "            fc.bias     file (1000,)      model (10,)\n"
+        "  fix       loads 120 of 122 tensors; fc.* stays as it is\n"
         "The model was not changed. To load the rest:\n"
         '  load_into(model, "best.pth", rename={"backbone.": ""}, ignore=["fc.*"])'
     )
@@ -63,7 +64,7 @@ def mlp():
             '{"fc1.": "0.", "fc2.": "2."}',
             True,
         ),
-        (lambda: blocks("attn"), lambda: blocks("attention"), "rename=lambda", True),
+        (lambda: blocks("attn"), lambda: blocks("attention"), 'rename={"*.attn.": "*.attention."})', True),
     ],
 )
 def test_the_fix_works_when_pasted(source, model, fix, complete):

@@ -108,7 +108,8 @@ def test_model_and_ema_are_both_listed_and_key_chooses():
 def test_the_only_complete_fit_is_taken_and_partial_ones_are_never_ranked():
     source, model = scrambled(Net()), Net()
     partial = dict(source.named_parameters())
-    pc.load_into(model, {"ema": partial, "model": source.state_dict()})
+    with pytest.warns(pc.CheckpointWarning, match='key="model" was taken.* pass key="ema"'):
+        pc.load_into(model, {"ema": partial, "model": source.state_dict()})
     assert_same(model, source)
     assert "Choose one" in str(
         refused(model, {"a": partial, "b": {"head.bias": partial["head.bias"]}}, strict=False)
@@ -395,7 +396,10 @@ def test_a_meta_tensor_that_the_file_cannot_fill_is_named():
     with pytest.raises(pc.MismatchError, match="table is on meta") as caught:
         pc.load_into(model, state)
     assert model.weight.is_meta
-    assert "still on meta" in paste_fix(caught.value, model=model, f=state).notes[0]
+    assert caught.value.report.fix is None
+    assert "on a real device" in str(caught.value).splitlines()[-1]
+    with pytest.warns(pc.CheckpointWarning, match="left on meta with no values: table"):
+        assert "still on meta" in pc.load_into(model, state, ignore="table").notes[0]
     assert model.table.is_meta
     assert_same(model, state)
     pc.load_into(model, state | {"table": torch.ones(3)})

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -150,10 +151,10 @@ def refused(target, f, error=pc.MismatchError, **options):
 
 def paste_fix(error, **names):
     """Run the calls that a diff ends in."""
-    calls = [line for line in str(error).splitlines() if line.startswith("  load_into(")]
+    calls = re.findall(r"^  load_into\((?:.+|(?:\n      .*)+\n  \))$", str(error), re.MULTILINE)
     assert calls, str(error)
     assert str(error).endswith(calls[-1])
-    return [eval(call.strip(), {"load_into": pc.load_into, **names}) for call in calls][-1]
+    return [eval(call.strip(), {"load_into": pc.load_into, "error": error, **names}) for call in calls][-1]
 
 
 def assert_reproduces(model, folder):

@@ -67,7 +67,7 @@ def convert(
     if dtype is not None:
         where = listing([named(path, "the top level") for path in found.weights]) or "the file"
         done.notes.append(f"cast {counted(rewrite.cast_count, 'dense tensor')} of {where}")
-    done.notes += rules.unused() + checkpoint.contents.caveats
+    done.notes += rewrite.notes + rules.unused() + checkpoint.contents.caveats
     return done
 
 

@@ -16,6 +16,7 @@ from .._formats.draft import Draft
 from .._formats.pickling import pickled_modules
 from .._load_into import find_weights
 from .._load_into.find_weights import Weights
+from .._matching.fix import key_option
 from .._matching.rules import Rules
 from .._nests import LEFT_OUT, walk_nest
 from .._state.inventory import shape_of
@@ -213,7 +214,7 @@ def _only(tables: list[Weights], start: KeyPath, rules: Rules, label: str) -> We
 
     kept = [table for table in tables if not is_ignored(table.path)]
     if len(kept) != 1:
-        options = [" ".join(f"--key {key}" for key in table.path) for table in kept]
+        options = [key_option(table.path, shell=True) for table in kept]
         advice = f"Choose one: {listing(options)}." if kept else "It has none."
         raise CheckpointError(f"safetensors holds one set of weights, and {label} has not just one. {advice}")
     return kept[0]

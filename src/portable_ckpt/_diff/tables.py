@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._building.arranging import Arrangement
 from .._formats.checkpoint import Checkpoint, as_path, as_tensor, names_of
 from .._load_into import find_weights
 from .._load_into.find_weights import Weights
 from .._matching import keys
 from .._matching.advice import Advice, advise
-from .._matching.comparison import Comparison, Mismatch
+from .._matching.comparison import Comparison, Hints, Mismatch
 from .._matching.rules import Rules, strip
 from .._state.inventory import shape_of
+from .._transfer.reading import Reader
+from .._transfer.views import ties_in
 
 
-def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules) -> tuple[Weights, Weights]:
+def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules, *, shell: bool) -> tuple[Weights, Weights]:
     """The weights to compare. Where both hold several sets, all of them, each under its path."""
     path = as_path(key)
     for checkpoint, other in ((a, b), (b, a)):
@@ -39,14 +42,17 @@ def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules) -> tuple[Weigh
             Weights((), {spelled[path] or "tensor": each[path] for path in each}) for each in below
         )
         return first, second
-    trial = rules.trial()
+
+    def compared(first: Weights, second: Weights) -> Comparison:
+        return Match(first, second, rules.trial(), b.reader).comparison
+
     if len(ours) == 1:
         return ours[0], find_weights.choose(
-            b, starts[1] or None, ours[0].table, rules, lambda w: compare(ours[0], w, trial)
+            b, starts[1] or None, ours[0].table, rules, lambda w: compared(ours[0], w), shell=shell
         )
-    names = [trial.renamed(name) for name in theirs[0].table]
+    names = list(map(rules.trial().renamed, theirs[0].table))
     return find_weights.choose(
-        a, starts[0] or None, names, Rules(), lambda w: compare(w, theirs[0], trial)
+        a, starts[0] or None, names, Rules(), lambda w: compared(w, theirs[0]), shell=shell
     ), theirs[0]
 
 
@@ -56,43 +62,59 @@ def _tensors(found: Weights) -> dict[str, Any]:
     return table or found.table
 
 
-def matched_values(
-    a: Weights, b: Weights, rules: Rules
-) -> tuple[dict[str, Any], dict[str, Any], keys.Alignment]:
-    """Both tables under the same names."""
-    ours, theirs = _tensors(a), _tensors(b)
-    bare = {strip(key): key for key in ours}
-    wrapped_keys = bare if len(bare) == len(ours) else {}
-    ours = {name: ours[key] for name, key in wrapped_keys.items()} or ours
-    alignment = keys.align(theirs, ours, wrapped_keys, rules)
-    kept = {name: node for name, node in ours.items() if not rules.ignores(name)}
-    return kept, {name: theirs[key] for key, name in alignment.names.items()}, alignment
+class Match:
+    """Two sets of weights, of which the first takes the model's part. `reader` reads the second.
 
+    Attributes:
+        ours: The first one's values that are not ignored, by their names without wrappers.
+        theirs: The second one's, under the same names.
+    """
 
-def compare(a: Weights, b: Weights, rules: Rules) -> Comparison:
-    ours, theirs, alignment = matched_values(a, b, rules)
-    c = Comparison("")
-    c.file, c.model = ({name: shape_of(node) for name, node in table.items()} for table in (theirs, ours))
-    c.missing = [name for name in ours if name not in theirs]
-    c.unexpected = [name for name in theirs if name not in ours]
-    both = [name for name in theirs if name in ours]
-    c.mismatched = {
-        name: Mismatch(c.file[name], c.model[name]) for name in both if c.file[name] != c.model[name]
-    }
-    c.mismatched |= {
-        name: Mismatch(None, None, "is what rename makes of two keys") for name in alignment.clashes
-    }
-    c.matched = sum(name not in c.mismatched for name in both)
-    c.renamed = {key: name for key, name in alignment.names.items() if key != name and name in ours}
-    dtypes = ((getattr(ours[name], "dtype", None), getattr(theirs[name], "dtype", None)) for name in both)
-    for first, second in dict.fromkeys(pair for pair in dtypes if pair[0] != pair[1]):
-        c.notes.append(
-            f"some tensors are {first} in the first and {second} in the second".replace("torch.", "")
+    def __init__(self, a: Weights, b: Weights, rules: Rules, reader: Reader) -> None:
+        self._a, self._b, self._rules, self._reader = a, b, rules, reader
+        whole, table = _tensors(a), _tensors(b)
+        bare = {strip(key): key for key in whole}
+        wrapped_keys = bare if len(bare) == len(whole) else {}
+        whole = {name: whole[key] for name, key in wrapped_keys.items()} or whole
+        shapes = {name: shape_of(node) for name, node in whole.items()}
+        arranged = Arrangement(table, keys.align(table, whole, wrapped_keys, rules), rules, shapes, reader)
+        arranged.adapt({})
+        self.ours = {name: node for name, node in whole.items() if not rules.ignores(name)}
+        self.theirs = arranged.entries
+        self.comparison = c = Comparison(
+            "", total=len(whole), names=arranged.names, made_from=arranged.made_from
         )
-    return c
+        c.ignored = {name: shape for name, shape in shapes.items() if name not in self.ours}
+        self._compare(arranged)
 
+    def _compare(self, arranged: Arrangement) -> None:
+        c, ours, theirs = self.comparison, self.ours, self.theirs
+        c.file, c.model = ({name: shape_of(node) for name, node in table.items()} for table in (theirs, ours))
+        c.missing = [name for name in ours if name not in theirs and name not in arranged.problems]
+        c.unexpected = [name for name in theirs if name not in ours]
+        both = [name for name in theirs if name in ours]
+        c.mismatched = {
+            name: Mismatch(c.file[name], c.model[name]) for name in both if c.file[name] != c.model[name]
+        }
+        c.mismatched |= {name: Mismatch(None, None, problem) for name, problem in arranged.problems.items()}
+        c.firm = dict.fromkeys(arranged.problems, "Correct the rule.")
+        c.matched = sum(name not in c.mismatched for name in both)
+        c.renamed = {key: name for key, name in arranged.names.items() if key != name and name in ours}
+        c.changes = arranged.notes
+        dtypes = ((getattr(ours[name], "dtype", None), getattr(theirs[name], "dtype", None)) for name in both)
+        for first, second in dict.fromkeys(pair for pair in dtypes if pair[0] != pair[1]):
+            c.notes.append(
+                f"some tensors are {first} in the first and {second} in the second".replace("torch.", "")
+            )
 
-def advice_for(a: Weights, b: Weights, rules: Rules, comparison: Comparison) -> Advice:
-    return (
-        Advice(comparison) if comparison.ok else advise(comparison, rules, lambda other: compare(a, b, other))
-    )
+    def advise(self, *, ordered: bool) -> Advice:
+        if self.comparison.ok:
+            return Advice(self.comparison)
+        table = _tensors(self._b)
+        hints = Hints(table, ordered, ties_in(table), ties_in(self.ours), of_two_files=True)
+        return advise(
+            self.comparison,
+            self._rules,
+            lambda other: Match(self._a, self._b, other, self._reader).comparison,
+            hints,
+        )

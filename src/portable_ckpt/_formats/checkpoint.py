@@ -48,6 +48,11 @@ class Checkpoint:
         """Real objects can be looked into like a tree, with real tensors for leaves."""
         return cls(label, Contents(Kind.MEMORY, root), Context(Files(), Limits()))
 
+    @property
+    def keeps_order(self) -> bool:
+        """Whether its format has keys in the order that they were saved in."""
+        return self.contents.kind not in (Kind.SAFETENSORS, Kind.INDEX, Kind.SHARDED)
+
     def enter_sole_member(self, paths: Iterable[KeyPath]) -> None:
         """Make an archive of one checkpoint stand for it, if the caller asks for entries that only it can have."""
         inner, names = self.contents.sole_member, {path[0] for path in paths if path}
@@ -111,7 +116,7 @@ class Checkpoint:
                 where = f" in {quoted(dotted(path[:depth]))}" if depth else ""
                 present = listing([repr(name) for name in entries], 12) or "none"
                 raise CheckpointError(
-                    f"There is no entry {key!r}{where} in {self.label}. Choose key= from its entries: {present}."
+                    f"There is no entry {key!r}{where} in {self.label}. Choose a key from its entries: {present}."
                 )
             node = entries[key]
         return node

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _compat
+from .._building import plain
+from .._building.values import Supply
 from .._errors import counted, listing, printable, public
 from .._formats.checkpoint import Checkpoint, as_tensor, names_of, open_checkpoint
 from .._formats.pickling import pickled_modules
@@ -21,6 +23,8 @@ from .._tree import SCALARS, Instance, Lazy, Ref, Shape, blobs_in, stored_bytes,
 from .plain_torch import why_torch_refuses
 
 _ROWS = 20
+_WIDEST = (52, 22, 12)  # the columns of keys, shapes and dtypes
+_LONGEST = 60  # a key that is shown whole
 
 
 class TensorInfo(NamedTuple):
@@ -104,9 +108,12 @@ class Summary:
             )
             for (_, shape, dtype), keys in list(groups.items())[: 2 * _ROWS]
         ]
-        widths = [max((len(str(row[i])) for row in rows), default=0) for i in range(3)]
+        # A cell that is far longer than the others pushes only its own row out.
+        cells = ([len(str(row[i])) for row in rows] for i in range(3))
+        widths = [max((n for n in column if n <= most), default=0) for column, most in zip(cells, _WIDEST)]
         lines = [
-            f"  {a:<{widths[0]}}  {b:<{widths[1]}}  {c:<{widths[2]}}  {_size(n):>9}" for a, b, c, n in rows
+            f"  {printable(a, _LONGEST):<{widths[0]}}  {b:<{widths[1]}}  {c:<{widths[2]}}  {_size(n):>9}"
+            for a, b, c, n in rows
         ]
         rest = [key for keys in list(groups.values())[2 * _ROWS :] for key in keys]
         if rest:
@@ -166,10 +173,16 @@ def _info(ref: Any) -> TensorInfo:
 
 def _describe(checkpoint: Checkpoint, key: Any, node: Any, tensors: int) -> str:
     if type(node) in SCALARS:
-        huge = type(node) is int and node.bit_length() > 256
-        return "int" if huge else printable(repr(node[:200] if isinstance(node, (str, bytes)) else node), 60)
+        return plain.shown(node)
     if isinstance(ref := as_tensor(node), Ref):
         return f"{'tensor' if ref is node else 'array'} {ref.shape}"
+    if (
+        isinstance(node, Instance)
+        and not tensors
+        and not (node.items or node.elements)
+        and is_allowed(node.class_name)
+    ):
+        return plain.shown(plain.value(Supply(checkpoint), node))
     name = node.class_name if isinstance(node, Instance) else getattr(node, "dotted", type(node).__name__)
     manifest = checkpoint.contents.manifest
     name = manifest.modules.get((key,)) or manifest.objects.get((key,), name)

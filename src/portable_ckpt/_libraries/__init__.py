@@ -1,1 +1,1 @@
-"""All that we know of other libraries' objects. Nothing here imports those libraries."""
+"""All that we know of other libraries' objects. A library is imported only if the target is one of its objects."""

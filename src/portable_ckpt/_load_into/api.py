@@ -16,7 +16,7 @@ from .._building.values import Supply
 from .._errors import DeviceError, MismatchError, log, warn
 from .._limits import Limits
 from .._matching.report import Report
-from .._matching.rules import Ignore, Rename, Rules
+from .._matching.rules import Adapt, Ignore, Rename, Rules
 from .._ranks import Ranks
 from .._state.capture import Stateful
 from .._storage.opening import Readable
@@ -38,6 +38,7 @@ def load_into(
     key: Any = None,
     rename: Rename = None,
     ignore: Ignore = (),
+    adapt: Adapt = None,
     classes: Classes = (),
     verify: bool = True,
     group: torch.distributed.ProcessGroup | None = None,
@@ -59,8 +60,11 @@ def load_into(
         strict: `False` only warns of missing and unexpected keys.
         key: The entry that holds the weights, or a tuple for a deeper one. For a dict target,
             `{"model": "state_dict"}` maps its names to entries.
-        rename: `{old_prefix: new_prefix}` for the file's keys, or a function of the key.
+        rename: `{old_prefix: new_prefix}` for the file's keys, or a function of the key. `*` stands for whole
+            segments. A tuple on the left concatenates, and one on the right splits.
         ignore: Glob patterns of keys to leave out on both sides, after `rename`.
+        adapt: `{glob: how}` to make tensors fit, after `rename`. `how` is `"overlap"`, `"transpose"`,
+            `"reshape"`, or a function of `(tensor, shape)` that gives the same result each time.
         classes: Classes to trust in the state that is loaded, as in `load`.
         verify: Check checksums before anything changes.
         group: Makes the call collective: if any rank fails, all raise and none has changed.
@@ -85,7 +89,7 @@ def load_into(
     with contextlib.ExitStack() as held:
         with ranks.together(), _closed_on_failure(held) as opened:
             dict(leaves(target))  # refuse a wrong target before opening anything
-            rules, place = Rules(rename, ignore), _resolve(device)
+            rules, place = Rules(rename, ignore, adapt), _resolve(device)
             classes = list(classes) if isinstance(classes, Iterator) else classes
             call = call_to_load(
                 target,

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from .._errors import dotted, quoted
 from .._formats.checkpoint import Checkpoint, as_path, open_checkpoint
 from .._limits import Limits
-from .._matching.text import source
+from .._matching.fix import source
 from .._nests import walk_nest
 from .._opaque import Opaque
 from .._state.capture import Capture, is_stateful, peek

@@ -9,8 +9,8 @@ from typing import Any
 from .._building.values import Supply
 from .._errors import quoted
 from .._formats.checkpoint import Checkpoint
+from .._matching.fix import source
 from .._matching.report import Extra, Unread
-from .._matching.text import source
 from .._tree import SCALARS, KeyPath, stored_bytes
 
 _LARGEST = 8_000_000  # bytes of tensors in an entry that is read without being asked for

@@ -12,9 +12,9 @@ from .._errors import MismatchError, counted
 from .._formats.checkpoint import Checkpoint, as_key, as_tensor
 from .._formats.pickling.pickled_modules import is_module
 from .._matching.comparison import Comparison
+from .._matching.fix import key_option
 from .._matching.report import Report
-from .._matching.rules import Rules, strip
-from .._matching.text import source
+from .._matching.rules import Rules, prefixes, strip
 from .._state.inventory import shape_of
 from .._tree import SCALARS, Instance, KeyPath
 
@@ -30,6 +30,7 @@ class Weights:
     metadata: Any = None
     from_module: bool = False  # so its versions are those of today's classes, as unpickling would find
     rivalled: bool = False  # another candidate has some of the same keys
+    warning: str = ""  # that another may have been meant
 
 
 def candidates(checkpoint: Checkpoint, start: KeyPath) -> list[Weights]:
@@ -62,6 +63,7 @@ def choose(
     *,
     has_hooks: bool = False,
     entry: KeyPath = (),
+    shell: bool = False,
 ) -> Weights:
     """The only candidate that fits completely, else the only one that shares a key, else the largest."""
     found = candidates(checkpoint, start or ())
@@ -87,9 +89,14 @@ def choose(
         if not complete and checkpoint.unrecoverable:
             raise checkpoint.unrecoverable[0]
         sharing = complete or sharing
+
+    def option(weights: Weights) -> str:
+        return key_option(
+            {as_key(entry): as_key(weights.path)} if entry else as_key(weights.path), shell=shell
+        )
+
     if len(sharing) > 1:
-        options = ({as_key(entry): as_key(w.path)} if entry else as_key(w.path) for w in sharing[:_LISTED])
-        lines = [f"  key={source(key)}  ({counted(_size(w), 'tensor')})" for key, w in zip(options, sharing)]
+        lines = [f"  {option(w)}  ({counted(_size(w), 'tensor')})" for w in sharing[:_LISTED]]
         if len(sharing) > _LISTED:
             lines.append(f"  and {len(sharing) - _LISTED:,} more")
         head = f"{checkpoint.label} holds {len(sharing)} sets of weights that could be meant. Choose one:"
@@ -98,7 +105,30 @@ def choose(
     chosen = sharing[0] if sharing else max(found, key=elements)
     keys = {strip(key) for key in chosen.table}
     chosen.rivalled = any(strip(key) in keys for w in found if w is not chosen for key in w.table)
+    if (
+        sharing
+        and chosen.path != start
+        and (near := [w for w in found if w is not chosen and _is_near(w, chosen)])
+    ):
+        chosen.warning = (
+            f"{checkpoint.label} holds more than one set of weights for this model. {option(chosen)} was taken, as "
+            f"it fits as it is. If you meant another, pass {' or '.join(map(option, near[:3]))}."
+        )
     return chosen
+
+
+def _is_near(other: Weights, chosen: Weights) -> bool:
+    """Whether it has most of the chosen tensors, in their shapes, and in their names but for a prefix."""
+    if 2 * len(other.table) < len(chosen.table):
+        return False
+    ours, theirs = (
+        {(strip(key), shape_of(x)) for key, x in w.table.items() if shape_of(x)} for w in (chosen, other)
+    )
+    common = max(
+        len(short & {(key[len(prefix) :], shape) for key, shape in long for prefix in prefixes(key)})
+        for short, long in ((ours, theirs), (theirs, ours))
+    )
+    return 2 * common >= len(ours) > 0
 
 
 def elements(weights: Weights) -> int:

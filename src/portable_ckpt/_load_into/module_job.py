@@ -8,14 +8,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
+from torch import nn
 
 from .. import _compat
 from .._errors import counted
+from .._libraries import asking
 from .._matching.advice import Advice, advise
-from .._matching.comparison import Comparison
+from .._matching.comparison import Comparison, Hints
+from .._matching.folding import fold
 from .._matching.rules import Rules, prefixes
 from .._state import moving
-from .._state.inventory import loose_tensors
+from .._state.inventory import loose_tensors, shape_of
+from .._transfer.views import ties_in
 from .._tree import Blob, blobs_in
 from . import copy_checks
 from .copy_checks import Copy
@@ -32,6 +36,16 @@ class ModuleJob(ModuleMatch, Job):
         """Whether it has loading code that could not be rehearsed, and has not run yet."""
         return any(unit.trial is None for unit in self.units)
 
+    def match(self) -> None:
+        super().match()
+        warnings = [self.weights.warning]
+        if self.left_on_meta:
+            warnings.append(
+                f"Ignored, so left on meta with no values: {', '.join(fold(self.left_on_meta, 3))}. Give them some "
+                "before the model runs, or build that part on a real device."
+            )
+        self.warnings = list(filter(None, warnings))
+
     def blobs(self) -> Iterable[Blob]:
         return blobs_in([unit.entries for unit in self.units])
 
@@ -46,6 +60,9 @@ class ModuleJob(ModuleMatch, Job):
             if copy.values.dtype != copy.target.dtype:
                 if problem := copy_checks.cast_problem(copy, reader):
                     problems[copy.key] = problem
+                    self.comparison.firm[copy.key] = (
+                        "Give the model the file's dtype, or convert the values in adapt."
+                    )
                 else:
                     casts[copy.values.dtype, copy.target.dtype] += 1
         problems |= copy_checks.sharing_problems(
@@ -98,7 +115,8 @@ class ModuleJob(ModuleMatch, Job):
         if device is not None or self.on_meta:
             tensors = [*self.inventory.tensors.values(), *self.inventory.transient.values()]
             tensors += [t for module in model.modules() for _, t in loose_tensors(module) if t.is_leaf]
-            movable = (tensor for tensor in tensors if id(tensor) not in self.stay_on_meta)
+            staying = {id(self.on_meta[name]) for name in self.left_on_meta}
+            movable = (tensor for tensor in tensors if id(tensor) not in staying)
             moving.move(movable, device, undo, {id(copy.target) for copy in self.plain_copies})
             moving.settle(model)
             self.live.moved()
@@ -123,16 +141,33 @@ class ModuleJob(ModuleMatch, Job):
 
     @functools.cached_property
     def _advice(self) -> Advice:
-        return advise(self.comparison, self.rules, lambda rules: self._rematched(rules).comparison)
+        return advise(
+            self.comparison, self.rules, lambda rules: self._rematched(rules).comparison, self._hints()
+        )
+
+    def _hints(self) -> Hints:
+        inventory = self.inventory
+        tables = (
+            place.prefix
+            for place in inventory.places
+            if isinstance(place.module, (nn.Embedding, nn.EmbeddingBag))
+        )
+        return Hints(
+            self.weights.table,
+            self.supply.checkpoint.keeps_order,
+            ties_in(self.weights.table),
+            ties_in(inventory.tensors),
+            embeddings={prefix + "weight" for prefix in tables},
+            optional={name: shape_of(buffer) for name, buffer in inventory.transient.items()},
+            has_own_code=bool(inventory.units) or asking.has_library(inventory),
+        )
 
     def advise(self) -> Advice:
         return self._advice
 
     def mended(self) -> ModuleJob:
         """The job as it would be with its advice followed."""
-        return (
-            self if self.comparison.ok else self._rematched(Rules(self._advice.rename, self._advice.ignore))
-        )
+        return self if self.comparison.ok else self._rematched(self._advice.rules)
 
     def leftovers(self) -> dict[str, object]:
         return self.side_data

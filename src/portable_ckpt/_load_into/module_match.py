@@ -10,8 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from .. import _compat
+from .._building.arranging import Arrangement
 from .._building.values import Live, Supply, Unusable
-from .._errors import listing, quoted
+from .._errors import listing
+from .._libraries import asking
+from .._libraries.declared import Declared
 from .._matching import keys
 from .._matching.comparison import Comparison, Mismatch
 from .._matching.folding import fold
@@ -34,12 +37,13 @@ class ModuleMatch:
     """Which of one set of weights goes where in one module, worked out without changing the module.
 
     Attributes:
-        names: The model's name for each key of the file that is not ignored.
+        arranged: The weights, after the caller's rules and those of the model's library.
+        names: The model's name for each key of the file that is neither ignored, split nor joined.
         plain_copies: The copies that need none of the model's code.
         units: The modules that load through code of their own.
         unit_copies: The copies which that code was seen to make, or is expected to if it has not run.
         on_meta: The tensors that had no values, by name.
-        stay_on_meta: The ids of those that are ignored.
+        left_on_meta: The names of those that are ignored.
         sees_others: Whether some of its code can see other objects of the target.
         side_data: What lay among the weights, but is not the model's.
     """
@@ -56,8 +60,16 @@ class ModuleMatch:
         )
         self.inventory, self.on_meta = inventory, inventory.on_meta()
         known = inventory.shapes.keys() | inventory.transient.keys()
-        self._alignment = keys.align(weights.table, known, inventory.wrapped_keys, rules)
-        self.names = self._alignment.names
+        alignment = keys.align(weights.table, known, inventory.wrapped_keys, rules)
+        self.arranged = arranged = Arrangement(
+            weights.table, alignment, rules, inventory.shapes, supply.reader
+        )
+        self._declared: list[Declared] = []
+        for declared in asking.declarations(inventory, lambda: arranged.entries):
+            arranged.move(declared.moved, declared.made, f"converted as {declared.library} does")
+            self._declared.append(declared)
+        arranged.adapt(inventory.tensors)
+        self.names = arranged.names
         self.units: list[Unit] = []
         self.sees_others = False
         self.match()
@@ -65,18 +77,20 @@ class ModuleMatch:
     def match(self) -> None:
         """Compare afresh. A unit whose code has run already is not tried again."""
         inventory = self.inventory
-        self.comparison = c = Comparison(type(inventory.root).__name__)
+        self.comparison = c = Comparison(type(inventory.root).__name__, total=len(inventory.shapes))
+        c.names, c.made_from = self.names, self.arranged.made_from
         self.plain_copies: list[Copy] = []
         self.unit_copies: list[Copy] = []
-        self.stay_on_meta: set[int] = set()
+        self.left_on_meta: list[str] = []
         self.side_data: dict[str, Any] = {}
         self._excused: dict[str, list[str]] = defaultdict(list)
 
-        entries = {name: self.weights.table[key] for key, name in self.names.items()}
+        entries = dict(self.arranged.entries)
         c.file = {name: shape_of(node) for name, node in entries.items()}
         c.model = {name: shape for name, shape in inventory.shapes.items() if not self.rules.ignores(name)}
-        for name, sources in self._alignment.clashes.items():
-            self.refuse(name, f"is what rename makes of both {quoted(sources[0])} and {quoted(sources[1])}")
+        for name, problem in self.arranged.problems.items():
+            self.refuse(name, problem)
+            c.firm[name] = "Correct the rule."
         for name, tensor in inventory.plain.items():
             if name in entries:
                 self._admit(self.plain_copies, name, tensor, entries.pop(name))
@@ -84,19 +98,39 @@ class ModuleMatch:
                 c.missing.append(name)
         self.units = self._match_units(entries)
         c.unexpected += entries
+        c.missing = [name for name in c.missing if name not in self.arranged.problems]
         self._excuse_unexpected()
-        ignored = [name for name in inventory.tensors if name not in c.model]
-        copies = (*self.plain_copies, *self.unit_copies) if c.missing or ignored or self.on_meta else ()
-        filled = {view_key(copy.target) for copy in copies}
-        self._excuse_missing(ignored, filled)
-        self._check_meta(filled)
+        lacking = [name for name in inventory.shapes if name not in c.file or name not in c.model]
+        copies = (*self.plain_copies, *self.unit_copies) if lacking or c.missing or self.on_meta else ()
+        views = {view_key(copy.target) for copy in copies}
+        # These get new values though the file has no such key: through a tie, or the model's own code.
+        filled = {
+            name
+            for name in {*lacking, *c.missing}
+            if name in inventory.tensors and view_key(inventory.tensors[name]) in views
+        }
+        self._excuse_missing(filled)
+        self._check_meta(views)
+        self._sum_up(lacking, filled)
 
+    def _sum_up(self, lacking: list[str], filled: set[str]) -> None:
+        c = self.comparison
+        ignored = [name for name in lacking if name not in c.model]
+        c.ignored = {name: self.inventory.shapes[name] for name in ignored if name not in filled}
+        if tied := [name for name in ignored if name in filled]:
+            c.notes.append(f"ignored, but changed by being tied to a loaded tensor: {listing(tied, 3)}")
         failed = {*c.unexpected, *c.mismatched, *(name for names in self._excused.values() for name in names)}
         unfilled = {*c.missing, *c.mismatched}
-        c.matched = min(
-            sum(name not in failed for name in c.file), sum(name not in unfilled for name in c.model)
-        )
+        taken = [name for name in c.file if name not in failed]
+        # A module's own code may also fill tensors by itself, unseen.
+        at_least = min(len(taken), sum(name not in unfilled for name in c.model))
+        c.matched = max(at_least, sum(name in c.model for name in taken) + len(filled - unfilled))
         c.renamed = {key: name for key, name in self.names.items() if key != name and name not in failed}
+        for declared in self._declared:
+            c.other_heads |= declared.other_heads
+            if moved := [name for name in declared.moved.values() if name in c.file]:
+                c.notes.append(f"renamed as {declared.library} does: {', '.join(fold(moved, 3))}")
+        c.changes = self.arranged.notes
         c.notes += [f"{why}: {', '.join(fold(names, 3))}" for why, names in self._excused.items()]
 
     def refuse(self, name: str, cause: str, model: Any = None, value: Any = None) -> None:
@@ -236,7 +270,7 @@ class ModuleMatch:
         c, inventory, remaining = self.comparison, self.inventory, []
         origins = {name: key for key, name in self.names.items()} if c.unexpected else {}
         for name in c.unexpected:
-            node = self.weights.table.get(origins.get(name, ""))
+            node = self.arranged.entries.get(name)
             if name in inventory.transient:
                 buffer = inventory.transient[name]
                 if name in self.on_meta and c.file.get(name) == shape_of(buffer):
@@ -245,6 +279,8 @@ class ModuleMatch:
                     self._excused["skipped, being a non-persistent buffer in the model"].append(name)
             elif strip(name).rpartition(".")[2] == AVERAGED_COUNTER:
                 self._excused[f"skipped, being {_COUNTERS[AVERAGED_COUNTER]}"].append(name)
+            elif library := next((each.library for each in self._declared if name in each.surplus), None):
+                self._excused[f"skipped, as {library} says"].append(name)
             elif name in origins and _is_side_data(origins[name], node):
                 self.side_data[origins[name]] = node
                 del c.file[name]
@@ -252,40 +288,44 @@ class ModuleMatch:
                 remaining.append(name)
         c.unexpected = remaining
 
-    def _excuse_missing(self, ignored: list[str], filled: set[Hashable]) -> None:
-        c, tensors, remaining = self.comparison, self.inventory.tensors, []
+    def _excuse_missing(self, filled: set[str]) -> None:
+        c, remaining = self.comparison, []
         # A counter that is missing along with its whole module is simply missing.
         modules_in_file = {name.rpartition(".")[0] for name in c.file} if c.missing else set()
         for name in c.missing:
             module, _, leaf = name.rpartition(".")
-            if name in tensors and view_key(tensors[name]) in filled:
+            library = next((each.library for each in self._declared if name in each.optional), None)
+            if name in filled:
                 self._excused["not in the file, but tied to a tensor that is"].append(name)
             elif leaf == AVERAGED_COUNTER or (leaf in _COUNTERS and module in modules_in_file):
                 self._excused[f"not in the file, so {_COUNTERS[leaf]} keeps its value"].append(name)
+            elif library and name not in self.on_meta:
+                self._excused[f"not in the file, which {library} allows, so left as it is"].append(name)
             else:
                 remaining.append(name)
         c.missing = remaining
-        if tied := [name for name in ignored if view_key(tensors[name]) in filled]:
-            c.notes.append(f"ignored, but changed by being tied to a loaded tensor: {listing(tied, 3)}")
 
     def _check_meta(self, filled: set[Hashable]) -> None:
         """A tensor on meta has no values to keep, so it must be filled, or be left there on purpose."""
         c, inventory = self.comparison, self.inventory
-        missing, left = set(c.missing), []
+        missing = set(c.missing)
         for name, tensor in self.on_meta.items():
-            if view_key(tensor) in filled or name in c.mismatched:
+            if view_key(tensor) in filled:
                 continue
-            if self.rules.ignores(name):
-                self.stay_on_meta.add(id(tensor))
-                left.append(name)
+            if name in c.mismatched:
+                c.empty.append(name)
+            elif self.rules.ignores(name):
+                self.left_on_meta.append(name)
             elif name in missing:
                 c.required = True
+                c.empty.append(name)
             elif name not in inventory.tensors:
                 self.refuse(name, "is on meta, and no checkpoint holds it: build it on a real device", tensor)
+                c.empty.append(name)
             elif name not in c.file:  # a counter, or a key that a hook excused
                 self._excused["not in the file, and was on meta, so starts at zero"].append(name)
-        if left:
-            c.notes.append(f"ignored, so still on meta: {', '.join(fold(left, 3))}")
+        if self.left_on_meta:
+            c.notes.append(f"ignored, so still on meta: {', '.join(fold(self.left_on_meta, 3))}")
         if c.required:
             c.notes.append(
                 "the model is on meta, so what is missing would have no values, even with strict=False"

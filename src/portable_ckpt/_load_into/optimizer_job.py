@@ -17,6 +17,7 @@ from .._devices import CPU
 from .._errors import counted, dotted, listing
 from .._matching.advice import Advice
 from .._matching.comparison import Comparison, Mismatch
+from .._matching.folding import fold
 from .._matching.rules import Rules
 from .._nests import map_nest, walk_nest
 from .._state import optimizers
@@ -120,11 +121,17 @@ class OptimizerJob(Job):
             if pairing.doubt:
                 self.warnings = [f"The optimizer's parameters are matched by position: {pairing.doubt}."]
         homes = {id(parameter): index for index, group in enumerate(live) for parameter in group["params"]}
+        afresh = {id(p): p for p in optimizers.parameters_of(self.optimizer) if id(p) in self.modules.afresh}
+        self._states |= {at: (parameter, self.modules.labels[at], {}) for at, parameter in afresh.items()}
+        if afresh:
+            c.notes.append(
+                f"starts afresh for {', '.join(fold([self.modules.labels[at] for at in afresh], 3))}"
+            )
         for each in pairing.saved:
             parameter = each.parameter
             # A sharded folder of torch's makes keys text.
             state = states.get(each.number, states.get(str(each.number))) or {}
-            if id(parameter) in self.modules.ignored:
+            if id(parameter) in self.modules.ignored or id(parameter) in afresh:
                 continue
             if parameter is None or id(parameter) not in homes:
                 c.unexpected.append(each.label)
@@ -135,7 +142,7 @@ class OptimizerJob(Job):
             else:
                 self._states[id(parameter)] = parameter, each.label, self._template(state)
                 c.matched += 1
-        seen, ignored = {id(each.parameter) for each in pairing.saved}, self.modules.ignored
+        seen, ignored = {id(each.parameter) for each in pairing.saved} | afresh.keys(), self.modules.ignored
         for index, group in enumerate(live):
             lacking = (
                 (position, p)

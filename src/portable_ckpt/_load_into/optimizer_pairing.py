@@ -38,6 +38,8 @@ class Modules:
     Attributes:
         labels: By id, what to call each of their tensors.
         ignored: The ids of the tensors that are ignored under every name.
+        afresh: The ids of the tensors that get other values than were saved, so that no saved state suits them.
+        joined: For each job, the keys that were split or joined.
         owners: By a tensor's id, the jobs whose modules hold it.
         spellings: For each job, its file's keys by themselves and by their names without wrappers.
         by_path: The jobs by the entry that each one loads.
@@ -53,6 +55,8 @@ class Modules:
         self.by_path: dict[KeyPath, list[ModuleJob]] = defaultdict(list)
         self.by_key: dict[str, list[ModuleJob]] = defaultdict(list)
         self._orders: dict[ModuleJob, dict[int, int]] = {}
+        self.afresh: set[int] = set()
+        self.joined: dict[ModuleJob, set[str]] = {}
         loaded = set()
         for job in jobs.values():
             for key, tensor in job.inventory.tensors.items():
@@ -60,6 +64,9 @@ class Modules:
                 self.owners[id(tensor)].append(job)
                 if key in job.comparison.model:
                     loaded.add(id(tensor))
+                if key in job.arranged.changed:
+                    self.afresh.add(id(tensor))
+            self.joined[job] = {key for keys in job.arranged.made_from.values() for key in keys}
             table = job.weights.table
             self.spellings[job] = {strip(key): key for key in table} | {key: key for key in table}
             self.by_path[job.path].append(job)
@@ -152,7 +159,9 @@ class Pairing:
                 yield saved
 
     def _through_module(self, saved: Saved, job: ModuleJob, key: str) -> bool:
-        """Follow a key to the tensor that it fills. Returns False if it is ignored."""
+        """Follow a key to the tensor that it fills. Returns False if it is ignored, or is no longer one tensor."""
+        if key in self._modules.joined[job]:
+            return False
         name = job.names.get(key) or strip(self._rules.renamed(key))
         saved.label, saved.parameter = self._modules.label(job, name), job.inventory.tensors.get(name)
         # A parameter that the module's own loading code renames is matched by its position.

@@ -114,6 +114,7 @@ class Plan:
                     job.refuse("", "nothing would be loaded: every key is ignored or excused")
         contents = self.checkpoint.contents
         self.notes = rules.unused() + contents.caveats
+        self.notes += [job.weights.warning for job in self.modules.values() if job.weights.warning]
         if any(map(_offloaded, self.modules.values())):
             self.notes.append("the model is offloaded by accelerate, so load_into would refuse it")
         if supply.reader.verifies and contents.kind is Kind.TORCH_ZIP and not contents.checksummed:
@@ -240,7 +241,7 @@ class Plan:
             if isinstance(job, _Absent) and (found := self._elsewhere(self._objects[name])) is not None:
                 job.elsewhere = path = found
                 needs_key = True
-            fine = Advice(job.comparison, self.rules.rename, list(self.rules.ignore))
+            fine = Advice.as_given(job.comparison, self.rules)
             advice = fine if job.comparison.ok else job.advise()
             parts.append(
                 report_text.Part(name, job.comparison, advice, path, needs_key, name in self.modules)

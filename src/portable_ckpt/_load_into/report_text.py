@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,9 +13,10 @@ from .._formats.checkpoint import as_key, as_path
 from .._matching import text
 from .._matching.advice import Advice
 from .._matching.comparison import Comparison
+from .._matching.fix import Call, source
 from .._matching.report import Report
 from .._matching.rules import Rules
-from .._matching.text import Call, Sides, source
+from .._matching.text import Sides
 from .._tree import KeyPath
 from .arguments import as_argument
 
@@ -56,7 +57,7 @@ def call_to_load(target: Any, f: Any, **options: Any) -> Call:
         if name == "device" and isinstance(value, torch.device):
             value = str(value)
         if value is not None and value is not True and value not in ([], {}):
-            shown[name] = name if name in ("limits", "group", "storage_options") else source(value)
+            shown[name] = value
     return Call(
         "load_into", ["state" if isinstance(target, Mapping) else "model", as_argument(f, "f")], shown
     )
@@ -66,106 +67,145 @@ def report(parts: Sequence[Part], notes: list[str], wording: Wording, extra: Map
     def named(part: Part, key: str) -> str:
         return dotted((*part.name, key) if key else part.name)
 
-    def noted(comparisons: Iterable[Comparison]) -> list[str]:
-        own = ((part.name, note) for part, comparison in zip(parts, comparisons) for note in comparison.notes)
+    def noted(notes_of: Callable[[Part], list[str]]) -> list[str]:
+        own = ((part.name, note) for part in parts for note in notes_of(part))
         return [f"{dotted(name)}: {note}" if name else note for name, note in own] + notes
 
+    failing = [part for part in parts if not part.comparison.ok]
+    calls = _fixes(parts, wording) if failing else []
+    whole = len(calls) == 1 and calls[0].positional == list(wording.call.positional)
     return Report(
         [named(part, key) for part in parts for key in part.comparison.missing],
         [named(part, key) for part in parts for key in part.comparison.unexpected],
         {named(part, key): why for part in parts for key, why in part.comparison.mismatched.items()},
         {named(p, old): named(p, new) for p in parts for old, new in p.comparison.renamed.items()},
-        noted(part.comparison for part in parts),
+        noted(lambda part: part.comparison.changes + part.comparison.notes),
         extra,
-        "\n".join(_lines(parts, noted(part.advice.after for part in parts), wording)),
+        "\n".join(
+            _lines(
+                parts, noted(lambda part: part.comparison.changes + part.advice.after.notes), calls, wording
+            )
+        ),
+        [named(part, key) for part in parts for key in part.comparison.ignored],
+        calls[0].options if whole else None,
     )
 
 
-def _tally(comparison: Comparison) -> str:
-    total = len(comparison.model)
-    return f"{min(comparison.matched, total):,} of {total:,} tensors match"
-
-
-def _lines(parts: Sequence[Part], notes: list[str], wording: Wording) -> list[str]:
+def _lines(parts: Sequence[Part], notes: list[str], calls: Sequence[Call], wording: Wording) -> list[str]:
     failing = [part for part in parts if not part.comparison.ok]
-    fits = "does not fit" if failing else "fits"
+    fits, loading = "does not fit" if failing else "fits", wording.call.function == "load_into"
     if parts[0].name:
         lines = [
             f"{wording.label} {fits} the target: {len(parts) - len(failing)} of {len(parts)} entries match."
         ]
     else:
         where = f" (entry {source(as_key(parts[0].path))})" if parts[0].path else ""
-        tally = f": {_tally(parts[0].comparison)}" if parts[0].is_module else ""
+        tally = f": {text.tally(parts[0].comparison)} match" if parts[0].is_module else ""
         lines = [f"{wording.label}{where} {fits} {parts[0].comparison.kind}{tally}."]
     if not failing:
+        partial = [part for part in parts if part.comparison.ignored]
+        lines += (_outcome("ignored", part, part.comparison, loading) for part in partial[:_MOST_SECTIONS])
         return lines + text.notes(notes, 10)
-    closing, shown_notes = _closing(parts, failing, wording), text.notes(notes, 3)
+    shown_notes = text.notes(notes, 3)
     # Hide optimizers that would fit once their module's fix is applied.
     shown = [part for part in failing if part.is_module or not part.advice.after.ok] or failing
     hidden, shown = len(shown) - _MOST_SECTIONS, shown[:_MOST_SECTIONS]
-    room = (text.MOST_LINES - 2 - len(closing) - len(shown_notes)) // len(shown)
+    outcomes = [
+        _outcome("fix", part, part.advice.final or part.advice.after, loading)
+        for part in shown
+        if part.is_module and part.advice.possible
+    ]
+    closing = _closing(failing, bool(calls), wording)
+    room = (text.MOST_LINES - 2 - len(closing) - len(calls) - len(outcomes) - len(shown_notes)) // len(shown)
     for part in shown:
         if part.name:
-            tally = f": {_tally(part.comparison)}" if part.is_module and part.comparison.model else ""
+            tally = (
+                f": {text.tally(part.comparison)} match" if part.is_module and part.comparison.model else ""
+            )
             lines.append(f"{printable(dotted(part.name))} ({part.comparison.kind}){tally}")
         absent = part.comparison.missing == [""]
-        lines += text.differences(
-            Advice(part.comparison) if absent else part.advice, wording.sides, max(2, room - bool(part.name))
-        )
+        advice = Advice(part.comparison) if absent else part.advice
+        lines += text.differences(part.comparison, advice, wording.sides, max(2, room - bool(part.name)))
     if hidden > 0:
         lines.append(f"and {hidden} more entries")
-    return lines + shown_notes + closing
+    return lines + shown_notes + outcomes + closing + ["  " + line for call in calls for line in call.lines()]
 
 
-def _closing(parts: Sequence[Part], failing: Sequence[Part], wording: Wording) -> list[str]:
-    verdict = f"{wording.verdict} " if wording.verdict else ""
-    mendable = [part for part in failing if part.advice.possible]
-    dropped = [part for part in failing if not part.advice.possible]
+def _outcome(label: str, part: Part, comparison: Comparison, loading: bool) -> str:
+    """How much of the whole model some rules load, and what they leave."""
+    of = f" of {printable(dotted(part.name))}" if part.name else ""
+    clauses = [
+        f"{'loads' if loading else 'matches'} {text.tally(comparison)}{of}",
+        text.left_out(comparison, loading=loading),
+    ]
+    return text.labelled(label, "; ".join(filter(None, clauses)))
+
+
+def _closing(failing: Sequence[Part], has_fix: bool, wording: Wording) -> list[str]:
+    """What became of the target, and what to do next."""
+    steps = [part.advice.doubt.advice for part in failing if part.advice.doubt][:1]
+    if has_fix:
+        partial = any(not part.advice.possible or not part.advice.after.ok for part in failing)
+        action = "To compare" if wording.call.function == "diff" else "To load"
+        steps.append(f"{action} {'the rest' if partial else 'it'}:")
+    elif not steps and not any(part.comparison.file for part in failing):
+        steps.append("It holds nothing for this target: check that it is the right file.")
+    elif not steps and not any(part.is_module for part in failing):
+        steps.append("Build it as it was built when it was saved, or start it afresh.")
+    elif not steps:
+        steps.append(
+            "No rename is sure to make it fit: check the file, and the class and sizes of the model."
+        )
+    return [f"{wording.verdict} {steps[0]}".lstrip(), *steps[1:]]
+
+
+def _fixes(parts: Sequence[Part], wording: Wording) -> list[Call]:
+    """The calls that load as much as can be loaded."""
+    mendable = [part for part in parts if not part.comparison.ok and part.advice.possible]
     kept = [part for part in parts if part.comparison.ok or part.advice.possible]
     if not kept:
-        if not any(part.is_module for part in failing) and any(part.comparison.file for part in failing):
-            return [f"{verdict}Build it as it was built when it was saved, or start it afresh."]
-        if not any(part.comparison.file for part in failing):
-            return [f"{verdict}It holds nothing for this target: check that it is the right file."]
-        return [f"{verdict}No rename makes it fit: check the file, and the class and sizes of the model."]
-    partial = bool(dropped) or any(not part.advice.after.ok for part in mendable)
-    action = "To compare" if wording.call.function == "diff" else "To load"
-    lead = f"{verdict}{action} {'the rest' if partial else 'it'}:"
-    joint = _joint(kept, mendable)
-    if joint is not None:
-        return [lead, "  " + _call(kept, parts, wording).amended(joint)]
-    # `rename` and `ignore` reach every module of a dict, and these would harm one another.
+        return []
+    if (joint := _joint(kept, mendable)) is not None:
+        return [_call(kept, parts, wording, joint)]
+    # The rules reach every module of a dict, and these would harm one another.
     sound = [part for part in kept if part.comparison.ok]
-    calls = [_call([part], parts, wording).amended(part.advice) for part in mendable]
-    calls += [_call(sound, parts, wording).amended(sound[0].advice)] if sound else []
-    return [lead, *("  " + call for call in calls)]
+    calls = [_call([part], parts, wording, part.advice) for part in mendable]
+    return [*calls, _call(sound, parts, wording, sound[0].advice)] if sound else calls
 
 
 def _joint(kept: Sequence[Part], mendable: Sequence[Part]) -> Advice | None:
     """One piece of advice that serves every module, if there is one."""
     modules = [part for part in kept if part.is_module]
+    lenient = any(part.advice.lenient for part in mendable)
     if len(modules) <= 1 or not mendable:
-        return replace((modules or kept)[0].advice, lenient=any(part.advice.lenient for part in mendable))
+        return replace((modules or kept)[0].advice, lenient=lenient)
     renames = [part.advice.rename for part in modules if part.advice.rename]
-    if any(not isinstance(rename, Mapping) and rename != renames[0] for rename in renames):
+    tables = [rename for rename in renames if isinstance(rename, Mapping)]
+    if len(tables) < len(renames) and any(rename is not renames[0] for rename in renames):
         return None
-    rename = renames[0] if renames and callable(renames[0]) else {k: v for r in renames for k, v in r.items()}  # type: ignore[union-attr]
-    ignore = list(dict.fromkeys(pattern for part in modules for pattern in part.advice.ignore))
-    joint = Rules(rename, ignore)
-    for part in modules:
-        own, c = Rules(part.advice.rename, part.advice.ignore), part.comparison
-        origins = {name: key for key, name in c.renamed.items()}
-        if any(joint.renamed(origins.get(key, key)) != own.renamed(origins.get(key, key)) for key in c.file):
-            return None
-        if any(joint.ignores(key) != own.ignores(key) for key in (*part.advice.after.file, *c.model)):
-            return None
-    return replace(
-        mendable[0].advice, rename=rename, ignore=ignore, lenient=any(p.advice.lenient for p in mendable)
+    merged = {old: new for table in tables for old, new in table.items()}
+    joint = replace(
+        mendable[0].advice,
+        rename=renames[0] if renames and not tables else merged,
+        ignore=list(dict.fromkeys(pattern for part in modules for pattern in part.advice.ignore)),
+        adapt={pattern: how for part in modules for pattern, how in part.advice.adapt.items()},
+        lenient=lenient,
+    )
+    rules = joint.rules
+    return joint if all(_does_the_same(rules, part.advice) for part in modules) else None
+
+
+def _does_the_same(rules: Rules, advice: Advice) -> bool:
+    own, c = advice.rules, advice.after
+    keys = [*c.names, *(key for keys in c.made_from.values() for key in keys)]
+    return all(rules.landing(key) == own.landing(key) for key in keys) and all(
+        rules.ignores(name) == own.ignores(name) and rules.how_to_adapt(name) == own.how_to_adapt(name)
+        for name in (*c.file, *c.model, *c.ignored)
     )
 
 
-def _call(chosen: Sequence[Part], parts: Sequence[Part], wording: Wording) -> Call:
-    """The caller's own call, for these parts of its target."""
+def _call(chosen: Sequence[Part], parts: Sequence[Part], wording: Wording, advice: Advice) -> Call:
+    """The caller's own call, for these parts of its target, with the advice followed."""
     target, *others = wording.call.positional
     key = wording.key
     if not parts[0].name:
@@ -178,8 +218,10 @@ def _call(chosen: Sequence[Part], parts: Sequence[Part], wording: Wording) -> Ca
             used = {name[:depth] for name in names for depth in range(len(name) + 1)}
             key = {name: entry for name, entry in (key or {}).items() if as_path(name) in used}
             key = key | {as_key(part.name): as_key(part.path) for part in chosen if part.needs_key} or None
-    options = ({} if key is None else {"key": source(key)}) | wording.call.options
-    return Call(wording.call.function, [target, *others], options)
+    options = ({} if key is None else {"key": key}) | wording.call.options | advice.options
+    if advice.lenient and wording.call.function == "load_into":
+        options["strict"] = False
+    return replace(wording.call, positional=[target, *others], options=options)
 
 
 def _subset(target: str, names: Sequence[KeyPath]) -> str:

@@ -42,7 +42,7 @@ class Verification:
             if isinstance(job, ModuleJob):
                 sharded += (copy for copy in job.unit_copies if _compat.is_dtensor(copy.target))
             if sharded:
-                keys = {new: old for old, new in job.names.items()} if isinstance(job, ModuleJob) else {}
+                origin_of = job.arranged.origins() if isinstance(job, ModuleJob) else {}
                 for copy in sharded:
                     localised(copy.target, copy.values)  # which refuses a placement that cannot be filled
                     crc = (
@@ -50,7 +50,7 @@ class Verification:
                         if isinstance(copy.values, TensorRef)
                         else checkpoint.contents.index_crc
                     )
-                    origin = name, copy.key, job.path, keys.get(copy.key), crc
+                    origin = name, copy.key, job.path, origin_of.get(copy.key), crc
                     origins[_compat.mesh_ranks(copy.target)].append(repr(origin))
         self._origins = {mesh: _digest(sorted(found)) for mesh, found in origins.items()}
 
@@ -84,7 +84,7 @@ class Verification:
             if odd := [rank for rank, origins in holders if origins.get(mesh) != holders[0][1].get(mesh)]:
                 raise CheckpointError(
                     f"Rank {odd[0]} would fill its shards from other tensors than rank {holders[0][0]}. Pass every "
-                    "rank the same file, key, rename and ignore. The target was not changed."
+                    "rank the same file, key, rename, ignore and adapt. The target was not changed."
                 )
         peers = (
             [rank for rank, (_, other) in enumerate(everyone) if other == files] if files else [ranks.rank]

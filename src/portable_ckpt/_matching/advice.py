@@ -3,81 +3,129 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from . import suggest_ignore, suggest_rename
-from .comparison import Comparison
-from .rules import Rename, Rules
+from . import globbing
+from .comparison import Comparison, Hints
+from .inference.doubts import Doubt, doubt_about
+from .inference.proposal import Move, propose
+from .rules import How, Named, Rename, Rules, strip
+
+Compare = Callable[[Rules], Comparison]
 
 _MOST_PATTERNS = 24
 
 
 @dataclass
 class Advice:
-    """The arguments with which a refused load would succeed."""
+    """The arguments with which a refused load would succeed, if that is `possible`."""
 
-    after: Comparison  # how the file fits with `rename`
+    after: Comparison  # how the file fits with `rename` and `adapt`
     rename: Rename = None
     ignore: list[str] = field(default_factory=list)
+    adapt: dict[str, How] = field(default_factory=dict)
     lenient: bool = False  # needs strict=False
     possible: bool = True
-    moves: dict[tuple[str, str], list[str]] = field(default_factory=dict)  # the keys under each new rule
+    doubt: Doubt | None = None  # why it is not
+    final: Comparison | None = None  # how it fits with `ignore` too
+    moves: list[Move] = field(default_factory=list)  # the rules of `rename` that were inferred
+    adapted: dict[str, Named] = field(default_factory=dict)  # the keys for which `adapt` was
+    grown: dict[int, int] = field(default_factory=dict)  # the old and new sizes of vocabularies
+    drops_rules: bool = False  # some of the caller's own `rename`
     rivals: list[str] = field(default_factory=list)
 
+    @classmethod
+    def as_given(cls, comparison: Comparison, rules: Rules) -> Advice:
+        return cls(comparison, rules.rename, list(rules.ignore), dict(rules.adapt))
 
-def advise(before: Comparison, rules: Rules, compare: Callable[[Rules], Comparison]) -> Advice:
+    @property
+    def rules(self) -> Rules:
+        return Rules(self.rename, self.ignore, self.adapt)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        options = {"rename": self.rename, "adapt": self.adapt, "ignore": self.ignore}
+        return {name: value for name, value in options.items() if value}
+
+
+def advise(before: Comparison, rules: Rules, compare: Compare, hints: Hints) -> Advice:
     """`compare` matches the same file and model again, under other rules."""
-    advice = Advice(before, rules.rename, list(rules.ignore))
-    starts = [(before, rules.rename)]
-    if rules.rename and before.missing:  # the caller's own rule may be what is wrong
-        starts.append((compare(Rules(None, rules.ignore)), None))
-        if starts[1][0].matched > before.matched:
-            advice = Advice(starts[1][0], None, advice.ignore)
-    for start, given in starts:
-        for proposal in () if callable(given) else suggest_rename.proposals(start):
-            if given and callable(proposal.rename):
-                continue
-            rename = {**given, **proposal.rename} if isinstance(given, Mapping) else proposal.rename  # type: ignore[dict-item]
-            after = compare(Rules(rename, rules.ignore))
-            # A few shapes line up by chance between any two models.
-            credible = 2 * (after.matched + len(after.mismatched)) >= min(len(after.file), len(after.model))
-            shorter = after.matched == advice.after.matched and sum(map(bool, advice.moves)) > 3
-            if credible and (after.matched > advice.after.matched or shorter):
-                advice = Advice(after, rename, advice.ignore, rivals=proposal.rivals)
-                advice.moves = _moves(start.unexpected, proposal, after)
+    advice = start = Advice.as_given(before, rules)
+    for rival in _attempts(start, compare, hints):
+        if rival.after.matched > advice.after.matched:
+            advice = rival
+        if advice.after.ok:
+            break
+    advice.drops_rules = not _includes(advice.rename, start.rename)
+    return advice if advice.after.ok else _leaving_out_the_rest(advice, compare, hints)
 
+
+def _includes(rename: Rename, given: Rename) -> bool:
+    if isinstance(rename, Mapping) and isinstance(given, Mapping):
+        return all(old in rename for old in given)
+    return not given or rename is given
+
+
+def _attempts(start: Advice, compare: Compare, hints: Hints) -> Iterator[Advice]:
+    """From the smallest change to the caller's arguments to the largest."""
+    yield from _inferred(start, compare, hints)
+    if start.rename and (
+        start.after.missing or start.after.firm
+    ):  # the caller's own rule may be what is wrong
+        without = replace(start, rename=None, after=compare(Rules(None, start.ignore, start.adapt)))
+        yield without
+        yield from _inferred(without, compare, hints)
+
+
+def _inferred(start: Advice, compare: Compare, hints: Hints) -> Iterator[Advice]:
+    before = start.after
+    if not (before.mismatched or (before.missing and before.unexpected)):
+        return
+    if (proposal := propose(before, start.rules, hints)) is None:
+        return
+    by_way: dict[Named, dict[str, None]] = defaultdict(dict)
+    for key, how in proposal.adapt.items():
+        by_way[how][key] = None
+    adapt = dict(start.adapt)
+    for how, keys in by_way.items():
+        adapt |= dict.fromkeys(globbing.covering(keys, [key for key in before.model if key not in keys]), how)
+    renames: list[Mapping[Any, Any]] = [proposal.rename]
+    if hints.has_own_code and len(proposal.moves) > 1:  # given the right prefix, that code may do the rest
+        widest = max(proposal.moves, key=lambda move: len(move.keys))
+        renames.insert(0, {widest.old: widest.new})
+    for rename in renames:
+        after = compare(Rules(rename, start.ignore, adapt))
+        # A few layers line up by chance between any two models.
+        if 2 * (after.matched + len(after.mismatched)) >= min(len(after.file), len(after.model)):
+            unfit = {strip(key) for key, name in after.names.items() if name in after.mismatched}
+            moves = [replace(x, keys=[key for key in x.keys if key not in unfit]) for x in proposal.moves]
+            moves = [move for move in moves if move.old in rename and move.keys]
+            inferred = replace(start, after=after, rename=rename, adapt=adapt, moves=moves)
+            yield replace(inferred, adapted=proposal.adapt, grown=proposal.grown, rivals=proposal.rivals)
+
+
+def _leaving_out_the_rest(advice: Advice, compare: Compare, hints: Hints) -> Advice:
     after = advice.after
+    if (
+        after.matched < max(1, len(after.mismatched)) and not after.firm
+    ):  # another model, or another size of it
+        return replace(advice, possible=False)
+    if doubt := doubt_about(after, hints.embeddings, advice.grown):
+        return replace(advice, possible=False, doubt=doubt)
     unwanted = dict.fromkeys([*after.mismatched, *after.missing, *after.unexpected])
-    kept = [key for key in after.file if key not in unwanted]
-    extra = suggest_ignore.covering(unwanted, kept)
-    if len(extra) > _MOST_PATTERNS and not after.required:
-        advice.lenient, extra = True, suggest_ignore.covering(after.mismatched, kept)
-    advice.ignore += extra
-    advice.possible = after.matched > 0 and len(extra) <= _MOST_PATTERNS
-    if advice.possible and extra:  # leaving keys out may upset a module's own loading code
-        final = compare(Rules(advice.rename, advice.ignore))
-        advice.possible = final.tolerable if advice.lenient else final.ok
-    return advice
-
-
-def _moves(
-    keys: list[str], proposal: suggest_rename.Proposal, after: Comparison
-) -> dict[tuple[str, str], list[str]]:
-    rules = Rules(proposal.rename)
-    anywhere = isinstance(proposal.rename, suggest_rename.Substitution)
-    pairs = (
-        proposal.rename.segments
-        if isinstance(proposal.rename, suggest_rename.Substitution)
-        else proposal.rename
+    kept = [key for key in (*after.file, *after.model) if key not in unwanted]
+    extra = globbing.covering(unwanted, kept)
+    if lenient := len(extra) > _MOST_PATTERNS:
+        extra = globbing.covering(after.mismatched, kept)
+    advice = replace(advice, ignore=advice.ignore + extra, lenient=lenient)
+    final = (
+        compare(advice.rules) if extra else after
+    )  # leaving keys out may upset a module's own loading code
+    works = final.tolerable if lenient else final.ok
+    return replace(
+        advice,
+        final=final,
+        possible=works and final.matched >= after.matched and len(extra) <= _MOST_PATTERNS,
     )
-    ordered = sorted(pairs, key=len, reverse=True)
-    moves = defaultdict(list)
-    for key in keys:
-        name = rules.renamed(key)
-        if name != key and name in after.model and name not in after.mismatched:
-            for old in ordered:
-                if old in key.split(".") if anywhere else key.startswith(old):
-                    moves[old, pairs[old]].append(key)
-                    break
-    return moves

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,7 +32,18 @@ class Comparison:
     mismatched: dict[str, Mismatch] = field(default_factory=dict)
     renamed: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)  # notes on what the rules did to values
     required: bool = False  # the missing keys cannot be done without, whatever `strict` says
+    ignored: Shapes = field(default_factory=dict)  # the model's keys that `ignore` leaves as they are
+    total: int = 0  # how many keys the whole model has
+    # The rest is for working out a fix.
+    names: Mapping[str, str] = field(default_factory=dict)  # the name that each key was given
+    made_from: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the keys behind each other name
+    firm: dict[str, str] = field(
+        default_factory=dict
+    )  # the keys that no fix may ignore, and what to do instead
+    empty: list[str] = field(default_factory=list)  # the keys that would stay on meta if they were ignored
+    other_heads: set[str] = field(default_factory=set)  # unexpected keys that are known to be no counterpart
 
     @property
     def ok(self) -> bool:
@@ -41,3 +53,17 @@ class Comparison:
     def tolerable(self) -> bool:
         """Whether `strict=False` lets it pass."""
         return not self.mismatched and not self.required and (self.matched > 0 or not self.missing)
+
+
+@dataclass
+class Hints:
+    """What is known of a file and a model beyond names and shapes. It is gathered only if they do not fit."""
+
+    keys: Collection[str]  # all of the file's
+    ordered: bool  # whether its format keeps the order of keys
+    file_ties: Mapping[str, Hashable]  # equal for keys that are one tensor
+    model_ties: Mapping[str, Hashable]
+    embeddings: Collection[str] = ()
+    optional: Shapes = field(default_factory=dict)  # the model's keys that a file may have or not
+    has_own_code: bool = False  # a load hook, or a library, may bridge some differences
+    of_two_files: bool = False

@@ -3,19 +3,35 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._compat import PRIVATE_SEGMENTS, WRAPPER_SEGMENTS
 from .rules import Rules, prefixes, strip
 
 
+class Join(NamedTuple):
+    """Keys whose tensors are concatenated."""
+
+    keys: tuple[str, ...]
+    absent: tuple[str, ...]  # those that the rule names too, but that the file lacks
+
+
+class Cut(NamedTuple):
+    """One part of a key whose tensor is split."""
+
+    keys: tuple[str]
+    names: tuple[str, ...]  # of all the parts
+    part: int
+
+
 @dataclass
 class Alignment:
-    """The model's name for each of a file's keys."""
+    """The model's name for each of a file's keys that is not ignored."""
 
-    names: dict[str, str]  # for each key of the file that is not ignored; one to one
+    names: dict[str, str]  # by key; one to one
+    derived: dict[str, Join | Cut] = field(default_factory=dict)  # by name
     clashes: dict[str, list[str]] = field(default_factory=dict)  # keys that `rename` made equal
 
 
@@ -23,19 +39,61 @@ def align(
     keys: Iterable[str], model: Collection[str], wrapped_keys: Mapping[str, str], rules: Rules
 ) -> Alignment:
     """`model` holds the names without wrappers, and `wrapped_keys` the names that wrappers give some of them."""
-    by_name: dict[str, list[str]] = defaultdict(list)
-    for key in keys:
-        by_name[rules.renamed(key)].append(key)
-    clashes = {
-        name: keys for name, keys in by_name.items() if len(keys) > 1 and not rules.ignores(strip(name))
-    }
-    special = [name for name in model if strip(name) != name]  # under a child that is called `module`
-    if not special and all(name in model for name in by_name):
-        return Alignment(
-            {keys[0]: name for name, keys in by_name.items() if not rules.ignores(name)}, clashes
-        )
+    by_name = _by_new_name(keys, rules)
+    return _aligned(by_name, _unwrapped(by_name, model, wrapped_keys), rules.ignores)
 
-    file_groups, model_groups = _by_stripped(by_name), _by_stripped(model)
+
+def as_renamed(keys: Iterable[str], rules: Rules, ignores: Callable[[str], bool]) -> Alignment:
+    """For when there is no model."""
+    return _aligned(_by_new_name(keys, rules), {}, ignores)
+
+
+def _aligned(
+    by_name: Mapping[str, list[str | Join | Cut]],
+    without_wrappers: Mapping[str, str],
+    ignores: Callable[[str], bool],
+) -> Alignment:
+    alignment = Alignment({})
+    for name, (source, *rivals) in by_name.items():
+        if ignores(name := without_wrappers.get(name, name)):
+            continue
+        if isinstance(source, str):
+            alignment.names[source] = name
+        else:
+            alignment.derived[name] = source
+        if rivals:
+            alignment.clashes[name] = [x if isinstance(x, str) else x.keys[0] for x in (source, *rivals)]
+    return alignment
+
+
+def _by_new_name(keys: Iterable[str], rules: Rules) -> dict[str, list[str | Join | Cut]]:
+    if not rules.rename:
+        return {key: [key] for key in keys}
+    by_name: dict[str, list[str | Join | Cut]] = defaultdict(list)
+    parts: dict[tuple[str, tuple[str, ...]], dict[int, str]] = defaultdict(dict)
+    for key in keys:
+        names, joined, part = rules.landing(key)
+        if joined and parts[names[0], joined].setdefault(part, key) == key:
+            by_name.setdefault(names[0], [])
+        elif len(names) == 1:
+            by_name[names[0]].append(key)
+        else:
+            for part, name in enumerate(names):
+                by_name[name].append(Cut((key,), names, part))
+    for (name, joined), found in parts.items():
+        absent = tuple(key for part, key in enumerate(joined) if part not in found)
+        by_name[name].append(Join(tuple(found[part] for part in sorted(found)), absent))
+    return by_name
+
+
+def _unwrapped(
+    keys: Collection[str], model: Collection[str], wrapped_keys: Mapping[str, str]
+) -> dict[str, str]:
+    """The model's name for those keys that differ from it in wrapper segments."""
+    special = [name for name in model if strip(name) != name]  # under a child that is called `module`
+    if not special and all(key in model for key in keys):
+        return {}
+    file_groups, model_groups = _by_stripped(keys), _by_stripped(model)
     homes = _by_stripped({prefix for name in special for prefix in prefixes(name)})
     names: dict[str, str] = {}
     for stripped, group in file_groups.items():
@@ -46,8 +104,7 @@ def align(
             names[group[0]] = candidates[0]
         else:
             names |= _pair(group, candidates or [], wrapped_keys)
-    final = ((sources[0], names.get(name, name)) for name, sources in by_name.items())
-    return Alignment({key: name for key, name in final if not rules.ignores(name)}, clashes)
+    return names
 
 
 def _by_stripped(keys: Iterable[str]) -> dict[str, list[str]]:

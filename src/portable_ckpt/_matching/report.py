@@ -1,5 +1,6 @@
 """What `load_into` and `diff` return."""
 
+import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,9 @@ class Report:
         notes: Harmless differences, and rules that matched nothing.
         extra: The checkpoint's other entries, such as the epoch, on the CPU. One that holds over
             8 MB of tensors is listed but not read, and asking for it raises.
+        ignored: Keys of the target that `ignore` left as they were.
+        fix: The keyword arguments of the call that the diff ends in, as in `load_into(model, f, **report.fix)`.
+            `None` if it ends in none, in several, or in one for only a part of a dict target.
     """
 
     missing_keys: list[str] = field(default_factory=list)
@@ -33,6 +37,18 @@ class Report:
     notes: list[str] = field(default_factory=list)
     extra: Mapping[Any, Any] = field(default_factory=dict)
     _text: str = ""
+    ignored: list[str] = field(default_factory=list)
+    fix: dict[str, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        try:
+            pickle.dumps(self.fix)
+        except Exception:  # it may repeat a process group, or a lambda
+            return vars(self) | {"fix": None}
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"ignored": [], "fix": None} | state)  # the first release had neither
 
     @property
     def ok(self) -> bool:

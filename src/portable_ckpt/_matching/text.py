@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import json
+import itertools
 import textwrap
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
 
-from .._errors import counted, printable, quoted
+from .._errors import counted, listing, printable, quoted
 from .._tree import Shape
+from . import globbing
 from .advice import Advice
-from .comparison import Comparison
+from .comparison import Comparison, Shapes
 from .folding import fold
-from .suggest_rename import Substitution
+from .inference.layers import Layer, layers_in
+from .inference.proposal import Move
+from .renaming import Side
 
 _WIDTH = 110
 _INDENT = " " * 14
-MOST_LINES = 25
+_BY_NAME = "by name and shape"
+MOST_LINES = 25  # with the fix counted as one
 
 
 @dataclass(frozen=True)
@@ -29,50 +32,34 @@ class Sides:
     model: str = "model"
 
 
-@dataclass
-class Call:
-    """A call to print, as source text."""
-
-    function: str
-    positional: Sequence[str]
-    options: dict[str, str] = field(default_factory=dict)
-
-    def amended(self, advice: Advice) -> str:
-        options = dict(self.options)
-        if advice.rename:
-            options["rename"] = source(advice.rename)
-        if advice.ignore:
-            options["ignore"] = source(advice.ignore)
-        if advice.lenient and self.function == "load_into":
-            options["strict"] = "False"
-        arguments = [*self.positional, *(f"{name}={value}" for name, value in options.items())]
-        return f"{self.function}({', '.join(arguments)})"
-
-
-def source(value: Any) -> str:
-    """Python source for an argument."""
-    if isinstance(value, str):
-        return json.dumps(value, ensure_ascii=False) if value.isprintable() else ascii(value)
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{source(key)}: {source(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(source, value))}]"
-    if isinstance(value, tuple):
-        return f"({', '.join(map(source, value))}{',' if len(value) == 1 else ''})"
-    if callable(value) and not isinstance(value, Substitution):
-        name = getattr(value, "__name__", "")
-        return name if name.isidentifier() else "rename"
-    return repr(value)
-
-
-def differences(advice: Advice, sides: Sides, room: int) -> list[str]:
+def differences(before: Comparison, advice: Advice, sides: Sides, room: int) -> list[str]:
     """One comparison, in as much detail as fits in `room` lines."""
+    after = advice.after
+    unsettled = not advice.possible and after.missing and after.unexpected and after.model
     for detail in (6, 4, 3, 2):
-        lines = _renamed(advice, sides, detail) + _absent(advice.after, sides, detail)
-        lines += _mismatched(advice.after, sides, detail)
-        if len(lines) <= room:
+        lines = _dropped(before, advice) + _renamed(advice, sides, detail) + _adapted(advice, detail)
+        mismatched = _mismatched(after, sides, detail)
+        if not unsettled:
+            lines += _absent(after, sides, detail)
+        elif (rows := room - len(lines) - len(mismatched) - 1) >= 2 * detail or detail == 2:
+            lines += _side_by_side(advice, sides, max(2, rows))
+        else:
+            continue
+        if len(lines := lines + mismatched) <= room:
             break
     return lines[:room]
+
+
+def tally(comparison: Comparison) -> str:
+    return f"{min(comparison.matched, comparison.total):,} of {comparison.total:,} tensors"
+
+
+def left_out(comparison: Comparison, *, loading: bool) -> str:
+    """The model's keys that get no new values, or an empty text."""
+    left = dict.fromkeys([*comparison.ignored, *comparison.missing])
+    patterns = globbing.covering(left, [key for key in comparison.model if key not in left])
+    one, several = ("stays as it is", "stay as they are") if loading else ("is left out", "are left out")
+    return f"{listing(patterns, 4)} {one if len(patterns) == 1 else several}" if left else ""
 
 
 def labelled(label: str, text: str) -> str:
@@ -85,26 +72,104 @@ def _keys(keys: Sequence[str], detail: int) -> list[str]:
     return [_INDENT + line.replace("\0", " ") for line in lines]
 
 
+def _dropped(before: Comparison, advice: Advice) -> list[str]:
+    if not advice.drops_rules:
+        return []
+    faults = [name for name in before.firm if name not in advice.after.firm][:1]
+    lines = [
+        labelled("refused", f"{printable(x)} {printable(before.mismatched[x].cause, 400)}") for x in faults
+    ]
+    return [*lines, labelled("rename", "what follows is without those of your rules that do not help")]
+
+
 def _renamed(advice: Advice, sides: Sides, detail: int) -> list[str]:
     lines: list[str] = []
-    moves = sorted(advice.moves.items(), key=lambda move: -len(move[1]))
-    shown = max(1, detail // 2)
-    for (old, new), keys in moves[:shown]:
-        subject = f"{counted(len(keys), 'tensor')} {'has' if len(keys) == 1 else 'have'}"
-        if not new:
-            text = f"{subject} the prefix {quoted(old)} in the {sides.file} only"
-        elif not old:
-            text = f"{subject} the prefix {quoted(new)} in the {sides.model} only"
-        else:
-            text = f"{subject} {quoted(old)} in the {sides.file} and {quoted(new)} in the {sides.model}, by shape"
-        lines += [labelled("" if lines else "renamed", text), *_keys(keys, detail)]
-    if len(moves) > shown:
-        lines.append(labelled("", f"and {counted(len(moves) - shown, 'more rule')}, as in the call below"))
+    moves = sorted(
+        advice.moves, key=lambda move: (_is_prefix(move), _evidence(move), len(move.keys)), reverse=True
+    )
+    shown = detail - 1
+    for move in moves[:shown]:
+        lines.append(labelled("" if lines else "renamed", _described(move, sides)))
+        lines += _keys(move.keys, detail) if _is_prefix(move) else []
+    by_evidence: dict[str, list[str]] = defaultdict(list)
+    for move in moves[shown:]:
+        by_evidence[_evidence(move)].append(_side(move.old))
+    for evidence, olds in by_evidence.items():
+        named = "" if evidence == _BY_NAME else f": {listing(olds, 3)}"  # those are the ones to check
+        lines.append(labelled("", f"and {counted(len(olds), 'more rule')}, {evidence}{named}"))
     if advice.rivals:
         lines.append(
             labelled("", f"{quoted(advice.rivals[0])} would fit as well: choose the one that you want")
         )
     return lines
+
+
+def _is_prefix(move: Move) -> bool:
+    """Whether it only adds or removes one, which says itself that the rest of each name is the same."""
+    return not (move.old and move.new)
+
+
+def _described(move: Move, sides: Sides) -> str:
+    subject = f"{counted(len(move.keys), 'tensor')} {'has' if len(move.keys) == 1 else 'have'}"
+    if not _is_prefix(move):
+        text = f"{_side(move.old)} in the {sides.file} and {_side(move.new)} in the {sides.model}"
+        return f"{subject} {text}, {_evidence(move)}"
+    return f"{subject} the prefix {_side(move.old or move.new)} in the {sides.file if move.old else sides.model} only"
+
+
+def _side(side: Side) -> str:
+    return quoted(side) if isinstance(side, str) else " + ".join(map(quoted, side))
+
+
+def _evidence(move: Move) -> str:
+    """The weakest that any of its keys rests on."""
+    return (
+        "by order and shape"
+        if "order" in move.evidence
+        else "by shape"
+        if "shape" in move.evidence
+        else _BY_NAME
+    )
+
+
+def _adapted(advice: Advice, detail: int) -> list[str]:
+    lines: list[str] = []
+    for how in dict.fromkeys(advice.adapted.values()):
+        keys = [key for key, way in advice.adapted.items() if way == how]
+        text = f"the shapes of {counted(len(keys), 'tensor')} call for {quoted(how)}"
+        lines += [labelled("" if lines else "adapted", text), *_keys(keys, min(3, detail))]
+    return lines
+
+
+def _side_by_side(advice: Advice, sides: Sides, rows: int) -> list[str]:
+    """The keys as a rule would have to spell them. Those that may belong together come first."""
+    c, first = advice.after, advice.doubt.keys if advice.doubt else ()
+    origins = {name: key for key, name in c.names.items()}
+    file = _column({origins.get(name, name): c.file.get(name) for name in c.unexpected}, first, rows)
+    model = _column({name: c.model.get(name) for name in c.missing}, first, rows)
+    file.insert(0, f"unexpected: {counted(len(c.unexpected), 'key')} in the {sides.file} only")
+    model.insert(0, f"missing: {counted(len(c.missing), 'key')} in the {sides.model} only")
+    width = max(map(len, file))
+    return [
+        f"  {left:<{width}}  |  {right}".rstrip()
+        for left, right in itertools.zip_longest(file, model, fillvalue="")
+    ]
+
+
+def _column(shapes: Shapes, first: Collection[str], rows: int) -> list[str]:
+    """One row for the layers that differ only in their numbers. Those of one shape lie together."""
+    groups: dict[Hashable, list[Layer]] = defaultdict(list)
+    for layer in layers_in(shapes):
+        groups[layer.template, layer.shape].append(layer)
+    ranked = sorted(groups.values(), key=lambda x: (x[0].keys[x[0].role] not in first, x[0].outline))
+    shown = ranked if len(ranked) <= rows else ranked[: rows - 1]
+    lines = [f"  {fold([_named(layer) for layer in layers], 1)[0]}  {layers[0].shape}" for layers in shown]
+    rest = sum(len(layer.keys) for layers in ranked[len(shown) :] for layer in layers)
+    return [*lines, f"  and {counted(rest, 'more key')}"] if rest else lines
+
+
+def _named(layer: Layer) -> str:
+    return layer.keys[layer.role] if len(layer.keys) == 1 else ".".join([*layer.path, "*"])
 
 
 def _absent(comparison: Comparison, sides: Sides, detail: int) -> list[str]:

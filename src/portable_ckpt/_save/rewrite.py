@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _compat
+from .._building.arranging import Arrangement
 from .._errors import CheckpointError, dotted, quoted
 from .._formats.draft import Draft
 from .._matching import keys
@@ -33,6 +34,7 @@ class Rewrite:
         ignored: The paths that were left out.
         unwrapped: The dicts whose keys lost wrappers.
         cast_count: How many tensors were cast.
+        notes: What was concatenated or adapted.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class Rewrite:
         self.ignored: list[KeyPath] = []
         self.unwrapped: list[KeyPath] = []
         self.cast_count = 0
+        self.notes: list[str] = []
         self._done: dict[int, Any] = {}  # by the id of a dict or tensor, what it has become
         self._names: dict[KeyPath, dict[str, str]] = {}  # for each dict of weights, the new name of each key
         kept = map_nest(self._unless_ignored, draft.root, scalars=True) if rules.ignore else draft.root
@@ -82,28 +85,50 @@ class Rewrite:
         unwraps = self._weights[path] and len(bare) == len(texts) and bare != set(texts)
         if unwraps:
             self.unwrapped.append(path)
+        weights = {
+            key: x
+            for key, x in old.items()
+            if type(key) is str and ("." in key or isinstance(x, (Tensor, Lazy)))
+        }
+        spelled = {key: strip(key) if unwraps else key for key in weights}
+        arranged = self._arranged(path, {spelled[key]: value for key, value in weights.items()})
+        made = defaultdict(list)  # by the first key that each comes from
+        for name, (sources, _) in arranged.origins().items():
+            made[sources[0]].append(name)
         table: dict[Any, Any] = OrderedDict()
         names = {}
         for key, value in old.items():
-            name = key
-            if type(key) is str and ("." in key or isinstance(value, (Tensor, Lazy))):
-                name = self._rules.renamed(strip(key) if unwraps else key)
-            if name == "":
-                raise CheckpointError(f"--rename leaves nothing of {quoted(key)}.")
-            if name in table:
-                raise CheckpointError(f"--rename makes {quoted(name)} of two keys.")
-            if type(name) is str and (
-                self._rules.ignores(name) or self._rules.ignores(dotted((*path, name)))
-            ):
-                self.ignored.append((*path, name))
-                continue
-            table[name] = self._cast(name, value) if isinstance(value, Lazy) else value
-            if type(key) is str:
-                names[key] = name
+            for name in made[spelled[key]] if key in weights else [key]:
+                if name == "" and key in weights:
+                    raise CheckpointError(f"--rename leaves nothing of {quoted(key)}.")
+                if name in table:
+                    raise CheckpointError(f"--rename makes {quoted(name)} of two keys.")
+                if key not in weights and type(key) is str and self._is_ignored(path, key):
+                    continue
+                new = arranged.entries[name] if key in weights else value
+                table[name] = self._cast(name, new) if isinstance(new, Lazy) else new
+                if type(key) is str and name not in arranged.changed:
+                    names[key] = name
+        self.notes += arranged.notes
         if (versions := getattr(old, _compat.METADATA, None)) is not None:
             modules = {prefix[:-1] for name in names.values() for prefix in prefixes(name)}
             setattr(table, _compat.METADATA, keys.align_metadata(versions, names, sorted(modules)))
         return table, names
+
+    def _arranged(self, path: KeyPath, weights: dict[str, Any]) -> Arrangement:
+        alignment = keys.as_renamed(weights, self._rules, lambda name: self._is_ignored(path, name))
+        arranged = Arrangement(weights, alignment, self._rules, {}, self._reader)
+        arranged.adapt({})
+        for name in alignment.clashes:
+            raise CheckpointError(f"--rename makes {quoted(name)} of two keys.")
+        for name, problem in arranged.problems.items():
+            raise CheckpointError(f"{quoted(name)} {problem}.")
+        return arranged
+
+    def _is_ignored(self, path: KeyPath, name: str) -> bool:
+        if ignored := self._rules.ignores(name) or self._rules.ignores(dotted((*path, name))):
+            self.ignored.append((*path, name))
+        return ignored
 
     def _cast(self, name: str, tensor: Lazy) -> Lazy:
         if self._dtype is None or self._dtype == tensor.dtype or not tensor.dtype.is_floating_point:

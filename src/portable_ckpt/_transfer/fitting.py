@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import _compat
 from .._errors import CheckpointError
 from .._tree import Ref, TensorRef, TiledRef
-from .lazy import Values
+from .lazy import Computed, Values, computed
 
 
 def fit_scalar(target: Tensor, values: Any) -> Any:
@@ -20,6 +20,8 @@ def fit_scalar(target: Tensor, values: Any) -> Any:
         return values
     if isinstance(values, TiledRef):
         values = values.tiles[0].open()
+    if isinstance(values, Computed):
+        return computed(lambda whole: whole[0], [values], ())
     return replace(values, shape=(), strides=()) if isinstance(values, TensorRef) else values[0]
 
 

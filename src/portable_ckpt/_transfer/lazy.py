@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._devices import CPU
-from .._tree import Blob, Lazy, Tile, TiledRef
+from .._tree import Blob, Lazy, Shape, Tile, TiledRef
 
 Values = Tensor | Lazy
 
@@ -31,14 +31,42 @@ class Cast(Lazy):
         return self.source.view_key(), self.dtype
 
 
+@dataclass(slots=True, eq=False, kw_only=True)
+class Computed(Lazy):
+    """What a function makes of some whole tensors. It runs at each read, and must not change its arguments."""
+
+    sources: tuple[Values, ...]
+    function: Callable[..., Tensor]
+
+    def narrow(self, dim: int, start: int, length: int) -> Computed:
+        return computed(lambda whole: whole.narrow(dim, start, length), [self], self._narrowed(dim, length))
+
+    def blobs(self) -> Iterable[Blob]:
+        return [blob for source in self.sources if isinstance(source, Lazy) for blob in source.blobs()]
+
+    def view_key(self) -> Hashable:
+        return self.function
+
+
+def computed(
+    function: Callable[..., Tensor], sources: Sequence[Values], shape: Shape, dtype: torch.dtype | None = None
+) -> Computed:
+    # The new `partial` is this tensor's identity, which copies of it share.
+    return Computed(
+        dtype or sources[0].dtype, tuple(shape), sources=tuple(sources), function=partial(function)
+    )
+
+
 def cast(source: Lazy, dtype: torch.dtype) -> Lazy:
     if dtype == source.dtype:
         return source
+    if isinstance(source, Computed):
+        return computed(lambda whole: whole.to(dtype), [source], source.shape, dtype)
     return Cast(dtype, source.shape, (), source.requires_grad, source.parameter, source=source)
 
 
 def concatenate(parts: Sequence[Lazy], dim: int) -> TiledRef:
-    """As `torch.cat`, for parts of one dtype."""
+    """As `torch.cat`, for parts of one dtype. Each is read straight into its place."""
     first, tiles, end = parts[0], [], 0
     for part in parts:
         others = [(*each.shape[:dim], *each.shape[dim + 1 :], each.dtype) for each in (first, part)]

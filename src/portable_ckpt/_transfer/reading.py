@@ -21,7 +21,7 @@ from .._storage.sources import CHANGED, FileSource, outermost
 from .._storage.threads import run_all, thread_count
 from .._tree import Blob, Lazy, Source, TensorRef, TiledRef, is_dense
 from . import pieces
-from .lazy import Cast, Gathered, Values
+from .lazy import Cast, Computed, Gathered, Values
 from .memory import allocate, as_buffer, as_bytes
 from .staging import SLOT, Staging
 
@@ -141,7 +141,7 @@ class Reader:
     def pieces(self, *tensors: Values) -> Iterator[tuple[Tensor, ...]]:
         """Matching pieces of tensors of one shape, small enough to compute with, in any order."""
         with self._reading(tensors):
-            for parts in pieces.split(*tensors):
+            for parts in pieces.split(*map(_whole_if_computed, tensors)):
                 yield tuple(map(_unverified, parts))
 
     def rows(self, tensor: Lazy) -> Iterator[Tensor]:
@@ -151,6 +151,9 @@ class Reader:
             return
         self.verify(tensor.blobs())
         self._check_budget(tensor)
+        if isinstance(tensor, Computed):
+            yield self.read(tensor).contiguous().resolve_conj().resolve_neg()
+            return
         for piece in pieces.rows(tensor, _ROWS):
             memory = torch.empty(piece.shape, dtype=piece.dtype, device="cpu")
             with self.reporting(Progress()):  # the writer counts these bytes
@@ -180,7 +183,12 @@ class Reader:
         _check_unchanged(blobs)
 
     def _check_budget(self, tensor: Lazy) -> None:
-        if self._budget is not None:
+        """Refuse a tensor that stands for far more bytes than its file has."""
+        if isinstance(tensor, Computed):  # its own size follows from its sources', or from the model's
+            for source in tensor.sources:
+                if isinstance(source, Lazy):
+                    self._check_budget(source)
+        elif self._budget is not None:
             self._budget.check(tensor.nbytes, "a tensor")
 
     def _fill(self, pairs: Sequence[tuple[Tensor, Values]]) -> None:
@@ -200,7 +208,9 @@ class Reader:
                 torch.autograd.graph.increment_version(target)
         self._run(list(reads.values()), devices)
         for target, values in converted:
-            in_pieces = isinstance(values, Lazy) and _compat.has_memory(target)
+            in_pieces = (
+                isinstance(values, Lazy) and not isinstance(values, Computed) and _compat.has_memory(target)
+            )
             # Only inference mode may write to an inference tensor. Other tensors still count the change.
             with torch.inference_mode():
                 for part, piece in pieces.split(target, values) if in_pieces else [(target, values)]:
@@ -276,6 +286,8 @@ def _unverified(values: Values) -> Tensor:
     """Read just the bytes that a tensor spans, for a caller that has verified its blobs."""
     if isinstance(values, Tensor):
         return values
+    if isinstance(values, Computed):
+        return values.function(*map(_unverified, values.sources))
     if isinstance(values, Cast):
         return _unverified(values.source).to(values.dtype)
     if isinstance(values, TiledRef):
@@ -291,6 +303,11 @@ def _unverified(values: Values) -> Tensor:
         if pieces.needs_swap(values.blob):
             storage.byteswap(values.dtype)
     return pieces.view_as(values, storage, 0)
+
+
+def _whole_if_computed(values: Values) -> Values:
+    """A computed tensor is made once, and not again for each piece."""
+    return _unverified(values) if isinstance(values, Computed) else values
 
 
 def _check_unchanged(blobs: Iterable[Blob]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from torch import Tensor
@@ -34,6 +34,11 @@ def view_key(tensor: Tensor | Lazy) -> Hashable:
     if not has_span(tensor):
         return id(tensor)
     return *_start(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+def ties_in(table: Mapping[str, object]) -> dict[str, Hashable]:
+    """The `view_key` of each tensor of a table."""
+    return {name: view_key(value) for name, value in table.items() if isinstance(value, (Tensor, Lazy))}
 
 
 def storage_key(tensor: Tensor | Lazy) -> Hashable:

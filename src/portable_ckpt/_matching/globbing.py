@@ -1,10 +1,11 @@
-"""Finding a few `ignore=` patterns that cover some keys and none of the others."""
+"""Finding a few glob patterns that cover some keys and none of the others."""
 
 from __future__ import annotations
 
 import fnmatch
 import glob
 import re
+import string
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -43,13 +44,18 @@ def _hits(pattern: str, keys: Collection[str]) -> bool:
 
 
 def _join_digits(patterns: list[str]) -> list[str]:
-    """`layer.2.*` and `layer.3.*` become `layer.[23].*`, which matches exactly the same keys."""
+    """`layer.2.*` to `layer.5.*` become `layer.[2-5].*`, which matches exactly the same keys."""
     groups: dict[tuple[str, str], str] = defaultdict(str)
     for pattern in patterns:
         match = re.fullmatch(r"([^[]*)([0-9])([^[0-9]*)", pattern)
         start, digit, end = match.groups() if match else (pattern, "", "\0")
         groups[start, end] += digit
-    return [
-        start + (f"[{digits}]" if len(digits) > 1 else digits) + end.strip("\0")
-        for (start, end), digits in groups.items()
-    ]
+    ordered = sorted(groups, key=lambda group: (re.sub(r"\d", "", group[0]), len(group[0]), group))
+    return [start + _any_of(groups[start, end]) + end.strip("\0") for start, end in ordered]
+
+
+def _any_of(digits: str) -> str:
+    digits = "".join(sorted(digits))
+    if len(digits) > 2 and digits in string.digits:
+        return f"[{digits[0]}-{digits[-1]}]"
+    return f"[{digits}]" if len(digits) > 1 else digits

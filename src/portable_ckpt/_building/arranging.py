@@ -1,0 +1,167 @@
+"""A file's weights under the model's names and in the model's shapes, as far as the caller's rules say how."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import listing, quoted
+from .._matching.folding import fold
+from .._matching.keys import Alignment, Cut, Join
+from .._matching.rules import How, Rules, strip
+from .._state.inventory import shape_of
+from .._transfer.casts import cast_problem
+from .._transfer.lazy import Values
+from .._transfer.reading import Reader
+from .._transfer.views import view_key
+from .._tree import Shape
+from . import adapting
+from .adapting import Unfit
+
+
+class Arrangement:
+    """One set of weights after `rename` and `ignore`, and once `adapt` has been called, after that too.
+
+    Args:
+        shapes: The model's. Without a model there are none, and a rule that needs them is refused.
+
+    Attributes:
+        entries: The tensors and other values, by their new names.
+        names: The new name of each key that stays one tensor.
+        made_from: For each other new name, the keys that it comes from.
+        changed: What was done to each entry whose values are no longer as they were saved.
+        problems: For each name that a rule cannot make, why. It is not among the entries, unless two keys clash.
+    """
+
+    def __init__(
+        self,
+        table: Mapping[str, Any],
+        alignment: Alignment,
+        rules: Rules,
+        shapes: Mapping[str, Shape | None],
+        reader: Reader,
+    ) -> None:
+        self._table, self._rules, self._shapes, self._reader = table, rules, shapes, reader
+        self.names = alignment.names
+        self.entries = {name: table[key] for key, name in self.names.items()}
+        self.made_from: dict[str, tuple[str, ...]] = {name: x.keys for name, x in alignment.derived.items()}
+        self.changed: dict[str, str] = {}
+        self.problems = {
+            name: f"is what rename makes of both {quoted(first)} and {quoted(second)}"
+            for name, (first, second, *_) in alignment.clashes.items()
+        }
+        for name, source in alignment.derived.items():
+            try:
+                self.entries[name] = self._derive(name, source)
+                self.changed[name] = "concatenated" if isinstance(source, Join) else "split off"
+            except Unfit as error:
+                self.problems.setdefault(name, str(error))
+
+    @property
+    def notes(self) -> list[str]:
+        by_change = defaultdict(list)
+        for name, change in self.changed.items():
+            by_change[change].append(name)
+        return [f"{change}: {', '.join(fold(names, 3))}" for change, names in by_change.items()]
+
+    def origins(self) -> dict[str, tuple[tuple[str, ...], str]]:
+        """For each name, the keys that it comes from, and what was done to them."""
+        keys: dict[str, tuple[str, ...]] = {name: (key,) for key, name in self.names.items()}
+        return {name: (each, self.changed.get(name, "")) for name, each in (keys | self.made_from).items()}
+
+    def _derive(self, name: str, source: Join | Cut) -> Values:
+        tensors = [adapting.dense(self._table[key]) for key in source.keys]
+        if isinstance(source, Join):
+            if source.absent:
+                raise Unfit(f"cannot be concatenated, as the file lacks {listing(source.absent)}")
+            return adapting.joined(tensors, self._shape_before_adapting(name))
+        shapes = []
+        for part in source.names:
+            if (shape := self._shape_before_adapting(part if part in self._shapes else strip(part))) is None:
+                raise Unfit(f"cannot be split off, as that takes the model's size for {quoted(part)}")
+            shapes.append(shape)
+        return adapting.cut(tensors[0], shapes, source.part)
+
+    def _shape_before_adapting(self, name: str) -> Shape | None:
+        shape = self._shapes.get(name)
+        turned = shape is not None and len(shape) == 2 and self._rules.how_to_adapt(name) == "transpose"
+        return shape[::-1] if shape and turned else shape
+
+    def move(
+        self, moved: Mapping[str, str], made: Mapping[str, tuple[Sequence[str], Values]], how: str
+    ) -> None:
+        """Give some entries other names, and put `made` in the place of those that each is made of."""
+        origins = self.origins()
+        used = {source for sources, _ in made.values() for source in sources}
+        self.entries = {
+            moved.get(name, name): node for name, node in self.entries.items() if name not in used
+        }
+        self.names = {key: moved.get(name, name) for key, name in self.names.items() if name not in used}
+        self.made_from = {moved.get(name, name): x for name, x in self.made_from.items() if name not in used}
+        self.changed = {moved.get(name, name): x for name, x in self.changed.items() if name not in used}
+        for name, (sources, values) in made.items():
+            self.entries[name], self.changed[name] = values, how
+            self.made_from[name] = tuple(key for source in sources for key in origins[source][0])
+        ignored = set(filter(self._rules.ignores, (*moved.values(), *made)))
+        self.names = {key: name for key, name in self.names.items() if name not in ignored}
+        for table in (self.entries, self.made_from, self.changed):
+            for name in ignored:
+                table.pop(name, None)
+
+    def adapt(self, targets: Mapping[str, Tensor]) -> None:
+        """`targets` are the model's live tensors. A rule for one name of a tied tensor serves its others too."""
+        if not self._rules.adapt:
+            return
+        present = [name for name in self.entries if name in self._shapes or not self._shapes]
+        hows = {name: how for name in present if (how := self._rules.how_to_adapt(name))}
+        by_tie = {view_key(targets[name]): how for name, how in hows.items() if name in targets}
+        done: dict[Hashable, tuple[Values, str]] = {}
+        for name in present:
+            node, target, wanted = self.entries[name], targets.get(name), self._shapes.get(name)
+            tie = None if target is None else view_key(target)
+            how = hows.get(name) or (by_tie.get(tie) if shape_of(node) != wanted else None)
+            if how is None or shape_of(node) is None:
+                continue
+            try:
+                values = adapting.dense(node)
+                if (same := (view_key(values), id(how) if callable(how) else how, wanted, tie)) not in done:
+                    done[same] = self._adapted(values, how, wanted, target)
+            except Unfit as error:
+                self.problems.setdefault(name, str(error))
+                del self.entries[name]
+                continue
+            result, change = done[same]
+            if change:
+                self.entries[name] = result
+                self.changed[name] = " and ".join(filter(None, [self.changed.get(name), change]))
+
+    def _adapted(
+        self, values: Values, how: How, wanted: Shape | None, target: Tensor | None
+    ) -> tuple[Values, str]:
+        """The new values, and the words for what was done, if anything."""
+        if how == "transpose":
+            result = adapting.transposed(values, wanted)
+            return result, "" if result is values else "transposed"
+        if wanted is None:
+            raise Unfit("cannot be adapted in that way, which takes its shape in a model")
+        if callable(how):
+            return adapting.by_function(how, values, wanted, self._reader), "adapted by a function"
+        if tuple(values.shape) == wanted:
+            return values, ""
+        if how == "reshape":
+            return adapting.reshaped(values, wanted), "reshaped"
+        corner = adapting.corner(values, wanted)
+        if tuple(corner.shape) == wanted:
+            return corner, "cut down to the overlap"
+        if target is None:  # only shapes are being compared
+            return adapting.laid_over(
+                corner, torch.empty(wanted, dtype=corner.dtype, device="meta")
+            ), "filled in the overlap"
+        if problem := cast_problem(corner, target.dtype, self._reader):
+            raise Unfit(problem)
+        rest = "was on meta, so starts at zero" if target.is_meta else "keeps its values"
+        return adapting.laid_over(corner, target), f"filled in the overlap, and the rest {rest}"

@@ -1,0 +1,52 @@
+"""Hugging Face's PEFT, whose files hold one adapter, under shorter names than the model's."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._state.inventory import Inventory
+from .declared import Declared
+
+_WRAPPED = (
+    "base_model.model."  # files have this prefix even for a model that an adapter was put straight into
+)
+
+
+def owns(module: nn.Module) -> bool:
+    return "peft_config" in vars(module) or any(cls.__name__ == "PeftModel" for cls in type(module).__mro__)
+
+
+def declare(module: Any, prefix: str, entries: Mapping[str, Any], inventory: Inventory) -> Declared:
+    declared = Declared("PEFT")
+    tensors = {name: tensor for name, tensor in inventory.tensors.items() if name.startswith(prefix)}
+    names = _saved_names(module, {name.removeprefix(prefix): tensor for name, tensor in tensors.items()})
+    adapter = {
+        prefix + start + saved: prefix + name for saved, name in names.items() for start in ("", _WRAPPED)
+    }
+    declared.moved = {
+        key: adapter[key] for key in entries if key not in tensors and adapter.get(key, key) not in entries
+    }
+    if declared.moved:  # only then is it an adapter's file
+        frozen = (name for name, tensor in tensors.items() if not tensor.requires_grad)
+        declared.optional = set(frozen) - set(adapter.values())
+    return declared
+
+
+def _saved_names(module: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """The model's name for each key that `save_pretrained` would write for the adapter in use."""
+    active = module.active_adapters if len(module.peft_config) > 1 else list(module.peft_config)
+    (adapter,) = active() if callable(active) else active
+    if module.peft_config[adapter].is_prompt_learning:
+        (name,) = (name for name in tensors if name.startswith(f"prompt_encoder.{adapter}."))
+        return {"prompt_embeddings": name}
+    stand_ins = {name: torch.empty(tensor.shape, device="meta") for name, tensor in tensors.items()}
+    names = {id(tensor): name for name, tensor in stand_ins.items()}
+    saved = sys.modules["peft"].get_peft_model_state_dict(
+        module, state_dict=dict(stand_ins), adapter_name=adapter, save_embedding_layers=False
+    )
+    return {key: names[id(tensor)] for key, tensor in saved.items()}

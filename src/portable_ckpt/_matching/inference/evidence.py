@@ -1,0 +1,95 @@
+"""Deciding which pairs are sure enough to propose, and on what evidence."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Literal
+
+from ..renaming import Segments
+from .layers import COUNTER, Layer, squeezed
+from .pairs import Pair, Pairs
+from .words import KINDS
+
+Evidence = Literal["name", "order", "shape"]
+
+_SUBSTANTIAL = 4  # pairs in a module, from which its likeness to another is no accident
+
+
+def judge(found: Pairs, spare: Collection[Layer]) -> dict[Pair, Evidence]:
+    """`spare` layers need no counterpart."""
+    pairs = _without_crossings(found)
+    olds, news = ([layer for layer in tree.left if layer not in spare] for tree in (pairs.file, pairs.model))
+    named = {pair for pair in pairs.all if pair.found != "order" and _names_agree(pairs, pair, not news)}
+    # One head with other classes explains why something is left. More of them explain nothing.
+    resized = [pair for pair in pairs.all if pair.found == "resized" and pair not in named]
+    if len(resized) > 1:
+        olds, news = [*olds, *(pair.old for pair in resized)], [*news, *(pair.new for pair in resized)]
+    open_old, open_new = ({path for layer in side for path in layer.ancestors} for side in (olds, news))
+    vouched = {path for pair in named for path in pair.old.ancestors}
+
+    def explains_all(pair: Pair) -> bool:
+        """All that is left, or all of a module that is known by the names in it."""
+        if not olds and not news:
+            return True
+        old, new = _twins(pairs, pair)
+        closed = [old not in open_old, new not in open_new]
+        is_block = old in pair.old.blocks and new in pair.new.blocks
+        return old in vouched and (any(closed) if is_block else bool(old or new) and all(closed))
+
+    verdicts: dict[Pair, Evidence] = {}
+    for pair in pairs.all:
+        if pair in named:
+            verdicts[pair] = "name"
+        elif pair.found != "resized" and _is_plain_copy(pair) and explains_all(pair):
+            verdicts[pair] = "order" if pair.found == "order" else "shape"
+    return verdicts
+
+
+def _without_crossings(pairs: Pairs) -> Pairs:
+    """Blocks may be merged or divided, but two blocks do not swap some of their layers."""
+
+    def link(pair: Pair) -> tuple[Segments, Segments] | None:
+        return (pair.old.blocks[-1], pair.new.blocks[-1]) if pair.old.blocks and pair.new.blocks else None
+
+    links = set(filter(None, map(link, pairs.all)))
+    olds, news = Counter(old for old, _ in links), Counter(new for _, new in links)
+    crossing = {(old, new) for old, new in links if olds[old] > 1 and news[new] > 1}
+    kept = [pair for pair in pairs.all if pair.found == "path" or link(pair) not in crossing]
+    return Pairs(pairs.file.layers, pairs.model.layers, kept) if crossing else pairs
+
+
+def _twins(pairs: Pairs, pair: Pair) -> tuple[Segments, Segments]:
+    """The innermost twins around a pair that hold several pairs, or most of one side."""
+    enough = min(_SUBSTANTIAL, max(2, min(len(pairs.file.layers), len(pairs.model.layers)) // 2 + 1))
+    return next(
+        (twins for twins in pairs.twins_around(pair) if pairs.file.counts[twins[0]] >= enough), ((), ())
+    )
+
+
+def _names_agree(pairs: Pairs, pair: Pair, fills_model: bool) -> bool:
+    """Below their twins, the two paths are equal, or the words of one are all in the other."""
+    old, new, found = pair
+    if found == "path":
+        return True
+    above_old, above_new = map(len, _twins(pairs, pair))
+    if old.path[above_old:] == new.path[above_new:]:
+        return True
+    if _is_turned_on_a_guess(pair) and old.own_words != new.own_words:
+        return False
+    a, b = old.words_below(above_old), new.words_below(above_new)
+    telling = a & b if a == b or (fills_model and found != "resized") else a & b - KINDS
+    return bool(telling) and (a <= b or b <= a)
+
+
+def _is_turned_on_a_guess(pair: Pair) -> bool:
+    old, new, _ = pair
+    return old.shape == new.shape[::-1] != new.shape and old.is_input_first == new.is_input_first
+
+
+def _is_plain_copy(pair: Pair) -> bool:
+    """Without names that agree, the shapes must agree in full."""
+    old, new, _ = pair
+    same_roles = old.shapes.keys() - {COUNTER} == new.shapes.keys() - {COUNTER}
+    turned = old.shape == new.shape[::-1] and old.is_input_first != new.is_input_first
+    return same_roles and (squeezed(old.shape) == squeezed(new.shape) or turned)

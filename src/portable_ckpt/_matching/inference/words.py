@@ -1,0 +1,96 @@
+"""What the names of layers mean. This is all that inference knows of architectures."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable
+
+Words = frozenset[str]
+
+NUMBER = re.compile(r"\d{1,9}", re.ASCII)
+
+_SYNONYMS = {
+    "q": "query wq",
+    "k": "key wk",
+    "v": "value wv",
+    "out": "o wo output",
+    "attn": "attention attentions att sa mha",
+    "mlp": "ffn ff feedforward intermediate",
+    "norm": "layernorm ln bn batchnorm rmsnorm groupnorm gn",
+    "emb": "embed embedding embeddings embedder embeds",
+    "tok": "token tokens word",
+    "pos": "position positions positional",
+    "cls": "class",
+    "head": "classifier",
+    "gate": "g",
+    "enc": "encoder",
+    "dec": "decoder",
+    "vision": "visual image img",
+    "text": "language txt llm",
+    "pre": "before input in first",
+    "post": "after final last",
+}
+_MEANINGS = {word: meaning for meaning, others in _SYNONYMS.items() for word in (meaning, *others.split())}
+_PHRASES = {
+    r"(post|after)_att(n|ention)|att(n|ention)_post": "postattn",  # which is often the norm of the *next* part
+    r"cross_?att(n|ention)|enc(oder)?_(dec_)?att(n|ention)|multihead_attn|attn2": "cross_attn",
+    r"feed_forward": "mlp",
+    r"query_key_value|wqkv": "interleaved",  # fused head by head, so no plain split is right
+    r"c_attn": "qkv",
+    r"gate_up": "gateup",
+    r"w3": "up",
+    r"wte": "tok_emb",
+    r"wpe": "pos_emb",
+}
+_MEANINGS |= {word: word for word in ("postattn", "cross", "interleaved", "gateup")}
+_EMPTY = {
+    "proj", "projection", "linear", "lin", "dense", "fc", "layer", "layers", "block", "blocks", "stage", "stages",
+    "model", "module", "net", "base", "self", "to", "c", "d", "h", "w", "weight",
+}  # fmt: skip
+
+KINDS = frozenset({"norm", "conv"})  # these say no more than a layer's shape does
+FUSED = {"qkv": ("q", "k", "v"), "kv": ("k", "v"), "gateup": ("gate", "up")}
+_OTHER_LAYERS = [{"q", "k", "v"}, {"gate", "up", "down"}, {"qkv", "interleaved"}]
+_OTHER_PARTS = [{"enc", "dec"}, {"vision", "text", "audi"}]
+
+
+@functools.lru_cache(4096)
+def words(segment: str) -> Words:
+    """The words of one segment of a key, each spelled as its synonyms are. Others are cut to four letters."""
+    text = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", segment).lower()
+    for phrase, word in _PHRASES.items():
+        text = re.sub(rf"(?<![a-z])({phrase})(?![a-z\d])", word, text)
+    return frozenset(
+        _MEANINGS.get(word, word[:4]) for word in re.findall(r"[^\W\d_]+", text) if word not in _EMPTY
+    )
+
+
+def words_of(segments: Iterable[str]) -> Words:
+    return frozenset().union(*map(words, segments))
+
+
+def contradict(own: tuple[Words, Words], whole: tuple[Words, Words]) -> bool:
+    """Whether two layers' last segments, or their whole paths, say that they are different things."""
+    return any(
+        a & group and b & group and not a & b & group
+        for (a, b), groups in ((own, _OTHER_LAYERS), (whole, _OTHER_PARTS))
+        for group in groups
+    )
+
+
+def has_a_set_role(own: Words) -> bool:
+    """Code bases declare such layers in any order, so their position tells nothing."""
+    return any(own & group for group in _OTHER_LAYERS)
+
+
+FIRST, LAST = -1.0, 3.0
+
+
+def moment(meanings: Words) -> float | None:
+    """When a layer runs within its block, if its name tells."""
+    before, after = "pre" in meanings, bool(meanings & {"post", "out", "postattn"})
+    for word, start in (("cross", 1), ("mlp", 2), ("attn", 0), ("postattn", 0)):
+        if word in meanings:
+            return start + (after - before) / 4
+    return None if before == after else LAST if after else FIRST
