@@ -4,6 +4,7 @@ theme:
   font: false
 nav:
   - index.md
+  - fixes.md
   - errors.md
   - migration.md
   - resuming.md

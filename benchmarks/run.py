@@ -208,6 +208,32 @@ def matching():
     yield Row("100,000 flat keys: a failure and its fix", figures, {"10,000 keys": 1 / 13})
 
 
+@case
+def inference():
+    """Every key has another name, three layers of each block are fused, and the file's keys are sorted."""
+
+    def failing(keys):
+        layer = nn.TransformerEncoderLayer(4, 1, 8)
+        model = nn.TransformerEncoder(layer, keys // 16, enable_nested_tensor=False)
+        shapes = {f"attention.self.{name}": (4, 4) for name in ("query", "key", "value")}
+        shapes |= {"attention.output.dense": (4, 4), "intermediate.dense": (8, 4), "output.dense": (4, 8)}
+        shapes |= {"attention.output.LayerNorm": (4,), "output.LayerNorm": (4,)}
+        file = {
+            f"bert.layer.{index}.{name}.{leaf}": torch.zeros(size)
+            for index in range(keys // 16)
+            for name, shape in shapes.items()
+            for leaf, size in (("weight", shape), ("bias", shape[:1]))
+        }
+        call = partial(pc.diff, model, dict(sorted(file.items())))
+        assert call().fix
+        return call
+
+    figures = race({"ours": failing(2_000)}, rounds=5)
+    yield Row("2,000 renamed keys: a failure and its fix", figures, below=1000)
+    figures = race({"ours": failing(20_000), "2,000 keys": failing(2_000)}, rounds=3)
+    yield Row("20,000 renamed keys: a failure and its fix", figures, {"2,000 keys": 1 / 13})
+
+
 def in_new_process(code):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     return float(

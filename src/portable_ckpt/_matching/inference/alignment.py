@@ -133,8 +133,9 @@ def _choose(
     found: Found = "likeness",
 ) -> None:
     """Pair those that are each other's best. That leaves fewer rivals for the rest, so go on."""
-    olds = {family: _traits(family, pairs.file) for family in file}
-    news = {family: _traits(family, pairs.model) for family in model}
+    has_rivals = len(file) + len(model) > 2
+    olds = {family: _traits(family, pairs.file) if has_rivals else set() for family in file}
+    news = {family: _traits(family, pairs.model) if has_rivals else set() for family in model}
     for _ in range(_MOST_ROUNDS):
         count = len(olds)
         for old, new in _agreed(olds, news):

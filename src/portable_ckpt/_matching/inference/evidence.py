@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Literal
 
 from ..renaming import Segments
 from .layers import COUNTER, Layer, squeezed
-from .pairs import Pair, Pairs
+from .pairs import Pair, Pairs, Tree
 from .words import KINDS
 
 Evidence = Literal["name", "order", "shape"]
 
+_NEAREST = 4  # modules around a layer
 _SUBSTANTIAL = 4  # pairs in a module, from which its likeness to another is no accident
 
 
@@ -47,16 +49,34 @@ def judge(found: Pairs, spare: Collection[Layer]) -> dict[Pair, Evidence]:
 
 
 def _without_crossings(pairs: Pairs) -> Pairs:
-    """Blocks may be merged or divided, but two blocks do not swap some of their layers."""
-
-    def link(pair: Pair) -> tuple[Segments, Segments] | None:
-        return (pair.old.blocks[-1], pair.new.blocks[-1]) if pair.old.blocks and pair.new.blocks else None
-
-    links = set(filter(None, map(link, pairs.all)))
-    olds, news = Counter(old for old, _ in links), Counter(new for _, new in links)
-    crossing = {(old, new) for old, new in links if olds[old] > 1 and news[new] > 1}
-    kept = [pair for pair in pairs.all if pair.found == "path" or link(pair) not in crossing]
+    """Modules may be merged or divided, but two that both sides have do not swap some of their layers."""
+    crossing = {*_between_blocks(pairs), *_strays(pairs)}
+    kept = [pair for pair in pairs.all if pair.found == "path" or pair not in crossing]
     return Pairs(pairs.file.layers, pairs.model.layers, kept) if crossing else pairs
+
+
+def _between_blocks(pairs: Pairs) -> Iterator[Pair]:
+    """The pairs between two blocks that each have pairs with another block too."""
+    links = {x: (x.old.blocks[-1], x.new.blocks[-1]) for x in pairs.all if x.old.blocks and x.new.blocks}
+    olds, news = (Counter(link[side] for link in set(links.values())) for side in (0, 1))
+    return (pair for pair, (old, new) in links.items() if olds[old] > 1 and news[new] > 1)
+
+
+def _strays(pairs: Pairs) -> Iterator[Pair]:
+    """In repeated parts, the pairs that are the only one between two modules which each have several others."""
+
+    def modules(layer: Layer, tree: Tree) -> list[Segments]:
+        named = (
+            path for path, child in zip(layer.ancestors, layer.path) if not child.isdecimal()
+        )  # not lists
+        return [path for path in named if tree.counts[path] > 2][-_NEAREST:]
+
+    repeated = [x for x in pairs.all if x.old.numbers and x.new.numbers and x.found != "path"]
+    around = {
+        x: list(itertools.product(modules(x.old, pairs.file), modules(x.new, pairs.model))) for x in pairs.all
+    }
+    between = Counter(link for links in around.values() for link in links)
+    return (x for x in repeated if around[x] and between[around[x][-1]] == 1 and x.old.words != x.new.words)
 
 
 def _twins(pairs: Pairs, pair: Pair) -> tuple[Segments, Segments]:

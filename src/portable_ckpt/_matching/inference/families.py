@@ -54,6 +54,8 @@ class Family:
     @cached_property
     def ranks(self) -> tuple[Index, ...]:
         """The indexes, as if each list were numbered from 0 without gaps."""
+        if not self.places:
+            return ((),)
         ranks = [{value: rank for rank, value in enumerate(values)} for values in self._values]
         return tuple(tuple(map(dict.__getitem__, ranks, index)) for index in self.indexes)
 
@@ -97,11 +99,22 @@ def families_in(layers: Iterable[Layer], depth: int) -> Iterator[Family]:
 def member_pairs(old: Family, new: Family) -> list[tuple[Layer, Layer]]:
     """Which layer is which, if these are one family. It is empty if they cannot be."""
     a, b = old.first, new.first
-    if contradict((a.own_words, b.own_words), (a.words, b.words)):
+    if contradict((a.last_words, b.last_words), (a.words, b.words)) or _differ_in_number(old, new):
+        return []
+    moments = [layer.moment for layer in (a, b) if layer.moment is not None]
+    if (
+        len(a.shape) == 1 and moments and min(moments) <= 0 and max(moments) >= 2
+    ):  # a block's first norm and its last
         return []
     pairs = _by_number(old, new)
     turned = {x.shape != y.shape for x, y in pairs if len(x.shape) == len(set(x.shape)) == len(y.shape) == 2}
     return pairs if len(turned) <= 1 and all(_could_be(*pair) for pair in pairs) else []
+
+
+def _differ_in_number(old: Family, new: Family) -> bool:
+    """As `bn1` and `bn2` do. Only a whole list can be numbered anew."""
+    a, b = (family.name[-1] if family.name else "" for family in (old, new))
+    return a != b and NUMBER.sub("0", a) == NUMBER.sub("0", b) != "0"
 
 
 def _by_number(old: Family, new: Family) -> list[tuple[Layer, Layer]]:

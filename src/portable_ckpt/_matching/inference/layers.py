@@ -11,7 +11,7 @@ from functools import cached_property
 from ..._tree import Shape
 from ..comparison import Shapes
 from ..renaming import Segments
-from .words import FUSED, NUMBER, Words, words, words_of
+from .words import FUSED, NUMBER, Words, moment, words, words_of
 
 COUNTER = "num_batches_tracked"
 _ROLES = {name: name for name in ("weight", "bias", "running_mean", "running_var", COUNTER)}
@@ -88,6 +88,15 @@ class Layer:
     @cached_property
     def words(self) -> Words:
         return self.words_below(0)
+
+    @property
+    def last_words(self) -> Words:
+        """Those of the last segment that has any: `output.dense` is an output."""
+        return self.own_words or next(filter(None, map(words, reversed(self.path))), frozenset())
+
+    @cached_property
+    def moment(self) -> float | None:
+        return moment(self.words_below(len(self.blocks[0]) if self.blocks else 0))
 
     def words_below(self, depth: int) -> Words:
         return words_of(self.path[depth:-1]) | self.own_words

@@ -9,7 +9,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from .families import Family, families_in, member_pairs
 from .layers import Layer
 from .pairs import Pairs, Tree
-from .words import FIRST, LAST, has_a_set_role, moment
+from .words import FIRST, LAST, has_a_set_role
 
 Siblings = list[Family]
 
@@ -80,7 +80,7 @@ def _in_named_order(siblings: Siblings) -> Siblings | None:
         return sorted(siblings, key=lambda family: family.first.numbers) if counts else None
     if len(firsts[0].shape) > 1 and (len(firsts) > 2 or not firsts[0].blocks):
         return None
-    moments = [moment(layer.words_below(len(layer.blocks[0]) if layer.blocks else 0)) for layer in firsts]
+    moments = [layer.moment for layer in firsts]
     if len(moments) == 2 and {FIRST, LAST} & set(
         moments
     ):  # any other comes after the first, or before the last

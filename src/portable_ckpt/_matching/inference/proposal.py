@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ..comparison import Comparison, Hints, Shapes
-from ..renaming import Landing, Segments, Side
+from ..renaming import Landing, Segments, Side, spell
 from ..rules import Named, Rules, strip
 from .adaptation import adaptations, vocabularies
 from .alignment import align
@@ -43,6 +43,8 @@ class Proposal:
 
 def propose(comparison: Comparison, rules: Rules, hints: Hints) -> Proposal | None:
     """`comparison` was made under `rules`."""
+    if not rules.rename and (move := _one_prefix(comparison)):
+        return Proposal({move.old: move.new}, {}, {}, [move], [])
     c, origins = comparison, {name: key for key, name in comparison.names.items()}
     failing = {*c.missing, *c.unexpected, *c.mismatched}
     # Leave out what one side alone has, but the model's own code or its library has dealt with.
@@ -91,6 +93,19 @@ def propose(comparison: Comparison, rules: Rules, hints: Hints) -> Proposal | No
     return Proposal(
         writer.rename, adapt, vocabularies(verdicts, hints.embeddings), list(moves.values()), rivals
     )
+
+
+def _one_prefix(c: Comparison) -> Move | None:
+    """The commonest case needs no alignment: every key and shape is the same, but for a prefix on one side."""
+    if len(c.file) != len(c.model) or len(c.file) < 2:
+        return None
+    ours, theirs = (min(side, key=len).split(".") for side in (c.file, c.model))
+    old, new = (
+        spell(tuple(a[: max(0, len(a) - len(b))]), whole_key=False)
+        for a, b in ((ours, theirs), (theirs, ours))
+    )
+    renamed = {new + key[len(old) :]: shape for key, shape in c.file.items() if key.startswith(old)}
+    return Move(old, new, list(c.file), {"name"}) if old != new and renamed == c.model else None
 
 
 def _bare(landing: Landing) -> Landing:

@@ -48,10 +48,13 @@ class RuleWriter:
         self._segments = {key: tuple(key.split(".")) for key in keys}
         self._wanted = wanted
         self._taken = {name for landing in wanted.values() for name in landing.names}
-        self._having: dict[str, set[str]] = defaultdict(set)  # the keys, by each of their segments
+        self._having: dict[str | Pattern, set[str]] = defaultdict(
+            set
+        )  # the keys, by each segment and each start
         for key, segments in self._segments.items():
-            for segment in segments:
+            for end, segment in enumerate(segments, 1):
                 self._having[segment].add(key)
+                self._having[segments[:end]].add(key)
         self.matches: dict[str, Match] = {}
         self.wrong = {key for key in self._segments if not self._is_right(key, Landing((key,)))}
         self._queue: list[tuple[int, int, int, int, _Draft, list[str]]] = []
@@ -109,7 +112,8 @@ class RuleWriter:
         """The keys that have all the segments that a pattern spells out."""
         reach: set[str] = set()
         for pattern in patterns:
-            sets = sorted((self._having[segment] for segment in pattern if segment is not None), key=len)
+            start = tuple(itertools.takewhile(lambda segment: segment is not None, pattern))
+            sets = sorted((self._having[each] for each in (start, *pattern[len(start) :]) if each), key=len)
             if not sets:
                 return self._segments
             reach |= set.intersection(*sets)

@@ -40,9 +40,15 @@ _PHRASES = {
     r"c_attn": "qkv",
     r"gate_up": "gateup",
     r"w3": "up",
+    r"embed_out": "head",
     r"wte": "tok_emb",
     r"wpe": "pos_emb",
 }
+_PHRASE = re.compile(
+    "|".join(rf"(?P<p{at}>(?<![a-z])({phrase})(?![a-z\d]))" for at, phrase in enumerate(_PHRASES))
+)
+_PHRASE_WORDS = {f"p{at}": word for at, word in enumerate(_PHRASES.values())}
+_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _MEANINGS |= {word: word for word in ("postattn", "cross", "interleaved", "gateup")}
 _EMPTY = {
     "proj", "projection", "linear", "lin", "dense", "fc", "layer", "layers", "block", "blocks", "stage", "stages",
@@ -51,16 +57,16 @@ _EMPTY = {
 
 KINDS = frozenset({"norm", "conv"})  # these say no more than a layer's shape does
 FUSED = {"qkv": ("q", "k", "v"), "kv": ("k", "v"), "gateup": ("gate", "up")}
-_OTHER_LAYERS = [{"q", "k", "v"}, {"gate", "up", "down"}, {"qkv", "interleaved"}]
-_OTHER_PARTS = [{"enc", "dec"}, {"vision", "text", "audi"}]
+_ROLES = [{"q", "k", "v", "out"}, {"gate", "up", "down"}]
+_OTHER_LAYERS = [*_ROLES, {"qkv", "interleaved"}, {"emb", "out"}, {"emb", "head"}]
+_OTHER_PARTS = [{"enc", "dec"}, {"vision", "text", "audi"}, {"attn", "mlp"}]
 
 
 @functools.lru_cache(4096)
 def words(segment: str) -> Words:
     """The words of one segment of a key, each spelled as its synonyms are. Others are cut to four letters."""
-    text = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", segment).lower()
-    for phrase, word in _PHRASES.items():
-        text = re.sub(rf"(?<![a-z])({phrase})(?![a-z\d])", word, text)
+    text = _HUMP.sub("_", segment).lower()
+    text = _PHRASE.sub(lambda found: _PHRASE_WORDS[str(found.lastgroup)], text)
     return frozenset(
         _MEANINGS.get(word, word[:4]) for word in re.findall(r"[^\W\d_]+", text) if word not in _EMPTY
     )
@@ -71,7 +77,7 @@ def words_of(segments: Iterable[str]) -> Words:
 
 
 def contradict(own: tuple[Words, Words], whole: tuple[Words, Words]) -> bool:
-    """Whether two layers' last segments, or their whole paths, say that they are different things."""
+    """Whether two layers' last words, or their whole paths, say that they are different things."""
     return any(
         a & group and b & group and not a & b & group
         for (a, b), groups in ((own, _OTHER_LAYERS), (whole, _OTHER_PARTS))
@@ -81,7 +87,7 @@ def contradict(own: tuple[Words, Words], whole: tuple[Words, Words]) -> bool:
 
 def has_a_set_role(own: Words) -> bool:
     """Code bases declare such layers in any order, so their position tells nothing."""
-    return any(own & group for group in _OTHER_LAYERS)
+    return any(own & group - {"out"} for group in _ROLES)
 
 
 FIRST, LAST = -1.0, 3.0
