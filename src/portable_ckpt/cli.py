@@ -74,7 +74,7 @@ def _explained(error: Exception) -> str:
 def _pair(text: str) -> str:
     if "=" not in text.replace("[=]", ""):
         raise argparse.ArgumentTypeError(
-            f"expected OLD=NEW, such as backbone.= to remove a prefix, not {text!r}"
+            f"expected OLD=NEW or GLOB=HOW, such as backbone.= to remove a prefix, not {text!r}"
         )
     return text
 
@@ -85,6 +85,8 @@ def _rules(options: argparse.Namespace) -> Rules:
 
     rename: Any = dict(map(parse_flag, options.rename))
     adapt: Any = dict(map(parse_flag, options.adapt))
+    if len(rename) + len(adapt) < len({*options.rename}) + len({*options.adapt}):
+        raise ValueError("Two rules have the same left side. Only one can apply.")
     if any(not isinstance(pattern, str) for pattern in adapt):
         raise ValueError("--adapt takes one glob. Repeat it for more.")
     return Rules(rename, options.ignore, adapt)
@@ -216,9 +218,9 @@ def _diff(options: argparse.Namespace) -> _Result:
                 "total": math.prod(x.shape),
                 "largest": x.largest if math.isfinite(x.largest) else None,
             }
-            for name, x in found.tensors.items()
+            for name, x in found.ranked().items()
         }
-        data["entries"] = found.entries
+        data |= {"entries": found.entries, "not_compared": found.not_compared}
     return _Result(_FINE if report.ok else _DIFFERS, str(report).split("\n"), {"ok": report.ok, **data})
 
 

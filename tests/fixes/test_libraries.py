@@ -184,3 +184,38 @@ def test_only_an_adapters_file_excuses_the_base_and_never_a_part_of_the_adapter(
     first, *rest = peft.get_peft_model_state_dict(model).items()
     assert refused(model, dict(rest)).report.missing_keys == [first[0].replace(".weight", ".default.weight")]
     assert len(refused(model, dict(list(model.state_dict().items())[1:])).report.missing_keys) == 1
+
+
+def test_nor_is_the_base_excused_if_the_file_may_have_some_of_it_under_another_name():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(
+        nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 4)), peft.LoraConfig(target_modules=["0"])
+    )
+    file = peft.get_peft_model_state_dict(model) | {"fc.weight": torch.ones(4, 3), "fc.bias": torch.ones(4)}
+    assert "fc.*" not in (refused(model, file).report.fix or {}).get("ignore", ())
+
+
+def test_a_head_that_was_wrapped_is_not_taken_for_another_classes():
+    source, model = randomised(llama()), llama()
+    model.lm_head = nn.Sequential(model.lm_head)
+    assert refused(model, source).report.fix == {"rename": {"lm_head.": "lm_head.0."}}
+
+
+def test_without_strict_another_shape_under_a_name_that_only_the_library_gave_is_left(old_bert):
+    model = hf.BertModel(hf.BertConfig(**TEXT | {"vocab_size": 40}))
+    with pytest.warns(pc.CheckpointWarning, match="word_embeddings"):
+        pc.load_into(model, "bert", rename={"bert.encoder.": "encoder."}, strict=False)
+    assert_same(model.encoder, old_bert.bert.encoder)
+
+
+def test_a_prompt_is_loaded_with_its_head():
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2)
+    base = hf.LlamaForSequenceClassification(hf.LlamaConfig(**TEXT))
+    source, model = (peft.get_peft_model(copy.deepcopy(base), copy.deepcopy(config)) for _ in range(2))
+    for parameter in source.parameters():
+        if parameter.requires_grad:
+            nn.init.normal_(parameter)
+    source.save_pretrained("adapter")
+    pc.load_into(model, "adapter")
+    assert_same(model, source)

@@ -113,7 +113,7 @@ def test_the_models_shape_says_along_which_dimension(saved):
         ({"a": (2, 3), "b": (4, 5)}, {("a", "b"): "x"}, "cannot be concatenated from tensors of the shapes"),
         ({"a": (2,), "b": (2,), "x": (4,)}, {("a", "b"): "x"}, "what rename makes of both"),
         ({"a": (5,)}, {"a": ("x", "y")}, r"\(5,\) in the file is not made up of"),
-        ({"a": (6,)}, {"a": ("x", "z")}, 'size for "z"'),
+        ({"a": (6,)}, {"a": ("x", "v", "z")}, "sizes for v, z. The model has no such keys"),
     ],
 )
 def test_a_rule_that_cannot_be_carried_out_says_why(file, rename, message):
@@ -283,3 +283,36 @@ def _into_shards():
 @pytest.mark.skipif(TORCH < (2, 6), reason="fully_shard is public from 2.6")
 def test_a_sharded_target():
     on_ranks(2, _into_shards)
+
+
+def test_a_rule_for_one_name_of_a_tie_serves_the_other_whatever_the_shape():
+    source, model = (tree(a=nn.Linear(2, 2, bias=False), b=nn.Linear(2, 2, bias=False)) for _ in range(2))
+    source.b.weight, model.b.weight = source.a.weight, model.a.weight
+    pc.load_into(model, pc.save(source), adapt={"a.weight": "transpose"})
+    assert_same(model.b.weight.data, source.a.weight.data.t())
+
+
+def test_a_part_that_the_model_lacks_is_the_rest():
+    source, model = scrambled(fused()), apart()
+    for block in model:
+        block.k.bias = None
+    pc.load_into(model, source, rename=SPLIT, ignore="*.k.bias")
+    assert_same(model[1].v.bias.data, source[1].qkv.bias.data[6:])
+
+
+def test_norms_of_two_dtypes_join_and_split(saved):
+    source, model = (
+        scrambled(tree(a=nn.BatchNorm1d(2).half(), b=nn.BatchNorm1d(3))),
+        tree(ab=nn.BatchNorm1d(5)),
+    )
+    pc.load_into(model, saved(source), rename={("a.", "b."): "ab."})
+    assert_same(model.ab.running_var, torch.cat([source.a.running_var, source.b.running_var]))
+    back = tree(a=nn.BatchNorm1d(2), b=nn.BatchNorm1d(3))
+    pc.load_into(back, saved(model), rename={"ab.": ("a.", "b.")})
+    assert_same(back.b.running_mean, source.b.running_mean)
+
+
+def test_a_lazy_layer_takes_the_shape_that_it_is_given():
+    source, model = nn.Linear(3, 2), nn.LazyLinear(2)
+    pc.load_into(model, pc.save(source), adapt={"*": "overlap"})
+    assert_same(model, source)

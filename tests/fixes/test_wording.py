@@ -166,3 +166,54 @@ def test_inspect_shows_plain_values_and_rows_that_fit():
     assert (summary.entries["metric"], summary.entries["args"]) == ("0.25", "Namespace(lr=0.1)")
     rows = [line for line in str(summary).splitlines() if line.endswith(" B")]
     assert max(map(len, rows)) <= 110 and len(rows[1]) < 60
+
+
+def test_the_average_is_not_taken_in_silence_under_any_prefix_nor_offered_as_the_key():
+    file = pc.save({"state_dict": tree(model=Net()), "callbacks": {"EMA": tree(net=Net())}})
+    with pytest.warns(pc.CheckpointWarning, match='key="state_dict"'):
+        pc.load_into(tree(net=Net()), file)
+    assert "EMA" not in str(refused({"model": tree(net=Net())}, file))
+
+
+def test_weights_in_the_usual_place_need_no_warning():
+    assert pc.load_into(Net(), {"model": Net(), "fisher": dict(Net().named_parameters())}).notes == []
+
+
+def test_convert_does_not_keep_optimizer_state_beside_weights_that_it_changes(capsys):
+    model = nn.Linear(4, 4)
+    pc.save({"model": model, "opt": torch.optim.Adam(model.parameters())}, "in.pt")
+    command = ["convert", "in.pt", "out.pt", "--adapt", "weight=transpose"]
+    assert main(command) == 2
+    assert "--ignore opt" in capsys.readouterr().err
+    assert main([*command, "--ignore", "opt"]) == 0
+
+
+class Counting(nn.Linear):
+    count = 0
+
+    def get_extra_state(self):
+        return {"count": self.count}
+
+    def set_extra_state(self, state):
+        self.count = state["count"]
+
+
+def test_values_are_compared_under_the_rules_that_load_into_takes():
+    model = tree(a=Counting(2, 2))
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
+    file = pc.save(state | {"model": nn.DataParallel(tree(b=model.a)).state_dict()})
+    assert pc.diff(state, file, rename={"b.": "a."}, values=True).ok
+    model.a.count, state["optimizer"].param_groups[0]["lr"] = 1, 0.2
+    differing = {"model.a._extra_state.count", "optimizer.param_groups.0.lr"}
+    assert pc.diff(state, file, rename={"b.": "a."}, values=True).mismatched.keys() == differing
+    renamed = pc.diff(pc.save(model), file, key="model", rename={"b.": "a."}, values=True)
+    assert list(renamed.mismatched) == ["a._extra_state.count"]
+
+
+def test_what_has_no_values_is_not_called_equal():
+    ones = torch.ones(3)
+    for report in (
+        pc.diff(nn.Linear(2, 2, device="meta"), nn.Linear(2, 2), values=True),
+        pc.diff({"w": ones}, {"w": ones[:2]}, adapt={"w": "overlap"}, values=True),
+    ):
+        assert report.ok and "Not compared" in str(report) and "equal" not in str(report)

@@ -108,8 +108,7 @@ def test_model_and_ema_are_both_listed_and_key_chooses():
 def test_the_only_complete_fit_is_taken_and_partial_ones_are_never_ranked():
     source, model = scrambled(Net()), Net()
     partial = dict(source.named_parameters())
-    with pytest.warns(pc.CheckpointWarning, match='key="model" was taken.* pass key="ema"'):
-        pc.load_into(model, {"ema": partial, "model": source.state_dict()})
+    pc.load_into(model, {"ema": partial, "model": source.state_dict()})
     assert_same(model, source)
     assert "Choose one" in str(
         refused(model, {"a": partial, "b": {"head.bias": partial["head.bias"]}}, strict=False)

@@ -52,19 +52,24 @@ def joined(parts: Sequence[Values], wanted: Shape | None) -> Lazy:
     if not results:
         raise Unfit(f"cannot be concatenated from tensors of the shapes {_listed(shapes)}")
     dim = next((dim for dim, shape in results.items() if shape == wanted), min(results))
-    if any(part.dtype != parts[0].dtype for part in parts):
-        raise Unfit(f"cannot be concatenated from tensors of {listing({part.dtype: None for part in parts})}")
-    if len(lazy := [part for part in parts if isinstance(part, Lazy)]) == len(parts):
+    dtypes = {part.dtype: None for part in parts}
+    if len(dtypes) > 1 and not dtypes.keys() <= {torch.float16, torch.bfloat16, torch.float32, torch.float64}:
+        raise Unfit(f"cannot be concatenated from tensors of {listing(dtypes)}")
+    dtype = functools.reduce(torch.promote_types, dtypes)
+    if len(dtypes) == 1 and len(lazy := [part for part in parts if isinstance(part, Lazy)]) == len(parts):
         return concatenate(lazy, dim)
-    return computed(lambda *tensors: torch.cat(tensors, dim), parts, results[dim])
+    return computed(lambda *tensors: torch.cat(tensors, dim), parts, results[dim], dtype)
 
 
-def cut(whole: Values, shapes: Sequence[Shape], part: int) -> Values:
-    """One part of a tensor that is the concatenation of tensors of these shapes."""
-    for dim in range(len(whole.shape)):
-        if _joined_shape(shapes, dim) == tuple(whole.shape):
-            return whole.narrow(dim, sum(shape[dim] for shape in shapes[:part]), shapes[part][dim])
-    raise Unfit(f"cannot be split off: {tuple(whole.shape)} in the file is not made up of {_listed(shapes)}")
+def cut(whole: Values, shapes: Sequence[Shape | None], part: int) -> Values:
+    """One part of a tensor that is the concatenation of tensors of these shapes. One may be unknown: it is the rest."""
+    known = [shape for shape in shapes if shape is not None]
+    for dim, size in enumerate(whole.shape):
+        rest = size - sum(sum(shape[dim : dim + 1]) for shape in known)
+        parts = [(*whole.shape[:dim], rest, *whole.shape[dim + 1 :]) if x is None else x for x in shapes]
+        if (rest > 0 or len(known) == len(shapes)) and _joined_shape(parts, dim) == tuple(whole.shape):
+            return whole.narrow(dim, sum(shape[dim] for shape in parts[:part]), parts[part][dim])
+    raise Unfit(f"cannot be split off: {tuple(whole.shape)} in the file is not made up of {_listed(known)}")
 
 
 def transposed(values: Values, wanted: Shape | None) -> Values:

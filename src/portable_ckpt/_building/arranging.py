@@ -34,6 +34,7 @@ class Arrangement:
         names: The new name of each key that stays one tensor.
         made_from: For each other new name, the keys that it comes from.
         changed: What was done to each entry whose values are no longer as they were saved.
+        padded: The entries that are filled up with zeros, as there was no model to keep the rest of.
         problems: For each name that a rule cannot make, why. It is not among the entries, unless two keys clash.
     """
 
@@ -50,6 +51,7 @@ class Arrangement:
         self.entries = {name: table[key] for key, name in self.names.items()}
         self.made_from: dict[str, tuple[str, ...]] = {name: x.keys for name, x in alignment.derived.items()}
         self.changed: dict[str, str] = {}
+        self.padded: set[str] = set()
         self.problems = {
             name: f"is what rename makes of both {quoted(first)} and {quoted(second)}"
             for name, (first, second, *_) in alignment.clashes.items()
@@ -75,16 +77,26 @@ class Arrangement:
 
     def _derive(self, name: str, source: Join | Cut) -> Values:
         tensors = [adapting.dense(self._table[key]) for key in source.keys]
+        if isinstance(source, Join) and source.absent:
+            raise Unfit(f"cannot be concatenated, as the file lacks {listing(source.absent)}")
+        if name.endswith(".num_batches_tracked"):  # one count serves every channel
+            return tensors[0]
         if isinstance(source, Join):
-            if source.absent:
-                raise Unfit(f"cannot be concatenated, as the file lacks {listing(source.absent)}")
             return adapting.joined(tensors, self._shape_before_adapting(name))
-        shapes = []
-        for part in source.names:
-            if (shape := self._shape_before_adapting(part if part in self._shapes else strip(part))) is None:
-                raise Unfit(f"cannot be split off, as that takes the model's size for {quoted(part)}")
-            shapes.append(shape)
+        parts = [part if part in self._shapes else strip(part) for part in source.names]
+        shapes = list(map(self._shape_before_adapting, parts))
+        if len(unknown := [part for part, shape in zip(parts, shapes) if shape is None]) > 1:
+            raise Unfit(
+                f"cannot be split off without sizes for {listing(unknown)}. {self._why_no_shape(unknown[0])}"
+            )
         return adapting.cut(tensors[0], shapes, source.part)
+
+    def _why_no_shape(self, name: str) -> str:
+        if not self._shapes:
+            return "Only a model has them: give this rule to load_into, and save the result"
+        return (
+            "The layer is lazy: run it once first" if name in self._shapes else "The model has no such keys"
+        )
 
     def _shape_before_adapting(self, name: str) -> Shape | None:
         shape = self._shapes.get(name)
@@ -118,18 +130,23 @@ class Arrangement:
             return
         present = [name for name in self.entries if name in self._shapes or not self._shapes]
         hows = {name: how for name in present if (how := self._rules.how_to_adapt(name))}
-        by_tie = {view_key(targets[name]): how for name, how in hows.items() if name in targets}
+        by_tie = {
+            (view_key(targets[name]), shape_of(self.entries[name])): how
+            for name, how in hows.items()
+            if name in targets
+        }
         done: dict[Hashable, tuple[Values, str]] = {}
         for name in present:
             node, target, wanted = self.entries[name], targets.get(name), self._shapes.get(name)
             tie = None if target is None else view_key(target)
-            how = hows.get(name) or (by_tie.get(tie) if shape_of(node) != wanted else None)
-            if how is None or shape_of(node) is None:
+            how = hows.get(name) or by_tie.get((tie, shape_of(node)))
+            is_lazy = name in self._shapes and wanted is None  # it takes any shape
+            if how is None or shape_of(node) is None or (is_lazy and how in ("overlap", "reshape")):
                 continue
             try:
                 values = adapting.dense(node)
                 if (same := (view_key(values), id(how) if callable(how) else how, wanted, tie)) not in done:
-                    done[same] = self._adapted(values, how, wanted, target)
+                    done[same] = self._adapted(name, values, how, target)
             except Unfit as error:
                 self.problems.setdefault(name, str(error))
                 del self.entries[name]
@@ -139,15 +156,14 @@ class Arrangement:
                 self.entries[name] = result
                 self.changed[name] = " and ".join(filter(None, [self.changed.get(name), change]))
 
-    def _adapted(
-        self, values: Values, how: How, wanted: Shape | None, target: Tensor | None
-    ) -> tuple[Values, str]:
+    def _adapted(self, name: str, values: Values, how: How, target: Tensor | None) -> tuple[Values, str]:
         """The new values, and the words for what was done, if anything."""
+        wanted = self._shapes.get(name)
         if how == "transpose":
             result = adapting.transposed(values, wanted)
             return result, "" if result is values else "transposed"
         if wanted is None:
-            raise Unfit("cannot be adapted in that way, which takes its shape in a model")
+            raise Unfit(f"cannot be adapted in that way without sizes. {self._why_no_shape(name)}")
         if callable(how):
             return adapting.by_function(how, values, wanted, self._reader), "adapted by a function"
         if tuple(values.shape) == wanted:
@@ -157,7 +173,8 @@ class Arrangement:
         corner = adapting.corner(values, wanted)
         if tuple(corner.shape) == wanted:
             return corner, "cut down to the overlap"
-        if target is None:  # only shapes are being compared
+        if target is None:  # two files are being compared
+            self.padded.add(name)
             return adapting.laid_over(
                 corner, torch.empty(wanted, dtype=corner.dtype, device="meta")
             ), "filled in the overlap"

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import glob
 from dataclasses import dataclass, field, replace
 
 import torch
 
-from .._errors import counted, dotted, listing
+from .._errors import CheckpointError, counted, dotted, listing, quoted
 from .._formats.checkpoint import open_checkpoint
 from .._formats.draft import Draft
 from .._formats.table import format_for
+from .._matching.fix import shell_flag
 from .._matching.rules import Rules
 from .._nests import walk_nest
 from .._save import pipeline
@@ -48,6 +50,8 @@ def convert(
         done = Converted(0, found.left_out, found.notes)
         with pipeline.refusals(destination):
             rewrite = Rewrite(found.draft, found.weights, rules, dtype)
+            if rewrite.notes:
+                _refuse_optimizers(rewrite.draft)
             draft = _flat(rewrite.draft, next(iter(found.weights)), done) if format.flat else rewrite.draft
             output = pipeline.lay_out(draft, format)
         pipeline.publish(
@@ -69,6 +73,17 @@ def convert(
         done.notes.append(f"cast {counted(rewrite.cast_count, 'dense tensor')} of {where}")
     done.notes += rewrite.notes + rules.unused() + checkpoint.contents.caveats
     return done
+
+
+def _refuse_optimizers(draft: Draft) -> None:
+    """Their state would no longer suit weights that were joined or transposed."""
+    for path, _ in walk_nest(draft.root, scalars=True):
+        if "param_groups" in path:
+            entry = dotted(path[: path.index("param_groups")])
+            raise CheckpointError(
+                f"The optimizer's state in {quoted(entry)} would not suit the changed weights. Leave it "
+                f"out with {shell_flag('--ignore', glob.escape(entry))}, or give these rules to load_into instead."
+            )
 
 
 def _flat(draft: Draft, path: KeyPath, done: Converted) -> Draft:

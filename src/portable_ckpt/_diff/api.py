@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from .._building.values import Supply
+from .._errors import dotted
 from .._formats.checkpoint import Checkpoint, as_path
 from .._limits import Limits
 from .._load_into import report_text
@@ -18,11 +19,12 @@ from .._matching.fix import Call
 from .._matching.report import Report
 from .._matching.rules import Adapt, Ignore, Rename, Rules
 from .._matching.text import Sides
+from .._state.capture import Capture
 from .._storage.opening import Readable
 from .._storage.remote import StorageOptions
 from .._transfer.fitting import localised
 from . import tables
-from .values import Differences, differing_entries, differing_tensors
+from .values import Comparer, Differences
 
 Comparable = nn.Module | Mapping[Any, Any] | Readable
 
@@ -64,12 +66,12 @@ def diff(
     rules, options = Rules(rename, ignore, adapt), {"limits": limits, "storage_options": storage_options}
     with open_any(b, limits, storage_options=storage_options, rewind=True) as second:
         shapes_only = isinstance(b, nn.Module) and any(parameter.is_meta for parameter in b.parameters())
-        if is_target(a) and not shapes_only and (isinstance(a, nn.Module) or not values):
+        if is_target(a) and not shapes_only:
             call = report_text.call_to_load(a, b, **options)
             plan = Plan(a, Supply(second), rules, key)
             plan.check_values()
             report = plan.report(report_text.Wording(second.label, call, key), plan.extra(call.positional[1]))
-            return with_values(report, _differing_weights(plan)) if values else report
+            return with_values(report, _from_target(plan)) if values else report
         given = {name: value for name, value in (options | {"values": values}).items() if value}
         call = Call("diff", [as_argument(a, "a"), as_argument(b, "b")], given)
         with open_any(a, limits, storage_options=storage_options, rewind=True) as first:
@@ -88,26 +90,41 @@ def compare(
     advice = match.advise(ordered=first.keeps_order and second.keeps_order)
     part = report_text.Part((), match.comparison, advice, theirs.path)
     wording = report_text.Wording(second.label, call, key, sides=Sides("second", "first"))
-    differences = Differences()
+    comparer = Comparer(Supply(first), Supply(second), rules)
     if call.options.get("values"):
-        a, b, path = Supply(first), Supply(second), as_path(key)
-        differences.tensors = differing_tensors(a, match.ours, b, match.theirs)
-        starts = [path if each.has(path) else () for each in (first, second)]
-        same_layout = ours.path[len(starts[0]) :] == theirs.path[len(starts[1]) :]
-        sides = (a, first.select(starts[0])), (b, second.select(starts[1]))
-        differences.entries = differing_entries(*sides, rules, same_layout=same_layout)
-    return report_text.report([part], notes, wording, {}), differences
+        comparer.found.not_compared += sorted(match.padded)
+        for name in (name for name in match.ours if name in match.theirs and name not in match.padded):
+            comparer.trees((name,), match.ours[name], match.theirs[name], tensors=True, one_sided=True)
+        starts = [as_path(key) if each.has(as_path(key)) else () for each in (first, second)]
+        alike = ours.path[len(starts[0]) :] == theirs.path[len(starts[1]) :]
+        among_weights, comparer.found.entries = comparer.found.entries, {}
+        comparer.trees((), first.select(starts[0]), second.select(starts[1]), tensors=False, one_sided=alike)
+        if not alike:
+            comparer.found.entries |= among_weights
+    return report_text.report([part], notes, wording, {}), comparer.found
 
 
-def _differing_weights(plan: Plan) -> Differences:
-    """Between what a model has, and what it would be given."""
-    pairs = {
-        copy.key: localised(copy.target, copy.values)
-        for job in plan.modules.values()
-        for copy in job.sound_copies()
-    }
-    ours, theirs = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
-    return Differences(differing_tensors(plan.supply, ours, plan.supply, theirs))
+def _from_target(plan: Plan) -> Differences:
+    """Between what each object has, and what it would be given."""
+    states = {name: Capture(plan.objects[name]).root for name in plan.present if name not in plan.modules}
+    comparer = Comparer(Supply(Checkpoint.in_memory(states, "the target")), plan.supply, plan.rules)
+    for name, state in states.items():
+        comparer.trees(
+            name, state, plan.checkpoint.select(plan.jobs[name].path), tensors=True, one_sided=False
+        )
+    for name, job in plan.modules.items():
+        inventory, entries = job.inventory, job.arranged.entries
+        copies = {copy.key: localised(copy.target, copy.values) for copy in job.sound_copies()}
+        for key, (target, values) in copies.items():
+            comparer.tensors(dotted((*name, key)), target, values)
+        own = {
+            prefix + key: x
+            for prefix, unit in inventory.units.items()
+            for key, x in inventory.current_state(unit).items()
+        }
+        for key in (key for key in own if key in entries and key not in copies):  # such as extra state
+            comparer.trees((*name, key), own[key], entries[key], tensors=True, one_sided=True)
+    return comparer.found
 
 
 def with_values(report: Report, differences: Differences) -> Report:

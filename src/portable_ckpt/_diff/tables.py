@@ -68,6 +68,7 @@ class Match:
     Attributes:
         ours: The first one's values that are not ignored, by their names without wrappers.
         theirs: The second one's, under the same names.
+        padded: Those of them that were filled up to the first one's shape.
     """
 
     def __init__(self, a: Weights, b: Weights, rules: Rules, reader: Reader) -> None:
@@ -80,7 +81,7 @@ class Match:
         arranged = Arrangement(table, keys.align(table, whole, wrapped_keys, rules), rules, shapes, reader)
         arranged.adapt({})
         self.ours = {name: node for name, node in whole.items() if not rules.ignores(name)}
-        self.theirs = arranged.entries
+        self.theirs, self.padded = arranged.entries, arranged.padded
         self.comparison = c = Comparison(
             "", total=len(whole), names=arranged.names, made_from=arranged.made_from
         )

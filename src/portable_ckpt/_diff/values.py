@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,8 @@ from .._building.values import Supply, Unusable
 from .._errors import counted, dotted, printable
 from .._formats.checkpoint import as_tensor
 from .._matching.comparison import Mismatch
-from .._matching.rules import Rules
+from .._matching.folding import fold
+from .._matching.rules import Rules, strip
 from .._state.inventory import shape_of
 from .._transfer import pieces
 from .._transfer.lazy import Computed
@@ -43,23 +44,30 @@ class Difference:
 class Differences:
     """The values that differ between two checkpoints. NaN equals NaN."""
 
-    tensors: dict[str, Difference] = field(default_factory=dict)  # the largest first
+    tensors: dict[str, Difference] = field(default_factory=dict)
     entries: dict[str, tuple[str, str]] = field(default_factory=dict)  # how each side's value reads
+    not_compared: list[str] = field(default_factory=list)
 
     def mismatched(self) -> dict[str, Mismatch]:
         found = {name: Mismatch(x.shape, x.shape, f"differs in {x}") for name, x in self.tensors.items()}
         return found | {name: Mismatch(None, None, f"{a} -> {b}") for name, (a, b) in self.entries.items()}
 
+    def ranked(self) -> dict[str, Difference]:
+        return dict(sorted(self.tensors.items(), key=lambda item: -item[1].largest))
+
     def lines(self) -> list[str]:
-        lines = ["The tensors that match in name and shape are equal."]
+        lines = []
+        if self.not_compared:
+            lines.append(f"Not compared, as one side lacks values: {', '.join(fold(self.not_compared, 3))}")
         if self.tensors:
-            lines = [f"The values of {counted(len(self.tensors), 'tensor')} differ:", *_listed(self.tensors)]
-        if self.entries:
             lines += [
-                "Other entries differ:",
-                *_listed({name: f"{a} -> {b}" for name, (a, b) in self.entries.items()}),
+                f"The values of {counted(len(self.tensors), 'tensor')} differ:",
+                *_listed(self.ranked()),
             ]
-        return lines
+        if self.entries:
+            texts = {name: f"{a} -> {b}" for name, (a, b) in self.entries.items()}
+            lines += ["Plain entries differ:", *_listed(texts)]
+        return lines or ["The tensors that match in name and shape are equal."]
 
 
 def _listed(found: Mapping[str, object]) -> list[str]:
@@ -67,13 +75,21 @@ def _listed(found: Mapping[str, object]) -> list[str]:
     return lines if len(lines) <= _LISTED else [*lines[:_LISTED], f"  and {len(lines) - _LISTED:,} more"]
 
 
-def differing_tensors(
-    first: Supply, ours: Mapping[str, Any], second: Supply, theirs: Mapping[str, Any]
-) -> dict[str, Difference]:
-    found = {}
-    for name, x, y in _pairs(ours, theirs):
+class Comparer:
+    """Compares nodes of two checkpoints, and collects what differs in `found`."""
+
+    def __init__(self, first: Supply, second: Supply, rules: Rules) -> None:
+        self._first, self._second, self._rules = first, second, rules.trial()
+        self.found = Differences()
+
+    def tensors(self, name: str, x: Any, y: Any) -> None:
+        if shape_of(x) != shape_of(y) and None not in (shape_of(x), shape_of(y)):
+            return  # the diff of shapes has it
+        if not (_has_values(x) and _has_values(y)):
+            self.found.not_compared.append(name)
+            return
         difference = Difference(tuple(x.shape))
-        for left, right in numbers((first, x), (second, y)):
+        for left, right in numbers((self._first, x), (self._second, y)):
             unequal = (left != right) & ~(left.isnan() & right.isnan())
             if count := int(unequal.sum()):
                 wide = torch.complex128 if left.is_complex() or right.is_complex() else torch.float64
@@ -81,49 +97,58 @@ def differing_tensors(
                 difference.differing += count
                 difference.largest = max(difference.largest, float(gaps.max()))
         if difference.differing:
-            found[name] = difference
-    return dict(sorted(found.items(), key=lambda item: -item[1].largest))
+            self.found.tensors[name] = difference
 
-
-def _pairs(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    for name in ours:
-        x, y = ours[name], theirs.get(name)
-        if isinstance(x, tuple) and isinstance(y, tuple):  # a quantized layer's weight and bias
-            yield from _pairs(*({f"{name}.{i}": item for i, item in enumerate(side)} for side in (x, y)))
-        elif (
-            all(isinstance(each, (Ref, Tensor)) for each in (x, y)) and shape_of(x) == shape_of(y) is not None
-        ):
-            yield name, x, y
-
-
-def differing_entries(a: Side, b: Side, rules: Rules, *, same_layout: bool) -> dict[str, tuple[str, str]]:
-    """Whatever is no tensor. An entry that only one side has counts if they are laid out alike."""
-    (first, _), (second, _) = a, b
-    found, seen = {}, set()
-    queue: list[tuple[KeyPath, Any, Any]] = [((), a[1], b[1])]
-    for path, x, y in queue:
-        if as_tensor(x) is not None or as_tensor(y) is not None or (path and rules.ignores(dotted(path))):
-            continue
-        ours, theirs = plain.parts(first, x), plain.parts(second, y)
-        if ours is not None and theirs is not None:
-            if (id(x), id(y)) not in seen:
+    def trees(self, start: KeyPath, a: Any, b: Any, *, tensors: bool, one_sided: bool) -> None:
+        """Everything below two nodes, with or without `tensors` and the entries that only one side has."""
+        queue, seen = [(start, a, b)], set()
+        for path, x, y in queue:
+            if path != start and self._rules.ignores(dotted(path)):
+                continue
+            pair = as_tensor(x), as_tensor(y)
+            if any(each is not None for each in pair):
+                if tensors and all(each is not None for each in pair):
+                    self.tensors(dotted(path), *pair)
+                continue
+            ours, theirs = plain.parts(self._first, x), plain.parts(self._second, y)
+            if ours is None or theirs is None:
+                if one_sided or (x is not _ABSENT and y is not _ABSENT):
+                    self._plain(dotted(path) or "value", x, y)
+            elif (id(x), id(y)) not in seen:
                 seen.add((id(x), id(y)))
-                first.checkpoint.context.count(len(ours))
-                keys = (key for key in {**ours, **theirs} if type(key) in (*SCALARS, tuple))
-                queue += (((*path, key), ours.get(key, _ABSENT), theirs.get(key, _ABSENT)) for key in keys)
-        elif x is _ABSENT or y is _ABSENT:
-            supply, node = (second, y) if x is _ABSENT else (first, x)
-            # Keys of weights, and what holds tensors, are in the diff of keys.
-            if (
-                same_layout
-                and "." not in str(path[-1])
-                and all(as_tensor(part) is None for part in walk(node))
-            ):
-                text = plain.shown(plain.value(supply, node))
-                found[dotted(path)] = ("absent", text) if x is _ABSENT else (text, "absent")
-        elif not plain.equal(left := plain.value(first, x), right := plain.value(second, y)):
-            found[dotted(path) or "value"] = plain.shown(left), plain.shown(right)
-    return found
+                self._first.checkpoint.context.count(len(ours))
+                ours, theirs = (
+                    _by_name(ours, strip),
+                    _by_name(theirs, lambda key: strip(self._rules.renamed(key))),
+                )
+                queue += (
+                    ((*path, key), ours.get(key, _ABSENT), theirs.get(key, _ABSENT)) for key in ours | theirs
+                )
+
+    def _plain(self, name: str, x: Any, y: Any) -> None:
+        if any(as_tensor(part) is not None for part in walk([x, y])):
+            return  # the diff of keys has it
+        sides = (self._first, x), (self._second, y)
+        left, right = (
+            plain.Name("absent") if node is _ABSENT else plain.value(supply, node) for supply, node in sides
+        )
+        if x is _ABSENT or y is _ABSENT or not plain.equal(left, right):
+            self.found.entries[name] = plain.shown(left), plain.shown(right)
+
+
+def _by_name(entries: Mapping[Any, Any], name: Callable[[str], str]) -> dict[Any, Any]:
+    """With the keys of a state dict as they are matched, unless two would then be one."""
+    kept = {key: value for key, value in entries.items() if type(key) in (*SCALARS, tuple)}
+    named = {name(key) if type(key) is str and "." in key else key: value for key, value in kept.items()}
+    return named if len(named) == len(kept) else kept
+
+
+def _has_values(node: Any) -> bool:
+    return (
+        shape_of(node) is not None
+        and type(node) is not Ref
+        and not (isinstance(node, Tensor) and node.is_meta)
+    )
 
 
 def numbers(*tensors: Side) -> Iterator[tuple[Tensor, ...]]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._state.inventory import Inventory
+from .._state.inventory import Inventory, shape_of
 from .declared import Declared
 
 _WRAPPED = (
@@ -31,9 +31,12 @@ def declare(module: Any, prefix: str, entries: Mapping[str, Any], inventory: Inv
     declared.moved = {
         key: adapter[key] for key in entries if key not in tensors and adapter.get(key, key) not in entries
     }
-    if declared.moved:  # only then is it an adapter's file
-        frozen = (name for name, tensor in tensors.items() if not tensor.requires_grad)
-        declared.optional = set(frozen) - set(adapter.values())
+    accounted = {*adapter.values(), *entries}
+    base = {name: shape_of(x) for name, x in tensors.items() if not x.requires_grad and name not in accounted}
+    strangers = {shape_of(node) for key, node in entries.items() if key not in tensors and key not in adapter}
+    # Only an adapter's file may lack the base, and not one that may hold some of it under other names.
+    if declared.moved and strangers.isdisjoint(base.values()):
+        declared.optional = set(base)
     return declared
 
 
@@ -41,12 +44,13 @@ def _saved_names(module: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, 
     """The model's name for each key that `save_pretrained` would write for the adapter in use."""
     active = module.active_adapters if len(module.peft_config) > 1 else list(module.peft_config)
     (adapter,) = active() if callable(active) else active
-    if module.peft_config[adapter].is_prompt_learning:
-        (name,) = (name for name in tensors if name.startswith(f"prompt_encoder.{adapter}."))
-        return {"prompt_embeddings": name}
     stand_ins = {name: torch.empty(tensor.shape, device="meta") for name, tensor in tensors.items()}
     names = {id(tensor): name for name, tensor in stand_ins.items()}
     saved = sys.modules["peft"].get_peft_model_state_dict(
         module, state_dict=dict(stand_ins), adapter_name=adapter, save_embedding_layers=False
     )
+    if "prompt_embeddings" in saved:  # a copy of what the prompt's encoder gives, which must be just a table
+        (saved["prompt_embeddings"],) = (
+            x for name, x in stand_ins.items() if name.startswith(f"prompt_encoder.{adapter}.")
+        )
     return {key: names[id(tensor)] for key, tensor in saved.items()}

@@ -69,16 +69,14 @@ def declare(model: Any, prefix: str, entries: Mapping[str, Any], inventory: Inve
     used = {*moved, *(key for keys in groups.values() for key in keys)}
     unused = [key for key in file if key not in used and key not in known]
     unfilled = shapes.keys() - taken - made.keys()
-    base = "" if model.base_model is model else model.base_model_prefix + "."
-    has_base = not any(key.startswith(base) and "pooler" not in key for key in unfilled - _ties(model))
-    surplus, parts = _surplus_patterns(model, known), _part_names(type(model))
+    surplus = _surplus_patterns(model, known)
     return Declared(
         "transformers",
         {prefix + key: prefix + name for key, name in moved.items()},
         {prefix + name: ([prefix + key for key in keys], values) for name, (keys, values) in made.items()},
         {prefix + key for key in unused if _any_in(surplus, key) or _any_in(surplus, places[key].name)},
         {prefix + key for key in unfilled if _any_in(model._keys_to_ignore_on_load_missing or (), key)},
-        {prefix + key for key in unused if has_base and set(key.split(".")[:-1]) <= parts},
+        {prefix + key for key in _other_heads(model, unused, unfilled - _ties(model))},
     )
 
 
@@ -141,6 +139,22 @@ def _surplus_patterns(model: Any, known: Iterable[str]) -> list[str]:
 
 def _any_in(patterns: Iterable[str], key: str) -> bool:
     return any(re.search(pattern, key) for pattern in patterns)
+
+
+def _other_heads(model: Any, unused: Collection[str], unfilled: Collection[str]) -> Iterator[str]:
+    """The file's keys for heads of the library's other classes, if all that the model lacks is such a head too."""
+    base = "" if model.base_model is model else model.base_model_prefix + "."
+    parts = _part_names(type(model)) if unused and unfilled else frozenset()
+
+    def is_known(key: str) -> bool:
+        return "." in key and parts.issuperset(key.split(".")[:-1])
+
+    def head(key: str) -> str:
+        return key.removeprefix(base).partition(".")[0]
+
+    if all(is_known(key) and (head(key) == "pooler" or not key.startswith(base)) for key in unfilled):
+        ours = set(map(head, unfilled))
+        yield from (key for key in unused if is_known(key) and head(key) not in ours)
 
 
 def _ties(model: nn.Module) -> set[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +16,10 @@ from .._matching.fix import key_option
 from .._matching.report import Report
 from .._matching.rules import Rules, prefixes, strip
 from .._state.inventory import shape_of
-from .._tree import SCALARS, Instance, KeyPath
+from .._tree import SCALARS, Instance, KeyPath, Shape
 
 _LISTED = 8
+_USUAL = [(), ("model",), ("state_dict",), ("model_state_dict",)]  # where weights are no surprise
 
 
 @dataclass
@@ -105,11 +106,8 @@ def choose(
     chosen = sharing[0] if sharing else max(found, key=elements)
     keys = {strip(key) for key in chosen.table}
     chosen.rivalled = any(strip(key) in keys for w in found if w is not chosen for key in w.table)
-    if (
-        sharing
-        and chosen.path != start
-        and (near := [w for w in found if w is not chosen and _is_near(w, chosen)])
-    ):
+    is_usual = chosen.path[len(start or ()) :] in _USUAL
+    if sharing and not is_usual and (near := near_rivals(chosen, found)):
         chosen.warning = (
             f"{checkpoint.label} holds more than one set of weights for this model. {option(chosen)} was taken, as "
             f"it fits as it is. If you meant another, pass {' or '.join(map(option, near[:3]))}."
@@ -117,18 +115,29 @@ def choose(
     return chosen
 
 
-def _is_near(other: Weights, chosen: Weights) -> bool:
-    """Whether it has most of the chosen tensors, in their shapes, and in their names but for a prefix."""
-    if 2 * len(other.table) < len(chosen.table):
-        return False
-    ours, theirs = (
-        {(strip(key), shape_of(x)) for key, x in w.table.items() if shape_of(x)} for w in (chosen, other)
-    )
-    common = max(
-        len(short & {(key[len(prefix) :], shape) for key, shape in long for prefix in prefixes(key)})
-        for short, long in ((ours, theirs), (theirs, ours))
-    )
-    return 2 * common >= len(ours) > 0
+def near_rivals(chosen: Weights, found: Iterable[Weights]) -> list[Weights]:
+    """The others that have most of the chosen tensors, in their shapes, and in their names but for a prefix."""
+    large = [
+        other for other in found if other.path != chosen.path and 2 * len(other.table) >= len(chosen.table)
+    ]
+    ours = _without_prefix(chosen) if large else set()
+
+    def in_common(short: set[tuple[str, Shape]], long: set[tuple[str, Shape]]) -> int:
+        return len(short & {(key[len(prefix) :], shape) for key, shape in long for prefix in prefixes(key)})
+
+    theirs = zip(large, map(_without_prefix, large))
+    return [
+        other
+        for other, keys in theirs
+        if 2 * max(in_common(ours, keys), in_common(keys, ours)) >= len(ours) > 0
+    ]
+
+
+def _without_prefix(weights: Weights) -> set[tuple[str, Shape]]:
+    """Its tensors' keys and shapes, without the first segment if they all have the same."""
+    tensors = {(strip(key), shape) for key, value in weights.table.items() if (shape := shape_of(value))}
+    has_prefix = len({key.partition(".")[0] for key, _ in tensors}) == 1
+    return {(key.split(".", has_prefix)[-1], shape) for key, shape in tensors}
 
 
 def elements(weights: Weights) -> int:

@@ -128,6 +128,13 @@ class ModuleMatch:
         c.renamed = {key: name for key, name in self.names.items() if key != name and name not in failed}
         for declared in self._declared:
             c.other_heads |= declared.other_heads
+            brought = {
+                *declared.moved.values(),
+                *declared.made,
+            } & self.inventory.plain.keys() - self.on_meta.keys()
+            c.unasked |= {
+                name for name in brought & c.mismatched.keys() if c.mismatched[name].cause == "shape"
+            }
             if moved := [name for name in declared.moved.values() if name in c.file]:
                 c.notes.append(f"renamed as {declared.library} does: {', '.join(fold(moved, 3))}")
         c.changes = self.arranged.notes

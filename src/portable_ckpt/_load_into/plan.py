@@ -84,26 +84,27 @@ class Plan:
     """One job for each object of a target, matched to one checkpoint. `diff` stops here, and `load_into` commits.
 
     Attributes:
-        jobs: By the name of its object in the target, in the order of loading.
+        objects: Each object of the target, by its name there.
+        jobs: By the same names, in the order of loading.
         present: Those for which the checkpoint has an entry.
         modules: Those of them that are for modules.
     """
 
     def __init__(self, target: Any, supply: Supply, rules: Rules, key: Any) -> None:
         self.supply, self.rules, self.checkpoint = supply, rules, supply.checkpoint
-        self._objects = dict(arguments.leaves(target))
-        starts = arguments.starts(self._objects, key, self.checkpoint)
-        for name, path, inner in list(arguments.held(self._objects, starts)):
-            self._objects[name], starts[name] = inner, path
-        objects = self._objects.values()
+        self.objects = dict(arguments.leaves(target))
+        starts = arguments.starts(self.objects, key, self.checkpoint)
+        for name, path, inner in list(arguments.held(self.objects, starts)):
+            self.objects[name], starts[name] = inner, path
+        objects = self.objects.values()
         self._live = reach.LiveTarget(objects)
         # A wrapper of an optimizer stands for the one that a scheduler knows.
         wrapped = (getattr(obj, "optimizer", obj) for obj in objects if isinstance(obj, Optimizer))
         self._loaded = set(map(id, (*objects, *wrapped)))
         self.jobs: dict[KeyPath, Job] = {}
         self.modules: dict[KeyPath, ModuleJob] = {}
-        for name in sorted(self._objects, key=lambda name: _load_order(self._objects[name])):
-            self.jobs[name] = job = self._job(name, self._objects[name], starts[name])
+        for name in sorted(self.objects, key=lambda name: _load_order(self.objects[name])):
+            self.jobs[name] = job = self._job(name, self.objects[name], starts[name])
             if isinstance(job, ModuleJob):
                 self.modules[name] = job
         self.present = {name: job for name, job in self.jobs.items() if not isinstance(job, _Absent)}
@@ -166,7 +167,7 @@ class Plan:
     @functools.cached_property
     def _target_memory(self) -> Footprint:
         tensors: list[Tensor] = []
-        for obj in self._objects.values():
+        for obj in self.objects.values():
             if isinstance(obj, nn.Module):
                 tensors += all_tensors(obj)
             elif not isinstance(obj, (Optimizer, RandomState)):  # these replace their state
@@ -238,7 +239,7 @@ class Plan:
         parts = []
         for name, job in self.jobs.items():
             path, needs_key = job.path, isinstance(job, ModuleJob) and job.weights.rivalled
-            if isinstance(job, _Absent) and (found := self._elsewhere(self._objects[name])) is not None:
+            if isinstance(job, _Absent) and (found := self._elsewhere(self.objects[name])) is not None:
                 job.elsewhere = path = found
                 needs_key = True
             fine = Advice.as_given(job.comparison, self.rules)
@@ -256,9 +257,13 @@ class Plan:
         return sorted(spare, key=lambda found: -len(found.table))[:8]
 
     def _elsewhere(self, obj: Any) -> KeyPath | None:
-        """The only entry that no other object takes and that fits this module, to suggest as its key."""
+        """The only entry that no other object takes and that fits this module or nearly does, to suggest as its key."""
         if not isinstance(obj, nn.Module):
             return None
         inventory = _inventory(obj)
-        fitting = [found.path for found in self._spare if self._compare(inventory, found).ok]
-        return fitting[0] if len(fitting) == 1 else None
+        fitting = [found for found in self._spare if self._compare(inventory, found).ok]
+        return (
+            fitting[0].path
+            if len(fitting) == 1 and not find_weights.near_rivals(fitting[0], self._spare)
+            else None
+        )

@@ -102,6 +102,9 @@ def _inferred(start: Advice, compare: Compare, hints: Hints) -> Iterator[Advice]
             unfit = {strip(key) for key, name in after.names.items() if name in after.mismatched}
             moves = [replace(x, keys=[key for key in x.keys if key not in unfit]) for x in proposal.moves]
             moves = [move for move in moves if move.old in rename and move.keys]
+            if rename is not proposal.rename and moves:
+                alone = Rules(rename)
+                moves[0].keys = [strip(key) for key in hints.keys if alone.renamed(key) != key]
             inferred = replace(start, after=after, rename=rename, adapt=adapt, moves=moves)
             yield replace(inferred, adapted=proposal.adapt, grown=proposal.grown, rivals=proposal.rivals)
 

@@ -34,6 +34,9 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)  # notes on what the rules did to values
     required: bool = False  # the missing keys cannot be done without, whatever `strict` says
+    unasked: set[str] = field(
+        default_factory=set
+    )  # mismatched keys that only a library's rule brought together
     ignored: Shapes = field(default_factory=dict)  # the model's keys that `ignore` leaves as they are
     total: int = 0  # how many keys the whole model has
     # The rest is for working out a fix.
@@ -52,7 +55,10 @@ class Comparison:
     @property
     def tolerable(self) -> bool:
         """Whether `strict=False` lets it pass."""
-        return not self.mismatched and not self.required and (self.matched > 0 or not self.missing)
+        refused = self.mismatched.keys() - self.unasked
+        return (
+            not refused and not self.required and (self.matched > 0 or not (self.missing or self.mismatched))
+        )
 
 
 @dataclass

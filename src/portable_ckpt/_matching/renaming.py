@@ -54,7 +54,7 @@ class Rule:
         elif any(len(set(side)) < len(side) for side in (self.olds, self.news)):
             problem = "names one part twice"
         elif len({pattern.count(None) for pattern in (*self.olds, *self.news)}) > 1:
-            problem = "needs the same number of * on both sides, as each is carried over in order"
+            problem = "needs the same number of * on both sides, as each is carried over in order. A real star is [*]"
         if problem:
             raise ValueError(f"The rename rule {old!r}: {new!r} {problem}.")
 

@@ -51,7 +51,8 @@ def differences(before: Comparison, advice: Advice, sides: Sides, room: int) -> 
 
 
 def tally(comparison: Comparison) -> str:
-    return f"{min(comparison.matched, comparison.total):,} of {comparison.total:,} tensors"
+    is_plain = comparison.file and all(shape is None for shape in comparison.file.values())
+    return f"{min(comparison.matched, comparison.total):,} of {comparison.total:,} {'keys' if is_plain else 'tensors'}"
 
 
 def left_out(comparison: Comparison, *, loading: bool) -> str:
