@@ -16,7 +16,7 @@ from support.renamings import Case, between_code_bases, from_transformers, judge
 
 
 @pytest.mark.parametrize(
-    ("cases", "count", "right"), [(from_transformers, 50, 48), (between_code_bases, 108, 102)]
+    ("cases", "count", "right"), [(from_transformers, 50, 48), (between_code_bases, 110, 104)]
 )
 def test_the_score_that_the_docs_give(cases, count, right):
     verdicts = {case.name: judge(case)[0] for case in cases()}
@@ -63,6 +63,15 @@ BODY = "layers.#.attn.q 4x4, layers.#.attn.k 4x4, layers.#.fc1 8x4, layers.#.fc2
          {"rename": {"wte.": "embed_tokens."}, "adapt": {"embed_tokens.*": "overlap"}}),
         (f"{BODY}, proj 6x4", f"{BODY}, proj 6x4x1x1", {"adapt": {"proj.weight": "reshape"}}),
         (f"{BODY}, head 12x4", f"{BODY}, head 10x4", {"ignore": ["head.*"]}),
+        (f"{BODY}, class_embed 5x4!", f"{BODY}, class_embed 91x4!", {"ignore": ["class_embed.*"]}),
+        (f"{BODY}, type_emb 3x4!, classifier 3x4", f"{BODY}, type_emb 2x4!, classifier 2x4",
+         {"adapt": {"type_emb.*": "overlap"}, "ignore": ["classifier.*"]}),
+        ("c1 4x4, c2 4x4, c3 4x4", "dense 4x4, dense_1 4x4, dense_2 4x4",
+         {"rename": {"dense.": "c1.", "dense_1.": "c2.", "dense_2.": "c3."}}),
+        ("0 4x9, 2 4x4, 4 4x4, 6 2x4", "fc1 4x9, fc2 4x4, fc3 4x4, out 2x4",
+         {"rename": {"fc1.": "0.", "fc2.": "2.", "fc3.": "4.", "out.": "6."}}),
+        (BODY, f"{BODY.replace('layers', 'encoder_k.layers')}, {BODY.replace('layers', 'encoder_q.layers')}",
+         {"rename": {"encoder_q.": ""}, "ignore": ["encoder_k.*"]}),
         (f"{BODY}, head 12x4", f"{BODY}, fc 10x4", {"ignore": ["head.*", "fc.*"]}),
         (f"{BODY}, head 10x4", f"{BODY}, fc 10x4", {"rename": {"fc.": "head."}}),
     ],
@@ -90,6 +99,19 @@ def test_the_fix_is_what_a_person_would_write(model, file, fix):
         (f"{BODY}, pos_embed 1x50x4!", f"{BODY}, pos_embed 1x17x4!"),
         (f"{BODY}, stem 4x1x3x3", f"{BODY}, stem 4x3x3x3"),
         (f"{BODY}, embed 104x4!, output 104x4!", f"{BODY}, embed 100x4!, lm_head 100x4!"),
+        (f"{BODY}, position_embedding 577x4!", f"{BODY}, position_embedding 257x4!"),  # a grid
+        (f"{BODY}, rel_pos_h 63x4!", f"{BODY}, rel_pos_h 127x4!"),
+        (f"{BODY}, conv_in 4x12x3x3", f"{BODY}, conv_in 4x8x3x3"),
+        (f"{BODY}, stem 4x6x3x3", f"{BODY}, conv1 4x3x3x3"),
+        (f"{BODY}, fc6 6x5x7x7", f"{BODY}, classifier.0 6x245"),
+        (f"{BODY}, classifier 2x4", f"{BODY}, qa_outputs 2x4"),
+        (f"{BODY}, rotation_head 4x4", f"{BODY}, fc 4x4"),
+        (
+            f"{BODY}, classifier.dense 4x4, classifier.out 2x4",
+            f"{BODY}, lm_head.dense 4x4, lm_head.ln 4, lm_head.decoder 9x4",
+        ),
+        ("d.0 6x9, d.2 6x6, d.4 1x6", "g.0 6x3, g.2 6x6, g.4 9x6"),
+        (BODY, f"{BODY.replace('layers', 'left.layers')}, {BODY.replace('layers', 'right.layers')}"),
         (BODY, BODY.replace("4", "6")),
         (BODY, "features.#.conv 4x4x3x3, features.#.bn 4, classifier 8x4"),
     ],
@@ -132,6 +154,49 @@ def test_position_is_evidence_only_where_a_file_keeps_it():
     assert refused(model, dict(sorted(source.state_dict().items()))).report.fix is None
 
 
+@pytest.mark.parametrize("back", [False, True])
+@pytest.mark.parametrize(
+    ("old", "new", "inner", "first"),
+    [
+        ("conv1 convs.0 convs.1", "convs.0 convs.1 convs.2", [""], 7),
+        ("conv1 convs.0 convs.1", "convs.0 convs.1 convs.2", [""], 4),
+        ("b.0 b.1 b.2 b.3", "first b.0 b.1 b.2", [".attn", ".fc"], 4),
+        ("b.0 b.1 b.2 b.3", "local.0 local.1 b.0 b.1", [".attn", ".fc"], 4),
+        ("dense dense_1 dense_2", "conv1 conv2 conv_out", [""], 4),
+    ],
+)
+def test_a_layer_that_moved_into_or_out_of_a_list_shifts_the_others(old, new, inner, first, back):
+    file, expected = {}, {}
+    for at, (a, b) in enumerate(zip(old.split(), new.split())):
+        for name in inner:
+            for leaf, shape in (("weight", (4, 4 if at else first)), ("bias", (4,))):
+                file[f"{a}{name}.{leaf}"] = expected[f"{b}{name}.{leaf}"] = torch.rand(shape)
+    file, expected = (expected, file) if back else (file, expected)
+    assert judge(Case("", file, expected))[0] == "none"
+    model = module_of(expected)
+    paste_fix(refused(model, file), model=model, f=file)  # in its own order
+    assert_same(model, expected)
+
+
+def test_kernels_are_transposed_square_ones_too():
+    expected = state("fc1 6x9, fc2 6x6, fc3 2x6")
+    file = {key.replace("fc", "Dense_").replace("weight", "kernel"): x.t() for key, x in expected.items()}
+    assert judge(Case("", file, expected))[0] == "right"
+
+
+def test_no_fix_drops_the_parts_of_a_fused_bias():
+    model = state("a.#.qkv 12x4, a.#.norm 4")
+    file = {key: x for key, x in model.items() if not key.endswith("qkv.bias")}
+    assert fix_for(model, file | {f"a.{n}.{x}_bias": torch.ones(4) for n in range(3) for x in "qv"}) is None
+
+
+def test_no_fix_drops_a_head_that_differs_from_the_embedding_that_the_model_ties_it_to():
+    source, model = (tree(embed=nn.Embedding(9, 4), head=nn.Linear(4, 9, bias=False)) for _ in range(2))
+    model.head.weight = model.embed.weight
+    error = refused(model, source)
+    assert error.report.fix is None and "Untie them" in str(error)
+
+
 def test_a_resnet_into_a_sequential_of_its_children():
     source = scrambled(resnet())
     conv, norm, *stages, _ = resnet().children()
@@ -140,6 +205,11 @@ def test_a_resnet_into_a_sequential_of_its_children():
     assert "loads 120 of 120 tensors" in str(error)
     paste_fix(error, model=model, f=source)
     assert_same(list(model.state_dict().values()), list(source.state_dict().values())[:-2])
+
+
+def test_the_globs_for_a_deeper_resnet_name_its_stages():
+    globs = ["layer1.2.*", "layer2.[23].*", "layer3.[2-5].*", "layer4.2.*"]
+    assert refused(resnet((3, 4, 6, 3)), resnet()).report.fix == {"ignore": globs}
 
 
 def test_an_embedding_is_known_by_its_class():

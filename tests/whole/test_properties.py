@@ -87,7 +87,11 @@ def test_a_refusal_changes_nothing_and_its_fix_works(shape, seed, fault):
     else:
         state[key] = {"shape": torch.ones(7), "cast": state[key].double() * 1e300, "text": "?"}[fault]
     data = pc.save(state)
-    assert paste_fix(refused(target, data), model=target, f=data).ok
+    error = refused(target, data)
+    if fault == "cast":  # to ignore the key would lose weights that the file has
+        assert error.report.fix is None and "dtype" in str(error).splitlines()[-1]
+    else:
+        assert paste_fix(error, model=target, f=data).ok
 
 
 @pytest.mark.parametrize("save", [pc.save, torch.save])

@@ -65,9 +65,11 @@ class ModuleJob(ModuleMatch, Job):
                     )
                 else:
                     casts[copy.values.dtype, copy.target.dtype] += 1
-        problems |= copy_checks.sharing_problems(
-            [copy for copy in copies if copy.key not in problems], reader
+        shared = copy_checks.sharing_problems([copy for copy in copies if copy.key not in problems], reader)
+        self.comparison.firm |= dict.fromkeys(
+            shared, "Untie them in the model, or ignore the one that you do not want."
         )
+        problems |= shared
         for name, problem in problems.items():
             self.refuse(name, problem)
         self.comparison.matched -= len(problems)

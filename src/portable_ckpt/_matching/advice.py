@@ -97,8 +97,12 @@ def _inferred(start: Advice, compare: Compare, hints: Hints) -> Iterator[Advice]
         renames.insert(0, {widest.old: widest.new})
     for rename in renames:
         after = compare(Rules(rename, start.ignore, adapt))
-        # A few layers line up by chance between any two models.
-        if 2 * (after.matched + len(after.mismatched)) >= min(len(after.file), len(after.model)):
+        # A few layers line up by chance between any two models, and more biases do.
+        spoilt = {name.rpartition(".")[0] for name in after.mismatched} - {""}
+        halves = sum(
+            name.rpartition(".")[0] in spoilt for name in after.file.keys() - after.mismatched.keys()
+        )
+        if 2 * (after.matched - halves) >= min(len(after.file), len(after.model)):
             unfit = {strip(key) for key, name in after.names.items() if name in after.mismatched}
             moves = [replace(x, keys=[key for key in x.keys if key not in unfit]) for x in proposal.moves]
             moves = [move for move in moves if move.old in rename and move.keys]

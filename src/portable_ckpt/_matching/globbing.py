@@ -36,7 +36,7 @@ def covering(unwanted: Collection[str], kept: Collection[str]) -> list[str]:
 
 def _ending(pattern: str) -> str:
     segments = pattern.split(".")
-    return "*." + ".".join(segments[-2:]) if len(segments) > 2 else pattern
+    return "*." + ".".join(segments[-2:]) if len(segments) > 2 and not segments[-2].isdecimal() else pattern
 
 
 def _hits(pattern: str, keys: Collection[str]) -> bool:

@@ -170,7 +170,8 @@ def _column(shapes: Shapes, first: Collection[str], rows: int) -> list[str]:
 
 
 def _named(layer: Layer) -> str:
-    return layer.keys[layer.role] if len(layer.keys) == 1 else ".".join([*layer.path, "*"])
+    key = layer.keys[layer.role]
+    return key if len(layer.keys) == 1 else key.removesuffix(layer.leaf) + "*"
 
 
 def _absent(comparison: Comparison, sides: Sides, detail: int) -> list[str]:

@@ -71,6 +71,7 @@ def convolutional():
         },
         "mobilenet_v2": {"torchvision": tv.mobilenet_v2(), "timm": timm.create_model("mobilenetv2_100")},
         "efficientnet": {"torchvision": tv.efficientnet_b0(), "timm": timm.create_model("efficientnet_b0")},
+        "efficientnet_v2": {"torchvision": tv.efficientnet_v2_s(), "timm": timm.create_model("tf_efficientnetv2_s")},
         "convnext": {
             "torchvision": tv.convnext_tiny(),
             "timm": timm.create_model("convnext_tiny"),

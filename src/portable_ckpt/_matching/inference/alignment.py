@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from .families import Family, families_in, member_pairs
 from .layers import Layer, fusions
 from .ordering import pair_in_order
-from .pairs import Found, Pairs, Tree
+from .pairs import Found, Pair, Pairs, Tree
 from .words import FUSED
 
 Traits = dict[Family, set[Hashable]]
@@ -34,7 +34,7 @@ def align(
     depths = range(deepest, -1, -1)
     for _ in range(_MOST_ROUNDS):
         if not pairs.file.left or not pairs.model.left:
-            return pairs
+            break
         count = len(pairs.all)
         for depth in depths[:-1]:
             _pair_alike(pairs, pairs.file.left, pairs.model.left, depth, need_a_word=True)
@@ -47,6 +47,9 @@ def align(
             _pair_alike(pairs, pairs.file.left, pairs.model.left, 0)
         if len(pairs.all) == count and not pair_in_order(pairs, depths, by_position=ordered):
             break
+    if shifted := _maybe_shifted(pairs):
+        pairs = Pairs(file, model, (pair for pair in pairs.all if pair not in shifted))
+        pair_in_order(pairs, (), by_position=ordered)
     olds, news = (tree.left.keys() - copies(tree) for tree in (pairs.file, pairs.model))
     if len(olds) + len(news) < len(pairs.file.left) + len(pairs.model.left):
         _pair_alike(pairs, [x for x in file if x in olds], [x for x in model if x in news], 0)
@@ -64,6 +67,31 @@ def _same_paths(file: list[Layer], model: list[Layer]) -> list[tuple[Layer, Laye
     )
     renumbered = (only_old & only_new) | (unlike & (only_old | only_new))
     return [(old, new) for old, new in both.values() if old.template not in renumbered]
+
+
+def _maybe_shifted(pairs: Pairs) -> set[Pair]:
+    """The pairs that rest on equal numbers, in a list of like layers that the other side divides or reorders.
+
+    If `blocks.{0-3}` become `first` and `blocks.{0-2}`, the numbers pair the wrong ones, and leave `3` for `first`.
+    """
+    lists: dict[Hashable, list[tuple[Layer, Layer, Pair]]] = defaultdict(list)
+    for pair in pairs.all if any(pair.old.path != pair.new.path for pair in pairs.all) else ():
+        for side, (one, other) in enumerate([(pair.old, pair.new), (pair.new, pair.old)]):
+            for at in range(len(one.numbers)):
+                rest = one.numbers[:at], one.numbers[at + 1 :]
+                lists[side, one.template, one.kind, one.shape, rest].append((one, other, pair))
+    found: set[Pair] = set()
+    for members in lists.values():
+        homes: dict[Hashable, list[tuple[int, ...]]] = defaultdict(list)
+        for _, other, _ in sorted(members, key=lambda member: member[0].numbers):
+            homes[other.template].append(other.numbers)
+        by_number = any(
+            pair.found != "order" and (len(homes[other.template]) > 1 or one.template == other.template)
+            for one, other, pair in members
+        )
+        if by_number and (len(homes) > 1 or any(numbers != sorted(numbers) for numbers in homes.values())):
+            found.update(pair for _, _, pair in members)
+    return found
 
 
 def _pair_alike(
@@ -173,6 +201,7 @@ def _traits(family: Family, tree: Tree) -> set[Hashable]:
         (None, "path", name),
         (None, "shapes", family.shapes),
         (None, "ranks", family.ranks),
+        (None, "bias", "bias" in first.shapes),
     }
 
 

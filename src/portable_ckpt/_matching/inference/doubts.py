@@ -61,15 +61,9 @@ def doubt_about(c: Comparison, embeddings: Collection[str], grown: Mapping[int, 
 def _could_be_adapted(layer: Layer, saved: Shape, embeddings: Collection[str]) -> bool:
     wanted = layer.shape
     rearranged = len(wanted) > 1 and math.prod(saved) == math.prod(wanted)
-    other_channels = (
-        len(wanted) > 2 and _without(saved, 1) == _without(wanted, 1) and min(saved[1], wanted[1]) <= 4
-    )
+    other_inputs = min(len(saved), len(wanted)) > 2 and (saved[0], saved[-1]) == (wanted[0], wanted[-1])
     is_table = is_embedding(layer, embeddings) or "pos" in layer.own_words
-    return rearranged or other_channels or (is_table and bool(set(squeezed(saved)) & set(wanted)))
-
-
-def _without(shape: Shape, dim: int) -> Shape:
-    return shape[:dim] + shape[dim + 1 :]
+    return rearranged or other_inputs or (is_table and bool(set(squeezed(saved)) & set(wanted)))
 
 
 def _counterparts(c: Comparison, embeddings: Collection[str], grown: Mapping[int, int]) -> set[str]:
@@ -88,10 +82,10 @@ def _counterparts(c: Comparison, embeddings: Collection[str], grown: Mapping[int
     for layer in olds.layers:
         rows = layer.shape[:1] and grown.get(layer.shape[0])
         regrown = [_outline((rows, *layer.shape[1:]))] if rows else []
-        for sign in (*olds.signs(layer, twins.get(_block(layer.keys[layer.role]), ()), ()), *regrown):
+        for sign in {*olds.signs(layer, twins.get(_block(layer.keys[layer.role]), ()), ()), *regrown}:
             sharing[sign][0].append(layer)
     for layer in news.layers:
-        for sign in news.signs(layer, _block(layer.keys[layer.role]), embeddings):
+        for sign in set(news.signs(layer, _block(layer.keys[layer.role]), embeddings)):
             sharing[sign][1].append(layer)
     keys: set[str] = set()
     for old, new in sharing.values():
@@ -129,17 +123,21 @@ class _Leftovers:
             for count in range(2, 1 + min(4, len(self._siblings[group]))):  # fused with some siblings, or all
                 yield _outline((count * shape[0], *shape[1:]))
             yield _outline((self._totals[group], *shape[1:]))
+            yield "flattened", shape[0], math.prod(shape)
+        elif shape and "bias" in layer.leaf:
+            yield from ((count * shape[0],) for count in (2, 3))
         if is_embedding(layer, embeddings) or "pos" in layer.own_words:
             yield "table", shape[-1:]
-        if len(shape) > 2 and shape[1] <= 4:
-            yield "first convolution", _without(shape, 1)
+        if len(shape) > 2 and shape[-1] > 1 and not layer.blocks:
+            yield "convolution with other inputs", shape[0], shape[-1]
         if block:  # blocks that are each other's hold the same things, in whatever form
             yield from ((block, size) for size in squeezed(shape))
 
     def are_surplus(self, layers: list[Layer], others: list[Layer]) -> bool:
-        """Whether these are just more of the blocks that are loaded, and the others are in no block."""
+        """Whether these are just more of the blocks that are loaded, and the others are too few to be one."""
         repeats = all(x.blocks and NUMBER.sub("#", x.keys[x.role]) in self._loaded for x in layers)
-        return repeats and not any(other.blocks for other in others)
+        blocks = {layer.blocks[-1] for layer in layers} if repeats else ()
+        return 0 < len(others) * len(blocks) < len(layers) and not any(other.blocks for other in others)
 
 
 def _outline(shape: Shape) -> Shape:

@@ -10,7 +10,7 @@ from typing import Literal
 from ..renaming import Segments
 from .layers import COUNTER, Layer, squeezed
 from .pairs import Pair, Pairs, Tree
-from .words import KINDS
+from .words import ANY_HEAD, KINDS
 
 Evidence = Literal["name", "order", "shape"]
 
@@ -28,6 +28,12 @@ def judge(found: Pairs, spare: Collection[Layer]) -> dict[Pair, Evidence]:
     if len(resized) > 1:
         olds, news = [*olds, *(pair.old for pair in resized)], [*news, *(pair.new for pair in resized)]
     open_old, open_new = ({path for layer in side for path in layer.ancestors} for side in (olds, news))
+    # A `dense` is known only by the module around it, and two modules with other things in them are not the same.
+    unlike = (
+        open_old.union(*(x.old.ancestors for x in resized)),
+        open_new.union(*(x.new.ancestors for x in resized)),
+    )
+    named -= {x for x in named if not x.old.own_words and not x.old.blocks and _in_open_strangers(x, *unlike)}
     vouched = {path for pair in named for path in pair.old.ancestors}
 
     def explains_all(pair: Pair) -> bool:
@@ -45,7 +51,21 @@ def judge(found: Pairs, spare: Collection[Layer]) -> dict[Pair, Evidence]:
             verdicts[pair] = "name"
         elif pair.found != "resized" and _is_plain_copy(pair) and explains_all(pair):
             verdicts[pair] = "order" if pair.found == "order" else "shape"
+    renamed = [pair for pair in verdicts if pair.old.path[-1:] != pair.new.path[-1:]]
+    if len(renamed) == 1 and verdicts[renamed[0]] == "shape" and _is_head_for_another_task(renamed[0]):
+        del verdicts[renamed[0]]
     return verdicts
+
+
+def _is_head_for_another_task(pair: Pair) -> bool:
+    """As `qa_outputs` is to a `classifier`. Where no other layer has a new name, that is likelier than a rename."""
+    words = pair.old.own_words | pair.new.own_words
+    return len(pair.old.shape) == 2 and not pair.old.blocks and "head" in words and not words <= ANY_HEAD
+
+
+def _in_open_strangers(pair: Pair, open_old: Collection[Segments], open_new: Collection[Segments]) -> bool:
+    old, new = pair.old.path[:-1], pair.new.path[:-1]
+    return bool(old and new) and old[-1] != new[-1] and old in open_old and new in open_new
 
 
 def _without_crossings(pairs: Pairs) -> Pairs:

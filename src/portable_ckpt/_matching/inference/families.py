@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..renaming import Segments
-from .layers import Layer
-from .words import NUMBER, contradict
+from .layers import Layer, squeezed
+from .words import NUMBER, contradict, words_of
 
 Index = tuple[int, ...]
 
@@ -61,7 +61,7 @@ class Family:
 
     @property
     def has_no_gaps(self) -> bool:
-        return all(map(_counts_up, self._values))
+        return all(values[0] <= 1 and _counts_up(values) for values in self._values)
 
     @property
     def is_in_order(self) -> bool:
@@ -76,7 +76,7 @@ class Family:
 
 
 def _counts_up(values: list[int]) -> bool:
-    return values[0] <= 1 and values[-1] - values[0] == len(values) - 1
+    return values[-1] - values[0] == len(values) - 1
 
 
 def families_in(layers: Iterable[Layer], depth: int) -> Iterator[Family]:
@@ -99,7 +99,9 @@ def families_in(layers: Iterable[Layer], depth: int) -> Iterator[Family]:
 def member_pairs(old: Family, new: Family) -> list[tuple[Layer, Layer]]:
     """Which layer is which, if these are one family. It is empty if they cannot be."""
     a, b = old.first, new.first
-    if contradict((a.last_words, b.last_words), (a.words, b.words)) or _differ_in_number(old, new):
+    if contradict(
+        last=(a.last_words, b.last_words), parents=(words_of(a.path[:-1]), words_of(b.path[:-1]))
+    ) or _differ_in_number(old, new):
         return []
     moments = [layer.moment for layer in (a, b) if layer.moment is not None]
     if (
@@ -137,4 +139,7 @@ def _by_number(old: Family, new: Family) -> list[tuple[Layer, Layer]]:
 
 def _could_be(old: Layer, new: Layer) -> bool:
     others = old.shapes.keys() & new.shapes.keys() - {old.role}
-    return old.outline == new.outline and all(old.shapes[role] == new.shapes[role] for role in others)
+    fits = squeezed(old.shape) == squeezed(new.shape) or (
+        len(old.shape) == 2 and old.shape == new.shape[::-1]
+    )
+    return fits and all(old.shapes[role] == new.shapes[role] for role in others)

@@ -17,14 +17,11 @@ COUNTER = "num_batches_tracked"
 _ROLES = {name: name for name in ("weight", "bias", "running_mean", "running_var", COUNTER)}
 _ROLES |= {"moving_mean": "running_mean", "moving_variance": "running_var"}
 # These mean a weight and a bias only together. Alone, `gamma` is as often a layer of its own.
-_COUPLES = [
-    ("gamma", "beta"),
-    ("scale", "bias"),
-    ("scale", "offset"),
-    ("scale", "shift"),
-    ("w", "b"),
-    ("g", "b"),
-]
+_WEIGHTS, _BIASES = ("gamma", "scale", "w", "g"), ("bias", "beta", "offset", "shift", "b")
+_WEIGHT_NORM = {
+    "parametrizations.weight.original0": "weight_g",
+    "parametrizations.weight.original1": "weight_v",
+}
 # A weight is computed from these, so they can stand only for their like.
 _INGREDIENT = re.compile(r"weight_(g|v|u|orig|mask|scale.*)|original\d*|qweight|kernel")
 
@@ -55,13 +52,8 @@ class Layer:
     @cached_property
     def kind(self) -> Hashable:
         """Equal for layers that may stand for each other."""
-        ingredient = _INGREDIENT.fullmatch(self.leaf) and self.path[-1:] == (self.leaf,)
-        return (
-            self.role,
-            "running_mean" in self.shapes,
-            ingredient and self.leaf,
-            self.shapes[self.role] is None,
-        )
+        ingredient = self.path[-1] if self.path and _INGREDIENT.fullmatch(self.path[-1]) else None
+        return self.role, "running_mean" in self.shapes, ingredient, self.shapes[self.role] is None
 
     @cached_property
     def outline(self) -> Shape:
@@ -92,7 +84,8 @@ class Layer:
     @property
     def last_words(self) -> Words:
         """Those of the last segment that has any: `output.dense` is an output."""
-        return self.own_words or next(filter(None, map(words, reversed(self.path))), frozenset())
+        found = self.own_words or next(filter(None, map(words, reversed(self.path))), frozenset())
+        return found - {"emb"} if "bias" in self.shapes else found  # `class_embed` is no table
 
     @cached_property
     def moment(self) -> float | None:
@@ -128,11 +121,19 @@ def layers_in(shapes: Shapes) -> list[Layer]:
     """In the order of their keys."""
     found: dict[tuple[Segments, bool], Layer] = {}
     for key, shape in shapes.items():
-        *parents, leaf = key.split(".")
-        own, role = _place(key.removesuffix(leaf), leaf, shapes)
+        spelled = next(
+            (key.removesuffix(x) + name for x, name in _WEIGHT_NORM.items() if key.endswith(x)), key
+        )
+        *parents, leaf = spelled.split(".")
+        own, role = _place(spelled.removesuffix(leaf), leaf, shapes)
         path = (*parents, own) if own is not None else tuple(parents)
         layer = found.setdefault((path, own == leaf), Layer(path, len(found)))
         layer.keys[role], layer.shapes[role] = key, shape
+    paths = {layer.path for layer in found.values()}
+    for layer in (layer for layer in found.values() if layer.path):
+        *parents, name = layer.path
+        if (*parents, name + "_1") in paths and (*parents, name + "_0") not in paths:  # as Keras numbers them
+            layer.path = (*parents, name + "_0")
     return list(found.values())
 
 
@@ -143,9 +144,10 @@ def _place(prefix: str, leaf: str, shapes: Shapes) -> tuple[str | None, str]:
     if prefix + "weight" not in shapes:
         if leaf == "kernel" and len(shapes[prefix + leaf] or ()) == 2:
             return None, "weight"
-        for couple in _COUPLES:
-            if leaf in couple and all(prefix + name in shapes for name in couple):
-                return None, "weight" if leaf == couple[0] else "bias"
+        if leaf in (*_WEIGHTS, *_BIASES):
+            weights, biases = ([x for x in names if prefix + x in shapes] for names in (_WEIGHTS, _BIASES))
+            if len(weights) == len(biases) == 1:
+                return None, "weight" if leaf in weights else "bias"
     name, _, role = leaf.rpartition("_")
     return (
         (name, role)

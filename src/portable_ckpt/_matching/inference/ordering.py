@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from operator import attrgetter
 
+from ..renaming import Segments
 from .families import Family, families_in, member_pairs
 from .layers import Layer
 from .pairs import Pairs, Tree
@@ -28,10 +31,10 @@ def is_sorted(keys: Collection[str]) -> bool:
 
 def pair_in_order(pairs: Pairs, depths: Sequence[int], *, by_position: bool) -> bool:
     """Returns whether any pair was added."""
-    for depth in depths:
+    for depth, homes in itertools.product(depths, (attrgetter("blocks"), attrgetter("ancestors"))):
         if sum(
             pairs.add(_zipped(olds, news), "order")
-            for file, model in list(_ties(pairs, depth))
+            for file, model in list(_ties(pairs, depth, homes))
             if (olds := _in_named_order(file)) and (news := _in_named_order(model))
         ):
             return True
@@ -39,8 +42,8 @@ def pair_in_order(pairs: Pairs, depths: Sequence[int], *, by_position: bool) -> 
         return False
     found = [
         pair
-        for file, model in _ties(pairs, 0)
-        if not any(has_a_set_role(family.first.own_words) for family in (*file, *model))
+        for file, model in _ties(pairs, 0, attrgetter("blocks"))
+        if not _differ_in_role(file) and not _differ_in_role(model)
         for pair in _zipped(file, model)
     ]
     # Position counts only between models that keep to one order throughout.
@@ -48,16 +51,27 @@ def pair_in_order(pairs: Pairs, depths: Sequence[int], *, by_position: bool) -> 
     return [new for _, new in places] == sorted(new for _, new in places) and pairs.add(found, "order")
 
 
-def _ties(pairs: Pairs, depth: int) -> Iterator[tuple[Siblings, Siblings]]:
-    """As many families on each side, with the same shapes, in twin blocks, and with the same words in common."""
+def _differ_in_role(siblings: Siblings) -> bool:
+    names = {family.first.own_words for family in siblings}
+    return len(names) > 1 and any(map(has_a_set_role, names))
+
+
+def _ties(
+    pairs: Pairs, depth: int, homes: Callable[[Layer], list[Segments]]
+) -> Iterator[tuple[Siblings, Siblings]]:
+    """As many families on each side, with the same shapes, in twin `homes`, and with the same words in common."""
     groups: dict[Hashable, tuple[Siblings, Siblings]] = defaultdict(lambda: ([], []))
     for side, (tree, other) in enumerate([(pairs.file, pairs.model), (pairs.model, pairs.file)]):
-        marks = {other.marks[path] for layer in other.left for path in layer.blocks}
+        marks = {other.marks[path] for layer in other.left for path in homes(layer)}
         for family in families_in(tree.left, depth):
-            key = family.first.kind, family.shapes, family.ranks, _home(family.first, tree, marks)
+            key = family.first.kind, family.shapes, family.ranks, _home(homes(family.first), tree, marks)
             groups[key][side].append(family)
     for group in groups.values():
-        olds, news = (frozenset().union(*(family.first.words for family in side)) for side in group)
+        old_words, new_words = ([family.first.words for family in side] or [frozenset()] for side in group)
+        # A word that a whole side has tells none of them apart.
+        olds, news = (
+            frozenset.union(*side) - frozenset.intersection(*side) for side in (old_words, new_words)
+        )
         common = olds & news
         parts: dict[Hashable, tuple[Siblings, Siblings]] = defaultdict(lambda: ([], []))
         for side, families in enumerate(group):
@@ -66,9 +80,9 @@ def _ties(pairs: Pairs, depth: int) -> Iterator[tuple[Siblings, Siblings]]:
         yield from (part for part in parts.values() if len(part[0]) == len(part[1]) > 1)
 
 
-def _home(layer: Layer, tree: Tree, other_marks: Collection[int]) -> int:
-    """The mark of the innermost block around a layer that has a twin."""
-    return next((mark for path in reversed(layer.blocks) if (mark := tree.marks[path]) in other_marks), 0)
+def _home(paths: list[Segments], tree: Tree, other_marks: Collection[int]) -> int:
+    """The mark of the innermost of these modules that has a twin."""
+    return next((mark for path in reversed(paths) if (mark := tree.marks[path]) in other_marks), 0)
 
 
 def _in_named_order(siblings: Siblings) -> Siblings | None:

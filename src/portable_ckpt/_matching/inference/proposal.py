@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,9 @@ from .pairs import Pair, Tree
 from .rule_writing import RuleWriter
 
 _MOST_RIVALS = 4
+_FOLLOWER = re.compile(
+    r"ema|average|momentum|teacher|target|frozen|_k\."
+)  # a copy that trails the trained one
 
 
 @dataclass
@@ -147,8 +151,11 @@ class _Sides:
         if len(verdicts) > half or not 1 < len(branches) <= _MOST_RIVALS:
             return verdicts, []
         tried = {".".join(path) + ".": self._judged(layers) for path, layers in branches.items()}
-        best = max(tried, key=lambda prefix: (len(tried[prefix]), "ema" not in prefix.lower()))
-        if len(tried[best]) <= half:
+        ranks = {
+            prefix: (len(found), not _FOLLOWER.search(prefix.lower())) for prefix, found in tried.items()
+        }
+        best, *equals = (prefix for prefix in tried if ranks[prefix] == max(ranks.values()))
+        if len(tried[best]) <= half or (equals and not self._ordered):
             return verdicts, []
         return tried[best], [prefix for prefix in tried if prefix != best and len(tried[prefix]) > half]
 

@@ -20,7 +20,9 @@ _SYNONYMS = {
     "norm": "layernorm ln bn batchnorm rmsnorm groupnorm gn",
     "emb": "embed embedding embeddings embedder embeds",
     "tok": "token tokens word",
-    "pos": "position positions positional",
+    "pos": "position positions positional pe",
+    "mean": "mu",
+    "var": "logvar std sigma",
     "cls": "class",
     "head": "classifier",
     "gate": "g",
@@ -56,10 +58,14 @@ _EMPTY = {
 }  # fmt: skip
 
 KINDS = frozenset({"norm", "conv"})  # these say no more than a layer's shape does
+ANY_HEAD = frozenset(
+    {"head", "out", "post", "cls", "logi", "pred", "dec", "lm", "top", "old", "new"}
+)  # of no one task
 FUSED = {"qkv": ("q", "k", "v"), "kv": ("k", "v"), "gateup": ("gate", "up")}
 _ROLES = [{"q", "k", "v", "out"}, {"gate", "up", "down"}]
 _OTHER_LAYERS = [*_ROLES, {"qkv", "interleaved"}, {"emb", "out"}, {"emb", "head"}]
-_OTHER_PARTS = [{"enc", "dec"}, {"vision", "text", "audi"}, {"attn", "mlp"}]
+_OTHER_HALVES = [{"attn", "mlp"}]
+_OTHER_TOWERS = [{"enc", "dec"}, {"vision", "text", "audi"}]
 
 
 @functools.lru_cache(4096)
@@ -76,11 +82,12 @@ def words_of(segments: Iterable[str]) -> Words:
     return frozenset().union(*map(words, segments))
 
 
-def contradict(own: tuple[Words, Words], whole: tuple[Words, Words]) -> bool:
-    """Whether two layers' last words, or their whole paths, say that they are different things."""
+def contradict(*, last: tuple[Words, Words], parents: tuple[Words, Words]) -> bool:
+    """Whether two layers' last words, or those of the modules around them, say that they are different things."""
+    whole = last[0] | parents[0], last[1] | parents[1]
     return any(
         a & group and b & group and not a & b & group
-        for (a, b), groups in ((own, _OTHER_LAYERS), (whole, _OTHER_PARTS))
+        for (a, b), groups in ((last, _OTHER_LAYERS), (whole, _OTHER_HALVES), (parents, _OTHER_TOWERS))
         for group in groups
     )
 
