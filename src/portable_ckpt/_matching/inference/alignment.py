@@ -41,7 +41,7 @@ def align(
         _pair_fused(pairs, depths)
         for depth in depths[:-1]:
             _pair_alike(pairs, pairs.file.left, pairs.model.left, depth)
-        if len(pairs.all) == count:
+        if len(pairs.all) == count and deepest:
             _pair_flattened(pairs)
         if len(pairs.all) == count:
             _pair_alike(pairs, pairs.file.left, pairs.model.left, 0)

@@ -6,13 +6,15 @@ import difflib
 import functools
 import heapq
 import itertools
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..renaming import Landing, Match, Pattern, Rule, Segments, Side, spell
 
 _ELSEWHERE = "unused."  # for a key that would otherwise take another's place
+_INDEX = re.compile(r"(?<![^.])(\d+)(?![^.])")
 _WILD = 20  # a rule that may match this many times more keys than it is meant for is not worth trying
 
 
@@ -63,9 +65,10 @@ class RuleWriter:
             changes = self._changes(rule, self._in_reach(rule.olds))
             if any(key in wanted and right for key, (_, right) in changes.items()):
                 self._adopt(changes)
-        self._draft_for(key for key in self._segments if key in self.wrong)
-        while self.wrong and self._queue:
-            self._try_best()
+        for by_sample in (True, False):
+            self._draft_for([key for key in self._segments if key in self.wrong], by_sample=by_sample)
+            while self.wrong and self._queue:
+                self._try_best()
 
     @property
     def rename(self) -> dict[Side, Side]:
@@ -78,12 +81,18 @@ class RuleWriter:
             return landing == self._wanted[key]
         return len(landing.names) == 1 and not landing.joined and landing.names[0] not in self._taken
 
-    def _draft_for(self, keys: Iterable[str]) -> None:
-        served: dict[_Draft, list[str]] = defaultdict(list)
+    def _draft_for(self, keys: Iterable[str], *, by_sample: bool = False) -> None:
+        """`by_sample`, one key stands for all that differ from it only in indexes which are carried over."""
+        alike: dict[Hashable, tuple[Landing, list[str]]] = {}
         for key in keys:
             landing = self._wanted.get(key) or Landing((_ELSEWHERE + key,))
-            for draft in _drafts(landing.joined or (key,), landing.names):
-                served[draft].append(key)
+            old, new = (_INDEX.split(text) for text in (key, landing.names[0]))
+            group = (tuple(old[::2]), tuple(new[::2])) if by_sample and old[1::2] == new[1::2] else key
+            alike.setdefault(group, (landing, []))[1].append(key)
+        served: dict[_Draft, list[str]] = defaultdict(list)
+        for landing, its_keys in alike.values():
+            for draft in _drafts(landing.joined or its_keys[:1], landing.names):
+                served[draft] += its_keys
         for draft, its_keys in served.items():
             self._enqueue(draft, its_keys, len(its_keys))
 
