@@ -208,7 +208,8 @@ def _diff(options: argparse.Namespace) -> _Result:
     data: dict[str, Any] = {name: getattr(report, name) for name in names}
     data["mismatched"] = {name: why._asdict() for name, why in report.mismatched.items()}
     flags = dataclasses.replace(call, options=report.fix or {}).flags()
-    data["fix"] = report.fix and [flag if value is None else f"{flag}={value}" for flag, value in flags]
+    words = [flag if value is None else f"{flag}={value}" for flag, value in flags]
+    data["fix"] = None if report.fix is None else words
     if options.values:
         report = with_values(report, found)
         # JSON has no infinity, which stands for a difference from NaN or infinity.

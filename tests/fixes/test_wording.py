@@ -1,6 +1,7 @@
 """What a report says that it leaves, the three forms of a fix, and the values that differ."""
 
 import argparse
+import json
 import os
 import shutil
 import subprocess
@@ -84,6 +85,13 @@ def test_the_command_line_prints_a_command_that_a_shell_runs(capsys, prefix):
     done = subprocess.run(["bash", "-c", script], env=environment(), capture_output=True, text=True)
     assert (done.returncode, "24 of 48 tensors match" in done.stdout) == (0, True), done
     assert not os.path.exists("hacked")
+
+
+def test_json_has_the_fix_as_flags(capsys):
+    pc.save(Net(), "a.pt"), pc.save(tree(net=Net()), "b.pt")
+    assert main(["diff", "a.pt", "b.pt", "--json"]) == 1
+    flags = json.loads(capsys.readouterr().out)["fix"]
+    assert flags == ["--rename=net.="] and main(["diff", "a.pt", "b.pt", *flags]) == 0
 
 
 def test_the_command_line_lists_entries_as_flags(capsys):

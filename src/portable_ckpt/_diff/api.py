@@ -90,18 +90,20 @@ def compare(
     advice = match.advise(ordered=first.keeps_order and second.keeps_order)
     part = report_text.Part((), match.comparison, advice, theirs.path)
     wording = report_text.Wording(second.label, call, key, sides=Sides("second", "first"))
+    report = report_text.report([part], notes, wording, {})
+    if not call.options.get("values"):
+        return report, Differences()
+
     comparer = Comparer(Supply(first), Supply(second), rules)
-    if call.options.get("values"):
-        comparer.found.not_compared += sorted(match.padded)
-        for name in (name for name in match.ours if name in match.theirs and name not in match.padded):
-            comparer.trees((name,), match.ours[name], match.theirs[name], tensors=True, one_sided=True)
-        starts = [as_path(key) if each.has(as_path(key)) else () for each in (first, second)]
-        alike = ours.path[len(starts[0]) :] == theirs.path[len(starts[1]) :]
-        among_weights, comparer.found.entries = comparer.found.entries, {}
-        comparer.trees((), first.select(starts[0]), second.select(starts[1]), tensors=False, one_sided=alike)
-        if not alike:
-            comparer.found.entries |= among_weights
-    return report_text.report([part], notes, wording, {}), comparer.found
+    comparer.found.not_compared += sorted(match.padded)
+    for name in (name for name in match.ours if name in match.theirs and name not in match.padded):
+        comparer.trees((name,), match.ours[name], match.theirs[name], tensors=True, one_sided=True)
+    starts = [as_path(key) if each.has(as_path(key)) else () for each in (first, second)]
+    # If the weights lie at the same place in both, the walk of the whole finds the plain entries among them too.
+    if alike := ours.path[len(starts[0]) :] == theirs.path[len(starts[1]) :]:
+        comparer.found.entries.clear()
+    comparer.trees((), first.select(starts[0]), second.select(starts[1]), tensors=False, one_sided=alike)
+    return report, comparer.found
 
 
 def _from_target(plan: Plan) -> Differences:

@@ -14,9 +14,8 @@ class Declared:
 
     library: str
     moved: dict[str, str] = field(default_factory=dict)  # the new name of each entry that has another
-    made: dict[str, tuple[Sequence[str], Values]] = field(
-        default_factory=dict
-    )  # new entries, and their sources
+    # New entries, and their sources.
+    made: dict[str, tuple[Sequence[str], Values]] = field(default_factory=dict)
     surplus: set[str] = field(default_factory=set)  # entries to disregard
     optional: set[str] = field(default_factory=set)  # keys of the model that the file need not have
     other_heads: set[str] = field(default_factory=set)  # entries of heads that its other classes have

@@ -18,19 +18,16 @@ from .._libraries.declared import Declared
 from .._matching import keys
 from .._matching.comparison import Comparison, Mismatch
 from .._matching.folding import fold
-from .._matching.rules import Rules, prefixes, strip
+from .._matching.rules import Rules, prefixes
 from .._state.inventory import Inventory, shape_of
-from .._state.wrappers import AVERAGED_COUNTER
 from .._transfer.fitting import fit_scalar
 from .._transfer.views import view_key
 from .._tree import Lazy, Ref
-from . import copy_checks
+from . import copy_checks, excuses
 from .copy_checks import Copy
 from .find_weights import Weights
 from .rehearsal.reach import LiveTarget
 from .rehearsal.trial import Unit
-
-_COUNTERS = {"num_batches_tracked": "BatchNorm's counter", AVERAGED_COUNTER: "AveragedModel's counter"}
 
 
 class ModuleMatch:
@@ -51,13 +48,8 @@ class ModuleMatch:
     def __init__(
         self, inventory: Inventory, weights: Weights, rules: Rules, supply: Supply, live: LiveTarget
     ) -> None:
-        self.path, self.weights, self.rules, self.supply, self.live = (
-            weights.path,
-            weights,
-            rules,
-            supply,
-            live,
-        )
+        self.path, self.weights, self.rules = weights.path, weights, rules
+        self.supply, self.live = supply, live
         self.inventory, self.on_meta = inventory, inventory.on_meta()
         known = inventory.shapes.keys() | inventory.transient.keys()
         alignment = keys.align(weights.table, known, inventory.wrapped_keys, rules)
@@ -128,13 +120,13 @@ class ModuleMatch:
         c.renamed = {key: name for key, name in self.names.items() if key != name and name not in failed}
         for declared in self._declared:
             c.other_heads |= declared.other_heads
-            brought = {
-                *declared.moved.values(),
-                *declared.made,
-            } & self.inventory.plain.keys() - self.on_meta.keys()
-            c.unasked |= {
-                name for name in brought & c.mismatched.keys() if c.mismatched[name].cause == "shape"
-            }
+            for name in c.mismatched.keys() & {*declared.moved.values(), *declared.made}:
+                if (
+                    c.mismatched[name].cause == "shape"
+                    and name in self.inventory.plain
+                    and name not in self.on_meta
+                ):
+                    c.unasked.add(name)
             if moved := [name for name in declared.moved.values() if name in c.file]:
                 c.notes.append(f"renamed as {declared.library} does: {', '.join(fold(moved, 3))}")
         c.changes = self.arranged.notes
@@ -278,16 +270,11 @@ class ModuleMatch:
         origins = {name: key for key, name in self.names.items()} if c.unexpected else {}
         for name in c.unexpected:
             node = self.arranged.entries.get(name)
-            if name in inventory.transient:
-                buffer = inventory.transient[name]
-                if name in self.on_meta and c.file.get(name) == shape_of(buffer):
-                    self._admit(self.plain_copies, name, buffer, node)
-                else:
-                    self._excused["skipped, being a non-persistent buffer in the model"].append(name)
-            elif strip(name).rpartition(".")[2] == AVERAGED_COUNTER:
-                self._excused[f"skipped, being {_COUNTERS[AVERAGED_COUNTER]}"].append(name)
-            elif library := next((each.library for each in self._declared if name in each.surplus), None):
-                self._excused[f"skipped, as {library} says"].append(name)
+            buffer = inventory.transient.get(name) if name in self.on_meta else None
+            if buffer is not None and c.file.get(name) == shape_of(buffer):
+                self._admit(self.plain_copies, name, buffer, node)
+            elif why := excuses.for_unexpected(name, inventory, self._declared):
+                self._excused[why].append(name)
             elif name in origins and _is_side_data(origins[name], node):
                 self.side_data[origins[name]] = node
                 del c.file[name]
@@ -297,17 +284,15 @@ class ModuleMatch:
 
     def _excuse_missing(self, filled: set[str]) -> None:
         c, remaining = self.comparison, []
-        # A counter that is missing along with its whole module is simply missing.
         modules_in_file = {name.rpartition(".")[0] for name in c.file} if c.missing else set()
         for name in c.missing:
-            module, _, leaf = name.rpartition(".")
-            library = next((each.library for each in self._declared if name in each.optional), None)
-            if name in filled:
-                self._excused["not in the file, but tied to a tensor that is"].append(name)
-            elif leaf == AVERAGED_COUNTER or (leaf in _COUNTERS and module in modules_in_file):
-                self._excused[f"not in the file, so {_COUNTERS[leaf]} keeps its value"].append(name)
-            elif library and name not in self.on_meta:
-                self._excused[f"not in the file, which {library} allows, so left as it is"].append(name)
+            declared = [] if name in self.on_meta else self._declared  # it has no value to keep
+            if (
+                why := excuses.TIED
+                if name in filled
+                else excuses.for_missing(name, modules_in_file, declared)
+            ):
+                self._excused[why].append(name)
             else:
                 remaining.append(name)
         c.missing = remaining

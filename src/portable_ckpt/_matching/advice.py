@@ -71,9 +71,8 @@ def _includes(rename: Rename, given: Rename) -> bool:
 def _attempts(start: Advice, compare: Compare, hints: Hints) -> Iterator[Advice]:
     """From the smallest change to the caller's arguments to the largest."""
     yield from _inferred(start, compare, hints)
-    if start.rename and (
-        start.after.missing or start.after.firm
-    ):  # the caller's own rule may be what is wrong
+    # The caller's own rule may be what is wrong.
+    if start.rename and (start.after.missing or start.after.firm):
         without = replace(start, rename=None, after=compare(Rules(None, start.ignore, start.adapt)))
         yield without
         yield from _inferred(without, compare, hints)
@@ -115,9 +114,8 @@ def _inferred(start: Advice, compare: Compare, hints: Hints) -> Iterator[Advice]
 
 def _leaving_out_the_rest(advice: Advice, compare: Compare, hints: Hints) -> Advice:
     after = advice.after
-    if (
-        after.matched < max(1, len(after.mismatched)) and not after.firm
-    ):  # another model, or another size of it
+    # Another model, or another size of it.
+    if after.matched < max(1, len(after.mismatched)) and not after.firm:
         return replace(advice, possible=False)
     if doubt := doubt_about(after, hints.embeddings, advice.grown):
         return replace(advice, possible=False, doubt=doubt)
@@ -127,9 +125,8 @@ def _leaving_out_the_rest(advice: Advice, compare: Compare, hints: Hints) -> Adv
     if lenient := len(extra) > _MOST_PATTERNS:
         extra = globbing.covering(after.mismatched, kept)
     advice = replace(advice, ignore=advice.ignore + extra, lenient=lenient)
-    final = (
-        compare(advice.rules) if extra else after
-    )  # leaving keys out may upset a module's own loading code
+    # Leaving keys out may upset a module's own loading code.
+    final = compare(advice.rules) if extra else after
     works = final.tolerable if lenient else final.ok
     return replace(
         advice,

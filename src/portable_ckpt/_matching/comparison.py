@@ -34,17 +34,15 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)  # notes on what the rules did to values
     required: bool = False  # the missing keys cannot be done without, whatever `strict` says
-    unasked: set[str] = field(
-        default_factory=set
-    )  # mismatched keys that only a library's rule brought together
+    # Mismatched keys that only a library's rule brought together.
+    unasked: set[str] = field(default_factory=set)
     ignored: Shapes = field(default_factory=dict)  # the model's keys that `ignore` leaves as they are
     total: int = 0  # how many keys the whole model has
     # The rest is for working out a fix.
     names: Mapping[str, str] = field(default_factory=dict)  # the name that each key was given
     made_from: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the keys behind each other name
-    firm: dict[str, str] = field(
-        default_factory=dict
-    )  # the keys that no fix may ignore, and what to do instead
+    # The keys that no fix may ignore, and what to do instead.
+    firm: dict[str, str] = field(default_factory=dict)
     empty: list[str] = field(default_factory=list)  # the keys that would stay on meta if they were ignored
     other_heads: set[str] = field(default_factory=set)  # unexpected keys that are known to be no counterpart
 

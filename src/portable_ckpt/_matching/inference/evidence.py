@@ -86,9 +86,8 @@ def _strays(pairs: Pairs) -> Iterator[Pair]:
     """In repeated parts, the pairs that are the only one between two modules which each have several others."""
 
     def modules(layer: Layer, tree: Tree) -> list[Segments]:
-        named = (
-            path for path, child in zip(layer.ancestors, layer.path) if not child.isdecimal()
-        )  # not lists
+        # Not lists.
+        named = (path for path, child in zip(layer.ancestors, layer.path) if not child.isdecimal())
         return [path for path in named if tree.counts[path] > 2][-_NEAREST:]
 
     repeated = [x for x in pairs.all if x.old.numbers and x.new.numbers and x.found != "path"]

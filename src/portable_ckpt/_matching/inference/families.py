@@ -104,9 +104,8 @@ def member_pairs(old: Family, new: Family) -> list[tuple[Layer, Layer]]:
     ) or _differ_in_number(old, new):
         return []
     moments = [layer.moment for layer in (a, b) if layer.moment is not None]
-    if (
-        len(a.shape) == 1 and moments and min(moments) <= 0 and max(moments) >= 2
-    ):  # a block's first norm and its last
+    # A block's first norm and its last.
+    if len(a.shape) == 1 and moments and min(moments) <= 0 and max(moments) >= 2:
         return []
     pairs = _by_number(old, new)
     turned = {x.shape != y.shape for x, y in pairs if len(x.shape) == len(set(x.shape)) == len(y.shape) == 2}

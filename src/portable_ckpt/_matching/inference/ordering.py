@@ -95,9 +95,8 @@ def _in_named_order(siblings: Siblings) -> Siblings | None:
     if len(firsts[0].shape) > 1 and (len(firsts) > 2 or not firsts[0].blocks):
         return None
     moments = [layer.moment for layer in firsts]
-    if len(moments) == 2 and {FIRST, LAST} & set(
-        moments
-    ):  # any other comes after the first, or before the last
+    # Any other comes after the first, or before the last.
+    if len(moments) == 2 and {FIRST, LAST} & set(moments):
         moments = [1.0 if each is None else each for each in moments]
     if None in moments or len(set(moments)) < len(moments):
         return None

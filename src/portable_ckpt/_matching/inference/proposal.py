@@ -19,9 +19,8 @@ from .pairs import Pair, Tree
 from .rule_writing import RuleWriter
 
 _MOST_RIVALS = 4
-_FOLLOWER = re.compile(
-    r"ema|average|momentum|teacher|target|frozen|_k\."
-)  # a copy that trails the trained one
+# A copy that trails the trained one.
+_FOLLOWER = re.compile(r"(?<![a-z])ema|average|momentum|teacher|target|frozen|_k\.")
 
 
 @dataclass

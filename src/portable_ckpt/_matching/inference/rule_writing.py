@@ -50,9 +50,8 @@ class RuleWriter:
         self._segments = {key: tuple(key.split(".")) for key in keys}
         self._wanted = wanted
         self._taken = {name for landing in wanted.values() for name in landing.names}
-        self._having: dict[str | Pattern, set[str]] = defaultdict(
-            set
-        )  # the keys, by each segment and each start
+        # The keys, by each segment and each start.
+        self._having: dict[str | Pattern, set[str]] = defaultdict(set)
         for key, segments in self._segments.items():
             for end, segment in enumerate(segments, 1):
                 self._having[segment].add(key)

@@ -58,9 +58,8 @@ _EMPTY = {
 }  # fmt: skip
 
 KINDS = frozenset({"norm", "conv"})  # these say no more than a layer's shape does
-ANY_HEAD = frozenset(
-    {"head", "out", "post", "cls", "logi", "pred", "dec", "lm", "top", "old", "new"}
-)  # of no one task
+# Of no one task.
+ANY_HEAD = frozenset({"head", "out", "post", "cls", "logi", "pred", "dec", "lm", "top", "old", "new"})
 FUSED = {"qkv": ("q", "k", "v"), "kv": ("k", "v"), "gateup": ("gate", "up")}
 _ROLES = [{"q", "k", "v", "out"}, {"gate", "up", "down"}]
 _OTHER_LAYERS = [*_ROLES, {"qkv", "interleaved"}, {"emb", "out"}, {"emb", "head"}]
