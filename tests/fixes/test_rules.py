@@ -56,6 +56,7 @@ def saved(request):
         ({"a.b.c.": "x.", "a.*.c.": "y.*."}, "a.b.c.w", "x.w"),
         ({"a.": "b.", "b.": "c."}, "a.w", "b.w"),
         ({"*.b.": "*.c."}, "module.a._orig_mod.b.w", "a.c.w"),
+        ({"a.module": "b", "a.": "c."}, "module.a.module", "b"),
         ({"[*].": "a."}, "*.w", "a.w"),
     ],
 )

@@ -68,8 +68,11 @@ class Rule:
         pattern = self.olds[part]
         literal = [segment for segment in pattern if segment is not None]
         places: Sequence[int] = range(len(segments))
-        if not WRAPPER_SEGMENTS.isdisjoint(segments[:-1]) and WRAPPER_SEGMENTS.isdisjoint(literal):
-            places = [at for at in places if segments[at] not in WRAPPER_SEGMENTS or at == places[-1]]
+        if not WRAPPER_SEGMENTS.isdisjoint(segments[:-1]):
+            bare = [at for at in places if segments[at] not in WRAPPER_SEGMENTS or at == places[-1]]
+            # A key's last segment names a tensor, even if that is called `module`.
+            if WRAPPER_SEGMENTS.isdisjoint(literal) or pattern == tuple(segments[at] for at in bare):
+                places = bare
         old = self.old if isinstance(self.old, str) else self.old[part]
         found = _captures(pattern, tuple(segments[at] for at in places), to_end=old.endswith("*"))
         if found is None:
@@ -77,6 +80,7 @@ class Rule:
         captured, count = found
         end = places[count - 1] + 1 if count else 0
         named = sum(segment not in WRAPPER_SEGMENTS for segment in literal)
+        named += end == len(segments) and segments[-1] in WRAPPER_SEGMENTS
         rank = named, end, len(literal), -len(captured), tuple(segment is not None for segment in pattern)
         return Match(rank, self, part, captured, segments[end:])
 
