@@ -41,13 +41,26 @@ def rank_and_size() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if in_process_group() else (0, 1)
 
 
-def this_machine() -> Machine:
-    """Look at the hardware, without starting a context on it."""
+def machine_for(wanted: DeviceLike | Sequence[DeviceLike]) -> Machine:
+    """As much of this machine as it takes to find these devices: for the CPU, none of it.
+
+    After `torch.cuda.is_available()`, a forked child can no longer use CUDA.
+    """
+    kinds = {str(device).partition(":")[0] for device in _as_sequence(wanted)}
+    return Machine() if kinds and kinds <= {"cpu", "meta"} else this_machine()
+
+
+def _as_sequence(wanted: DeviceLike | Sequence[DeviceLike]) -> Sequence[DeviceLike]:
+    return wanted if isinstance(wanted, Sequence) and not isinstance(wanted, str) else [wanted]
+
+
+def this_machine(*, only_started: bool = False) -> Machine:
+    """Look at the hardware, without starting a context on it. With `only_started`, just at what is in use."""
     counts: dict[str, int] = {}
     current = 0
     for kind in _compat.accelerator_kinds():
         backend = getattr(torch, kind, None)
-        if backend is None:
+        if backend is None or (only_started and not getattr(backend, "is_initialized", lambda: True)()):
             continue
         available = torch.backends.mps.is_available() if kind == "mps" else backend.is_available()
         if available:
@@ -78,7 +91,7 @@ def resolve(wanted: DeviceLike, machine: Machine) -> torch.device:
     if wanted == "auto":
         if machine.kind is None:
             return CPU
-        index = machine.current if machine.local_rank is None else machine.local_rank
+        index = machine.current or machine.local_rank or 0  # a script that has set its device has chosen
         return torch.device(machine.kind, index % machine.counts[machine.kind])
     name = f"{machine.kind or 'cuda'}:{wanted}" if isinstance(wanted, int) else str(wanted)
     kind, colon, number = name.partition(":")
@@ -99,8 +112,9 @@ def resolve_all(
     """The devices for `wrap`: one within a process group, else any number of one kind."""
     if wanted == "auto" and machine.kind and not distributed and machine.local_rank is None:
         return [torch.device(machine.kind, index) for index in range(machine.counts[machine.kind])]
-    several = wanted if isinstance(wanted, Sequence) and not isinstance(wanted, str) else [wanted]
-    devices = [resolve(device, machine) for device in several]
+    if wanted == "auto" and distributed and machine.kind == "mps":  # no process group can serve it
+        return [CPU]
+    devices = [resolve(device, machine) for device in _as_sequence(wanted)]
     if not devices:
         raise DeviceError(f'The list of devices is empty. Name some of {machine}, or pass "auto".')
     if len({device.type for device in devices}) > 1:

@@ -49,7 +49,9 @@ def test_any_saved_device_lands_on_one_that_exists_and_a_named_one_is_never_subs
         ("auto", LAPTOP, "cpu"),
         ("auto", MAC, "mps:0"),
         ("auto", Machine({"cuda": 4}, current=2), "cuda:2"),
-        ("auto", Machine({"cuda": 4}, current=2, local_rank=3), "cuda:3"),
+        ("auto", Machine({"cuda": 4}, local_rank=3), "cuda:3"),
+        ("auto", Machine({"cuda": 4}, current=1, local_rank=0), "cuda:1"),
+        ("auto", Machine({"cuda": 4}, current=2, local_rank=3), "cuda:2"),
         ("auto", Machine({"cuda": 1}, local_rank=3), "cuda:0"),
         ("cuda", Machine({"cuda": 4}, current=2), "cuda:2"),
         (1, Machine({"xpu": 2}), "xpu:1"),
@@ -75,6 +77,7 @@ def test_devices_for_wrap():
     assert names("auto", LAPTOP) == names(["cpu", "cpu"], TWO) == ["cpu"]
     rank = Machine({"cuda": 2}, local_rank=1)
     assert names("auto", rank, distributed=True) == names("auto", rank) == ["cuda:1"]
+    assert (names("auto", MAC), names("auto", MAC, distributed=True)) == (["mps:0"], ["cpu"])
     for wanted, distributed in (([], False), (["cpu", 0], False), ([0, 1], True)):
         with pytest.raises(pc.DeviceError):
             names(wanted, TWO, distributed)
@@ -107,3 +110,17 @@ def test_map_location_as_in_torch():
         with pytest.raises(pc.DeviceError, match="cuda:99"):
             device(absent)
     refused(Net(), path, pc.DeviceError, device="cuda:99")
+
+
+@pytest.mark.parametrize("cpu", ["cpu", "cpu:0", torch.device("cpu")])
+def test_a_call_for_the_cpu_never_asks_about_an_accelerator(monkeypatch, cpu):
+    path, model, asked = SAMPLES / "py311-torch2.13.0" / "dp_state_dict.pth", Net(), []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    for name in ("is_available", "device_count"):
+        monkeypatch.setattr(torch.cuda, name, lambda name=name: asked.append(name))
+    pc.load(path, cpu), pc.load(path, {"cuda:3": cpu})
+    pc.load_into(model, path, device=cpu)
+    pc.save({"model": pc.wrap(pc.wrap(model, cpu), [cpu]), "rng": pc.RandomState()})
+    assert asked == []
+    pc.load(path)
+    assert asked

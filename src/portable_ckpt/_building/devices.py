@@ -32,18 +32,21 @@ class Placement:
         if isinstance(map_location, Mapping):
             self._chosen = {str(saved): wanted for saved, wanted in map_location.items()}
         elif map_location is not None and not callable(map_location):
-            cpu = map_location == "cpu"
-            self._everything = _devices.CPU if cpu else _devices.resolve(map_location, self._machine)
+            self._everything = self._named(map_location)
 
     @functools.cached_property
     def _machine(self) -> _devices.Machine:
         return _devices.this_machine()
 
+    @staticmethod
+    def _named(wanted: _devices.DeviceLike) -> torch.device:
+        return _devices.CPU if wanted == "cpu" else _devices.resolve(wanted, _devices.machine_for(wanted))
+
     def device_for(self, saved: str) -> torch.device:
         if self._everything is not None:
             return self._everything
         if saved in self._chosen:
-            return _devices.resolve(self._chosen[saved], self._machine)
+            return self._named(self._chosen[saved])
         return _devices.CPU if saved == "cpu" else _devices.remap(saved, self._machine)
 
     def storages(self, blobs: Mapping[Blob, torch.dtype]) -> dict[Blob, torch.UntypedStorage]:

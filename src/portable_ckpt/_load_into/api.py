@@ -125,7 +125,7 @@ def load_into(
 
 
 def _resolve(device: _devices.DeviceLike | None) -> torch.device | None:
-    place = None if device is None else _devices.resolve(device, _devices.this_machine())
+    place = None if device is None else _devices.resolve(device, _devices.machine_for(device))
     if place is not None and place.type == "meta":
         raise DeviceError('device="meta" would load nothing. To check a file against a model, use diff.')
     return place

@@ -35,10 +35,10 @@ class RandomState:
         own: dict[str, Any] = {"python": random.getstate(), "torch": _as_text(torch.get_rng_state())}
         if (numpy := sys.modules.get("numpy")) is not None:
             own["numpy"] = _as_builtins(numpy.random.get_state(legacy=False))
-        machine = _devices.this_machine()
+        machine = _devices.this_machine(only_started=True)
         for kind, count in machine.counts.items():
             backend = getattr(torch, kind)
-            if hasattr(backend, "get_rng_state") and getattr(backend, "is_initialized", lambda: True)():
+            if hasattr(backend, "get_rng_state"):
                 states = [
                     _as_text(backend.get_rng_state(index)) for index in _own_first(kind, count, machine)
                 ]

@@ -51,7 +51,7 @@ def wrap(
         raise TypeError(f"wrap takes a module, not {type(model).__name__}.")
     _check_ddp_options(kwargs)
     in_group = _joins_group(distributed)
-    chosen = _devices.resolve_all(devices, _devices.this_machine(), distributed=in_group)
+    chosen = _devices.resolve_all(devices, _devices.machine_for(devices), distributed=in_group)
     on_meta = [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta]
     if on_meta and chosen[0].type != "meta":
         raise DeviceError(
