@@ -16,16 +16,17 @@ from ._storage.opening import is_url
 
 __all__ = ["PortableCheckpointIO"]
 
-# `pytorch_lightning` comes with its own copy of these, and is used if `lightning` is not installed.
-_standalone = not importlib.util.find_spec("lightning") and importlib.util.find_spec("lightning_fabric")
-_package = "lightning_fabric" if _standalone else "lightning.fabric"
+# `lightning` and `pytorch_lightning` each have a copy of these classes, and each Trainer accepts only its own.
+_HOMES = {"lightning": "lightning.fabric", "lightning_fabric": "lightning_fabric"}
+_packages = [home for name, home in _HOMES.items() if importlib.util.find_spec(name)] or ["lightning.fabric"]
+_plugins = [import_extra(f"{package}.plugins", "lightning", "PortableCheckpointIO") for package in _packages]
+_HYPERPARAMETERS = [
+    importlib.import_module(f"{package}.utilities.data").AttributeDict for package in _packages
+]
 if TYPE_CHECKING:
     from lightning.fabric.plugins import TorchCheckpointIO
 else:
-    TorchCheckpointIO = import_extra(
-        f"{_package}.plugins", "lightning", "PortableCheckpointIO"
-    ).TorchCheckpointIO
-_AttributeDict = importlib.import_module(f"{_package}.utilities.data").AttributeDict
+    TorchCheckpointIO = _plugins[0].TorchCheckpointIO
 
 
 class PortableCheckpointIO(TorchCheckpointIO):
@@ -41,11 +42,11 @@ class PortableCheckpointIO(TorchCheckpointIO):
 
     def __init__(self, *, classes: Any = (), storage_options: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        own = {f"{_AttributeDict.__module__}.AttributeDict": _AttributeDict}  # holds hyperparameters
+        own = {f"{cls.__module__}.AttributeDict": cls for cls in _HYPERPARAMETERS}
         self._classes = (
             {**own, **classes}
             if isinstance(classes, Mapping)
-            else [_AttributeDict, *([classes] if callable(classes) else classes)]
+            else [*_HYPERPARAMETERS, *([classes] if callable(classes) else classes)]
         )
         self._storage_options = storage_options
 
@@ -75,3 +76,7 @@ class PortableCheckpointIO(TorchCheckpointIO):
         if filesystem.exists(name):
             filesystem.rm(name)
         return None
+
+
+for _other in _plugins[1:]:
+    _other.TorchCheckpointIO.register(PortableCheckpointIO)

@@ -131,8 +131,9 @@ def test_what_accelerate_prepares():
     assert_same(target["model"], source["model"])
 
 
-def test_a_lightning_trainer_fits_saves_and_resumes():
-    lightning = pytest.importorskip("lightning")
+@pytest.mark.parametrize("package", ["lightning", "pytorch_lightning"])
+def test_a_lightning_trainer_fits_saves_and_resumes(package):
+    lightning = pytest.importorskip(package)
     from portable_ckpt.lightning import PortableCheckpointIO
 
     class Task(lightning.LightningModule):
