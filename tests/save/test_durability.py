@@ -1,12 +1,14 @@
 """Nothing is lost: crashes, full disks, races and interruptions, with real processes."""
 
 import errno
+import itertools
 import os
 import re
 import signal
 import stat
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ import torch
 from torch import nn
 
 import portable_ckpt as pc
+from portable_ckpt._storage import atomic
 
 from support import assert_same, environment, linux_only, posix_only, python
 from support.versions import read_version, version
@@ -224,3 +227,48 @@ def test_a_folder_as_the_destination_is_refused():
     os.mkdir("run")
     with pytest.raises(OSError, match="run"):
         pc.save(1, "run")
+
+
+@pytest.fixture
+def as_on_windows(monkeypatch):
+    """Windows' branch of replacing a file, where a function says whether each try finds the target held."""
+
+    def hold(is_held):
+        def replace(source, target, real=os.replace):
+            if is_held():
+                raise PermissionError(errno.EACCES, "Access is denied", source)
+            real(source, target)
+
+        monkeypatch.setattr(atomic, "sys", types.SimpleNamespace(platform="win32"))
+        monkeypatch.setattr(atomic, "_PAUSES", [0] * 5)
+        monkeypatch.setattr(os, "replace", replace)
+
+    return hold
+
+
+def test_a_target_that_is_held_for_a_moment_is_waited_for_and_another_save_spares_the_waiting_file(
+    as_on_windows,
+):
+    tries = itertools.count()
+
+    def is_held():
+        if (number := next(tries)) == 1:
+            pc.save(2, "other.pt")
+        return number < 2
+
+    as_on_windows(is_held)
+    pc.save(1, "x.pt")
+    assert {name: pc.load(name) for name in os.listdir()} == {"x.pt": 1, "other.pt": 2}
+
+
+def test_a_finished_file_that_cannot_take_its_place_is_kept_and_named(as_on_windows, monkeypatch):
+    pc.save("old", "x.pt")
+    held = [True]
+    as_on_windows(lambda: held)
+    with pytest.raises(PermissionError, match="The new checkpoint is whole") as caught:
+        pc.save("new", "x.pt")
+    held.clear()
+    kept = re.search(r'in "(.*)"', caught.value.strerror)[1]
+    monkeypatch.setattr(atomic, "_MAY_BE_WAITING", 0)
+    pc.save("next", "y.pt")
+    assert (pc.load("x.pt"), pc.load(kept), len(os.listdir())) == ("old", "new", 3)

@@ -21,6 +21,9 @@ if sys.platform != "win32":
 SUFFIX = ".portable-ckpt-tmp"
 _FOLDER_LOCK = "lock"
 _ABANDONED = 24 * 3600  # seconds
+# On Windows, a reader or a virus scanner may hold the target for a while, and the new file waits, closed and unlocked.
+_PAUSES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
+_MAY_BE_WAITING = 60
 
 
 def is_replaceable(path: str) -> bool:
@@ -51,9 +54,16 @@ def replacing(path: str) -> Iterator[int]:
             inherit_permissions(temporary, old)
         system.sync(descriptor)
         if sys.platform == "win32":  # an open file cannot be renamed there
+            os.utime(temporary)
             descriptor, closing = -1, descriptor
             os.close(closing)
-        os.replace(temporary, target)
+        try:
+            _replace(temporary, target)
+        except OSError as error:
+            if not os.path.exists(temporary):
+                raise
+            finished, temporary = temporary, ""  # so that it is not removed
+            raise OSError(error.errno, f"{error.strerror}. {_keep(finished, target)}", path) from error
     except BaseException as error:
         if descriptor >= 0:
             descriptor, closing = -1, descriptor
@@ -67,6 +77,25 @@ def replacing(path: str) -> Iterator[int]:
         if descriptor >= 0:
             os.close(descriptor)
     sync_folder(folder)
+
+
+def _replace(temporary: str, target: str) -> None:
+    for pause in _PAUSES if sys.platform == "win32" else ():
+        with contextlib.suppress(PermissionError):
+            return os.replace(temporary, target)
+        time.sleep(pause)
+    return os.replace(temporary, target)
+
+
+def _keep(finished: str, target: str) -> str:
+    """Give a file that cannot take its place a name that is no leftover's. Returns what to tell the caller."""
+    stem, suffix = os.path.splitext(target)
+    try:
+        os.rename(finished, kept := f"{stem}.unplaced-{os.urandom(3).hex()}{suffix}")
+    except OSError:
+        return f'The new checkpoint is whole, in "{finished}". Copy it before the next save removes it'
+    sync_folder(os.path.dirname(target))
+    return f'The new checkpoint is whole, in "{kept}"'
 
 
 @contextlib.contextmanager
@@ -145,7 +174,10 @@ def remove_leftovers(folder: str) -> None:
         leftover = os.path.join(folder, name)
         with contextlib.suppress(OSError):
             # On some cluster file systems a lock is visible only on its own host.
-            if not name.startswith(_host()) and time.time() - os.path.getmtime(leftover) < _ABANDONED:
+            age = time.time() - os.path.getmtime(leftover)
+            if not name.startswith(_host()) and age < _ABANDONED:
+                continue
+            if sys.platform == "win32" and age < _MAY_BE_WAITING:
                 continue
             is_folder = os.path.isdir(leftover)
             lock = os.path.join(leftover, _FOLDER_LOCK) if is_folder else leftover
