@@ -77,11 +77,49 @@ def upload(url: str, options: StorageOptions, write: Callable[[int], object]) ->
             temporary = f"{path}.{os.urandom(6).hex()}.tmp"
             try:
                 filesystem.put_file(local, temporary)
-                filesystem.mv(temporary, path)
             except BaseException:
                 with contextlib.suppress(Exception):
                     filesystem.rm_file(temporary)
                 raise
+            why = _replace(filesystem, temporary, path)
+    if why:
+        kept = redacted(url) + temporary.removeprefix(path)
+        raise OSError(
+            f"{redacted(url)} could not be replaced ({redacted(why)}). The new checkpoint is whole, in {kept}."
+        )
+
+
+def _replace(filesystem: Any, temporary: str, path: str) -> str | None:
+    """Returns why not, if it fails. HDFS, DBFS and SMB rename nothing over a file, so there the old one steps aside."""
+    if filesystem.isdir(path):  # a rename would put the file inside it
+        return "it is a folder"
+    if (why := _rename(filesystem, temporary, path)) is None or not filesystem.exists(path):
+        return why
+    if _rename(filesystem, path, aside := temporary.removesuffix("tmp") + "old"):
+        return why
+    try:
+        why = _rename(filesystem, temporary, path)
+    finally:
+        is_lost = not filesystem.exists(path) and _rename(filesystem, aside, path)
+    if why is None:
+        with contextlib.suppress(Exception):
+            filesystem.rm_file(aside)
+    return f"{why}, and the old one is now {aside}" if is_lost else why
+
+
+def _rename(filesystem: Any, old: str, new: str) -> str | None:
+    """Returns why not, if it fails. The outcome is looked up, as WebHDFS refuses in silence."""
+    try:
+        filesystem.mv(old, new)
+        filesystem.invalidate_cache()
+        try:  # `exists` would take any failure for absence
+            filesystem.info(old)
+        except FileNotFoundError:
+            filesystem.info(new)
+            return None
+        return "the rename was refused"
+    except Exception as error:
+        return summarised(error)
 
 
 @contextlib.contextmanager
