@@ -1,5 +1,6 @@
 """URLs, against a real S3 server and a real HTTP server, both on loopback."""
 
+import asyncio
 import contextlib
 import hashlib
 import http.server
@@ -130,6 +131,7 @@ def test_an_absent_object(web):
 
 @pytest.fixture(scope="module")
 def s3():
+    import fsspec.asyn
     import s3fs
     from moto.server import ThreadedMotoServer
 
@@ -146,7 +148,16 @@ def s3():
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         s3fs.S3FileSystem(**options).mkdir("bucket")
         yield options
+    # The other parts of an upload that failed are still being sent. They would go on retrying, during later tests.
+    fsspec.asyn.sync(fsspec.asyn.get_loop(), _cancel_other_tasks)
     server.stop()
+
+
+async def _cancel_other_tasks():
+    tasks = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def test_every_verb_on_s3(s3, tmp_path):
