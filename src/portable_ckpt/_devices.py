@@ -46,8 +46,12 @@ def machine_for(wanted: DeviceLike | Sequence[DeviceLike]) -> Machine:
 
     After `torch.cuda.is_available()`, a forked child can no longer use CUDA.
     """
+    return Machine() if needs_no_accelerator(wanted) else this_machine()
+
+
+def needs_no_accelerator(wanted: DeviceLike | Sequence[DeviceLike]) -> bool:
     kinds = {str(device).partition(":")[0] for device in _as_sequence(wanted)}
-    return Machine() if kinds and kinds <= {"cpu", "meta"} else this_machine()
+    return bool(kinds) and kinds <= {"cpu", "meta"}
 
 
 def _as_sequence(wanted: DeviceLike | Sequence[DeviceLike]) -> Sequence[DeviceLike]:

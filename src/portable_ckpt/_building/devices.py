@@ -38,9 +38,11 @@ class Placement:
     def _machine(self) -> _devices.Machine:
         return _devices.this_machine()
 
-    @staticmethod
-    def _named(wanted: _devices.DeviceLike) -> torch.device:
-        return _devices.CPU if wanted == "cpu" else _devices.resolve(wanted, _devices.machine_for(wanted))
+    def _named(self, wanted: _devices.DeviceLike) -> torch.device:
+        if wanted == "cpu":
+            return _devices.CPU
+        machine = _devices.Machine() if _devices.needs_no_accelerator(wanted) else self._machine
+        return _devices.resolve(wanted, machine)
 
     def device_for(self, saved: str) -> torch.device:
         if self._everything is not None:
