@@ -26,16 +26,17 @@ class Name(str):
 
 def value(supply: Supply, node: Any) -> Any:
     """The real value, or else its `Name`."""
-    names = (_name(part) for part in walk(node) if isinstance(part, (Instance, Global, Ref)))
+    names = (name_of(part) for part in walk(node) if isinstance(part, (Instance, Global, Ref)))
     if all(map(is_allowed, names)):
         with contextlib.suppress(Unusable):
             built = supply.materialise(node)
             is_numpy_scalar = type(built).__module__ == "numpy" and getattr(built, "shape", None) == ()
             return built.item() if is_numpy_scalar else built
-    return Name(_name(node))
+    return Name(name_of(node))
 
 
-def _name(node: Any) -> str:
+def name_of(node: Any) -> str:
+    """Its class, or what it refers to."""
     return node.class_name if isinstance(node, Instance) else getattr(node, "dotted", type(node).__name__)
 
 

@@ -183,9 +183,8 @@ def _describe(checkpoint: Checkpoint, key: Any, node: Any, tensors: int) -> str:
         and is_allowed(node.class_name)
     ):
         return plain.shown(plain.value(Supply(checkpoint), node))
-    name = node.class_name if isinstance(node, Instance) else getattr(node, "dotted", type(node).__name__)
     manifest = checkpoint.contents.manifest
-    name = manifest.modules.get((key,)) or manifest.objects.get((key,), name)
+    name = manifest.modules.get((key,)) or manifest.objects.get((key,), plain.name_of(node))
     return f"{name}, {counted(tensors, 'tensor')}" if tensors else name
 
 

@@ -257,7 +257,7 @@ class Plan:
         return sorted(spare, key=lambda found: -len(found.table))[:8]
 
     def _elsewhere(self, obj: Any) -> KeyPath | None:
-        """The only entry that no other object takes and that fits this module or nearly does, to suggest as its key."""
+        """The only spare entry that fits this module, to suggest as its key, unless another nearly fits."""
         if not isinstance(obj, nn.Module):
             return None
         inventory = _inventory(obj)
