@@ -6,21 +6,21 @@ from hypothesis import HealthCheck, settings
 
 import portable_ckpt as pc
 
+from support import accelerator
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
-HAS_GPU = torch.cuda.is_available()
+# Without an accelerator, `tests/whole/test_simulation.py` runs these in processes that have a simulated one.
+collect_ignore = [] if accelerator.KIND else ["tests/devices"]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, without a GPU")
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_GPU:
-        (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)("there is no GPU here")
+    parser.addoption(
+        "--require-simulation", action="store_true", help="fail, not skip, if it cannot be built"
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import importlib.util
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ STORAGE_CLASSES: dict[torch.dtype, str] = dict(torch.storage._dtype_to_storage_t
 LEGACY_TENSOR_CLASSES: dict[str, Any] = {
     f"{cls.__module__}.{cls.__name__}": cls for cls in torch._tensor_classes
 }
+QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
 REBUILD_PARAMETER = torch._utils._rebuild_parameter
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 
@@ -48,8 +49,19 @@ def has_memory(tensor: Tensor) -> bool:
         (type(tensor) in _PLAIN_TENSORS or not has_dispatch(tensor))
         and tensor.layout is torch.strided
         and not (tensor.is_quantized or tensor.is_nested)
-        and torch._C._has_storage(tensor)
+        and _has_storage(tensor)
     )
+
+
+def is_out_of_reach(tensor: Tensor) -> bool:
+    """Whether it is a dense tensor of a backend that shows no memory, such as XLA. It is read by `cpu()`."""
+    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or has_dispatch(tensor))
+    return is_dense and not tensor.is_cpu and not _has_storage(tensor)
+
+
+def _has_storage(tensor: Tensor) -> bool:
+    """The storage of a backend that records its work, to do it later, has a size and no bytes."""
+    return torch._C._has_storage(tensor) and (tensor.is_cpu or not torch._is_functional_tensor(tensor))
 
 
 def holds_no_data(tensor: Tensor) -> bool:
@@ -97,6 +109,21 @@ def empty_quantized(dtype: torch.dtype, device: torch.device, scale: Any, zero: 
     )
 
 
+def layout_of(tensor: Tensor) -> torch.layout:
+    """Here `jagged` stands for nested tensors of either kind."""
+    return torch.jagged if tensor.is_nested else tensor.layout
+
+
+def empty_of_kind(dtype: torch.dtype, layout: torch.layout, device: torch.device) -> Tensor:
+    if layout is torch.jagged:
+        one = torch.ones(1, 1, dtype=torch.long, device="cpu")
+        return nested_from_buffer(torch.empty(1, dtype=dtype, device=device), one, one, one[0] - 1)
+    if dtype in QUANTIZED:
+        return empty_quantized(dtype, device, 1.0, 0, None)
+    blockwise = {torch.sparse_bsr: torch.sparse_csr, torch.sparse_bsc: torch.sparse_csc}  # `empty` makes none
+    return torch.empty((0, 0), dtype=dtype, layout=blockwise.get(layout, layout), device=device)
+
+
 def nested_from_buffer(buffer: Tensor, sizes: Tensor, strides: Tensor, offsets: Tensor) -> Tensor:
     return torch._nested_view_from_buffer(buffer, sizes, strides, offsets)
 
@@ -124,10 +151,10 @@ def rebind(tensor: Tensor, data: Tensor) -> None:
         return
     # `.data =` refuses meta. `swap_tensors` drops attributes, and refuses the weights of an LSTM.
     donor = data.detach().requires_grad_(tensor.requires_grad)
-    hooks = tensor._backward_hooks
+    hooks = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
     torch._C._swap_tensor_impl(tensor, donor)
-    if hooks:
-        tensor._backward_hooks = hooks
+    for name in filter(hooks.get, hooks):
+        setattr(tensor, name, hooks[name])
     if has_dispatch(donor) or has_dispatch(tensor):  # such a subclass keeps its data in attributes
         tensor.__class__, donor.__class__ = donor.__class__, tensor.__class__
         vars(tensor).update(vars(donor), _is_param=isinstance(donor, nn.Parameter))
@@ -268,6 +295,12 @@ def accelerator_kinds() -> list[str]:
     return [torch._C._get_privateuse1_backend_name(), "cuda", "xpu", "mps", "hpu", "mtia"]
 
 
+def sole_device_kind(group: Any) -> str | None:
+    """The kind of accelerator that a process group sends objects from, if it cannot from the CPU, as under NCCL."""
+    kinds = [device.type for device in group._device_types]
+    return kinds[0] if kinds and "cpu" not in kinds else None
+
+
 # --- Wrappers
 
 PARALLEL_SEGMENT = "module"
@@ -399,6 +432,23 @@ def reshard(modules: Iterable[nn.Module]) -> None:
         for module in modules:
             for hook in load_hooks(module, fsdp=True) if module._load_state_dict_pre_hooks else ():
                 hook()
+
+
+class FsdpPlaces(NamedTuple):
+    """Where `fully_shard` computes one module, and the parameters that it keeps on the CPU in between."""
+
+    device: torch.device
+    offloaded: list[Tensor]
+
+
+def fsdp_places(module: Any) -> FsdpPlaces | None:
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return None
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    parameters = (each for group in groups if group is not None for each in group.fsdp_params)
+    device = state._device if state._device.type != "cpu" else torch.device("cpu")  # without an index
+    return FsdpPlaces(device, [each.sharded_param for each in parameters if each.offload_to_cpu])
 
 
 def load_own_state(

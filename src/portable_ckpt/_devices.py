@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -72,11 +75,37 @@ def this_machine(*, only_started: bool = False) -> Machine:
                 current = backend.current_device()
             counts[kind] = backend.device_count()
     local_rank = None
-    if os.environ.get("LOCAL_RANK", "").isdigit():
+    if in_process_group() and (bound := getattr(dist.group.WORLD, "bound_device_id", None)):
+        local_rank = bound.index
+    elif os.environ.get("LOCAL_RANK", "").isdigit():
         local_rank = int(os.environ["LOCAL_RANK"])
     elif in_process_group():  # started without a launcher: the script has set its device, or has not
         local_rank = current or dist.get_rank()
     return Machine(counts, current, local_rank)
+
+
+def own_device(kind: str) -> torch.device:
+    """This rank's accelerator, also where the script has only moved its model there, and not made it current."""
+    machine, backend = this_machine(), getattr(torch, kind)
+    count = machine.counts[kind]
+    held = (
+        [backend.memory_reserved(index) for index in range(count)]
+        if hasattr(backend, "memory_reserved")
+        else []
+    )
+    if any(held) and not machine.current:
+        return torch.device(kind, held.index(max(held)))
+    return torch.device(kind, (machine.current or machine.local_rank or 0) % count)
+
+
+def make_current(device: torch.device) -> None:
+    if device.index is not None and hasattr(backend := getattr(torch, device.type), "set_device"):
+        backend.set_device(device.index)
+
+
+def as_current(device: torch.device | None) -> contextlib.AbstractContextManager[object]:
+    """Make an accelerator this thread's current one, for a block."""
+    return contextlib.nullcontext() if device is None else getattr(torch, device.type).device(device.index)
 
 
 def remap(saved: str, machine: Machine) -> torch.device:
@@ -131,3 +160,24 @@ def resolve_all(
             '"auto" for this rank\'s own, or distributed=False to keep this model out of the group.'
         )
     return devices
+
+
+@functools.cache
+def can_hold(device: torch.device, dtype: torch.dtype, layout: torch.layout = torch.strided) -> bool:
+    """Whether a device has tensors of this kind. MPS has no float64, and few have sparse or quantized ones."""
+    if device.type in ("cpu", "meta"):
+        return True
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that some of these kinds are new, or on their way out
+            _compat.empty_of_kind(dtype, layout, device)
+    except (TypeError, NotImplementedError):
+        return False
+    return True
+
+
+def kind_name(dtype: torch.dtype, layout: torch.layout) -> str:
+    """The word for tensors that a device cannot hold."""
+    if layout is not torch.strided:
+        return "nested" if layout is torch.jagged else "sparse"
+    return "quantized" if dtype in _compat.QUANTIZED else str(dtype).removeprefix("torch.")

@@ -61,7 +61,7 @@ def load(
 
     Raises:
         FormatError: The file is damaged, over a limit, or no checkpoint.
-        DeviceError: `map_location` names a device that is absent.
+        DeviceError: `map_location` names a device that is absent, or that cannot hold one of the tensors.
 
     Example:
         >>> save({"weights": torch.ones(2), "epoch": 3}, "last.pt")
@@ -79,7 +79,7 @@ def load(
         ) as checkpoint,
     ):
         checkpoint.reader.progress = counter
-        placement = Placement(checkpoint.reader, map_location, mapped=bool(mmap))
+        placement = Placement(checkpoint, map_location, mapped=bool(mmap))
         checkpoint.enter_sole_member([as_path(key)])
         contents = checkpoint.contents
         if trusted and key is None and contents.kind is Kind.TORCHSCRIPT and contents.source:
@@ -91,6 +91,8 @@ def load(
     for wrapper in builder.data_parallel:
         retarget(wrapper, placement.device_for)
     _warn_of_stand_ins(checkpoint.label, builder)
+    for warning in placement.warnings.values():
+        warn(warning)
     if contents.caveats:
         warn(f"Not all of {checkpoint.label} was read: {'; '.join(contents.caveats[:3])}.")
     if trusted:

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
-from ._devices import rank_and_size
+from . import _compat
+from ._devices import as_current, own_device, rank_and_size
 from ._errors import CheckpointError, DeviceError, FormatError, MismatchError, listing
 
 BY_RANK = "portable_ckpt.by_rank"  # the only key of a data loader's state, if several ranks saved it
+
+_BUSY = "busy"
+_PULSE = 0.5  # seconds between the words of a rank that keeps the others waiting
 
 
 def own_rank_among(saved: Sequence[int]) -> int:
@@ -30,6 +35,10 @@ class Ranks:
             )
         self.group = group
         self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+        self._speaking = threading.Lock()
+        self._device = None  # where objects are sent from, if the group takes no CPU tensors
+        if self.size > 1 and (kind := _compat.sole_device_kind(group)):
+            self._device = getattr(group, "bound_device_id", None) or own_device(kind)
 
     @property
     def is_first(self) -> bool:
@@ -45,7 +54,8 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self.group)
+        with as_current(self._device):
+            dist.all_gather_object(values, value, self.group)
         return values
 
     def collect(self, value: Any) -> list[Any]:
@@ -53,7 +63,8 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size if self.is_first else []
-        dist.gather_object(value, values or None, self.members[0], self.group)
+        with as_current(self._device):
+            dist.gather_object(value, values or None, self.members[0], self.group)
         return values
 
     def deal(self, values: Sequence[Any]) -> Any:
@@ -61,7 +72,10 @@ class Ranks:
         if self.size == 1:
             return values[0]
         own: list[Any] = [None]
-        dist.scatter_object_list(own, list(values) if self.is_first else None, self.members[0], self.group)
+        with as_current(self._device):
+            dist.scatter_object_list(
+                own, list(values) if self.is_first else None, self.members[0], self.group
+            )
         return own[0]
 
     def from_first(self, value: Any) -> Any:
@@ -74,25 +88,61 @@ class Ranks:
         odd = (index for index, other in enumerate(values) if other != values[0])
         return next(((self.members[index], values[index], values[0]) for index in odd), None)
 
-    def together(self) -> contextlib.AbstractContextManager[None]:
+    def together(self, *, slow: bool = False) -> contextlib.AbstractContextManager[None]:
         """Leave the block when every rank does, and raise on all if any raised.
 
-        The block must make no collective call that a failure would skip.
+        The block must make no collective call that a failure would skip. A `slow` one may outlast the group's
+        timeout, and makes its collective calls within `meeting`.
         """
-        return contextlib.nullcontext() if self.group is None else self._together()
+        return contextlib.nullcontext() if self.group is None else self._together(slow)
 
     @contextlib.contextmanager
-    def _together(self) -> Iterator[None]:
-        try:
+    def meeting(self) -> Iterator[None]:
+        """Enter the block when every rank does."""
+        with self._speaking:
+            self._gather_when_ready(None)
             yield
+
+    @contextlib.contextmanager
+    def _together(self, slow: bool) -> Iterator[None]:
+        try:
+            with self._pulse() if slow and self.size > 1 else contextlib.nullcontext():
+                yield
         except BaseException as error:
-            accounts = self.gather(_account(error))
+            accounts = self._gather_when_ready(_account(error))
             accounts[self.rank] = _account(error)  # as it was, not as it came back pickled
             if isinstance(error, Exception):  # Ctrl-C stays what it is
                 raise self._agreed_error(accounts) from error
             raise
-        if any(accounts := self.gather(None)):
+        if any(accounts := self._gather_when_ready(None)):
             raise self._agreed_error(accounts)
+
+    def _gather_when_ready(self, value: Any) -> list[Any]:
+        while _BUSY in (values := self.gather(value)):
+            pass
+        return values
+
+    @contextlib.contextmanager
+    def _pulse(self) -> Iterator[None]:
+        """Keep telling the ranks that wait that this one is busy, so that none of their waits is long."""
+
+        def beat() -> None:
+            with contextlib.suppress(RuntimeError):  # the caller's next call finds the group broken too
+                while not over.wait(_PULSE):
+                    with self._speaking:
+                        if not over.is_set():
+                            self.gather(_BUSY)
+
+        over = threading.Event()
+        thread = threading.Thread(target=beat, name="portable_ckpt-pulse")
+        try:
+            with contextlib.suppress(RuntimeError):  # no thread can be started, as at interpreter exit
+                thread.start()
+            yield
+        finally:
+            over.set()
+            if thread.is_alive():
+                thread.join()
 
     def _agreed_error(self, accounts: list[Any]) -> CheckpointError:
         """The error that names the ranks that failed, with this one's own cause if it is among them."""

@@ -176,6 +176,7 @@ class CompositeRef(Ref):
 
     parts: tuple[Any, ...]
     assemble: Callable[..., torch.Tensor]
+    layout: torch.layout  # `jagged` for a nested one
 
     @property
     def nbytes(self) -> int:

@@ -1,6 +1,7 @@
 """Models and assertions that many tests use."""
 
 import copy
+import ctypes
 import json
 import os
 import re
@@ -107,7 +108,7 @@ def bits(tensor):
     if tensor.layout is not torch.strided:
         return bits(tensor.to_dense())
     flat = tensor.resolve_conj().resolve_neg().contiguous().clone().reshape(-1)
-    return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+    return ctypes.string_at(flat.data_ptr(), flat.nbytes) if flat.numel() else b""
 
 
 def assert_same(actual, expected, where="value"):

@@ -2,11 +2,13 @@
 
 import argparse
 import collections
+import contextlib
+import importlib
 import itertools
+import sys
 import warnings
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -24,6 +26,7 @@ class Case:
     refused: bool = False  # every writer refuses it
     converts: bool = True  # `convert` keeps all of it. If not, it says so.
     folder: bool = True  # a sharded folder can hold it
+    device: object = None  # where it is made, if not on the CPU
 
 
 def z():
@@ -50,6 +53,14 @@ def freed(keep):
     tensor = torch.randn(8)[2:]
     tensor.untyped_storage().resize_(keep)
     return {"x": tensor}
+
+
+def small_arrays():
+    np = importlib.import_module("numpy")  # the tests of devices do without it
+    return {
+        "w": torch.ones(1),
+        "x": [np.zeros(0), np.zeros(0), b"", np.ones(1, "u1"), np.ones(1, "u1"), b"\1"],
+    }
 
 
 def per_channel():
@@ -130,13 +141,7 @@ VALUES = {
         lambda: {"w": torch.ones(9), "a": (d := {"x": torch.randn(2)}), "b": d}, flat=False
     ),
     "a cycle": Case(cyclic, flat=False, converts=False),
-    "small arrays": Case(
-        lambda: {
-            "w": torch.ones(1),
-            "x": [np.zeros(0), np.zeros(0), b"", np.ones(1, "u1"), np.ones(1, "u1"), b"\1"],
-        },
-        flat=False,
-    ),
+    "small arrays": Case(small_arrays, flat=False),
     "a list at the top": Case(lambda: [torch.randn(2)], flat=False, folder=False),
     "on meta": Case(lambda: {"x": torch.empty(2, device="meta")}, refused=True),
     "a storage on meta": Case(lambda: {"x": torch.UntypedStorage(8, device="meta")}, refused=True),
@@ -179,9 +184,8 @@ def describe(state, *, ties=True, flags=True):
             )
             memory[path] = _bytes_of(value)
         else:
-            facts[path] = (
-                (value.dtype, value.tolist()) if isinstance(value, np.ndarray) else (type(value), value)
-            )
+            is_array = isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
+            facts[path] = (value.dtype, value.tolist()) if is_array else (type(value), value)
     for a, b in itertools.permutations(memory, 2) if ties else ():
         facts[a, b] = bool(memory[a] & memory[b])
     return facts
@@ -275,4 +279,5 @@ def outcome(function, *args):
 
 def made(case, seed=0):
     torch.manual_seed(seed)
-    return quietly(case.make)
+    with case.device or contextlib.nullcontext():
+        return quietly(case.make)

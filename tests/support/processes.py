@@ -1,4 +1,4 @@
-"""Real process groups, on gloo."""
+"""Real process groups."""
 
 import datetime
 import multiprocessing
@@ -10,24 +10,24 @@ import torch
 import torch.distributed as dist
 
 
-def _start(rank, size, store, folder, function, args):
+def _start(rank, size, store, folder, backend, function, args):
     os.chdir(folder)
     warnings.simplefilter("error")
     warnings.filterwarnings("ignore", module="torch")
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group(
-        "gloo", store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=timeout
+        backend, store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=timeout
     )
     function(*args)
     dist.barrier()
     dist.destroy_process_group()
 
 
-def on_ranks(size, function, *args):
+def on_ranks(size, function, *args, backend="gloo"):
     """Call a module-level function on every rank. A failure or a hang on any rank fails the test."""
     method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
     multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "portable_ckpt"])
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = (size, os.path.join(scratch, "store"), os.getcwd(), function, args)
+        arguments = (size, os.path.join(scratch, "store"), os.getcwd(), backend, function, args)
         torch.multiprocessing.start_processes(_start, arguments, size, start_method=method)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import hashlib
-import http.server
 import re
 import threading
 
@@ -14,7 +13,7 @@ from torch import nn
 import portable_ckpt as pc
 from portable_ckpt.cli import main
 
-from support import Net, assert_same, refused, scrambled, specimens
+from support import Net, assert_same, refused, scrambled, servers, specimens
 
 pytest.importorskip("s3fs")
 # The servers and fsspec keep connections open between calls.
@@ -23,10 +22,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-class Handler(http.server.BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
+class Handler(servers.Handler):
     def do_HEAD(self):
         self.respond(send=False)
 
@@ -56,12 +52,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def web():
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        vars(server).update(files={}, sent=[], ranges=True, drops=0, before_get=lambda: None)
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with servers.serving(Handler, files={}, sent=[], ranges=True, drops=0, before_get=lambda: None) as server:
         yield server
-        server.shutdown()
 
 
 def large():

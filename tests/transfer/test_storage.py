@@ -1,15 +1,9 @@
-"""Checksums, threads, portable paths, progress, and staging through an accelerator's streams."""
+"""Checksums, threads, portable paths and progress."""
 
-import collections
-import contextlib
 import importlib
 import os
 import sys
-import threading
-import time
-import types
 import zlib
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,9 +13,8 @@ from torch import nn
 
 import portable_ckpt as pc
 from portable_ckpt._storage import checksums, system, threads
-from portable_ckpt._transfer import lazy, staging
 
-from support import flip_bit, refused, scrambled, tree
+from support import flip_bit, scrambled, tree
 
 
 def large():
@@ -90,123 +83,3 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "tqdm", None)
     with pytest.raises(ImportError, match='"progress" extra'):
         pc.save(1, progress=True)
-
-
-class Stream:
-    """It works as late as it may, so that a missing wait gives wrong values."""
-
-    def __init__(self):
-        self.queue, self.lock = collections.deque(), threading.RLock()
-
-    def record_event(self):
-        def synchronize():
-            with self.lock, torch.inference_mode():
-                while not reached:
-                    self.queue.popleft()()
-
-        reached = []
-        self.queue.append(lambda: reached.append(True))
-        return types.SimpleNamespace(synchronize=synchronize)
-
-    def wait_event(self, event):
-        self.queue.append(event.synchronize)
-
-
-class Accelerator(threading.local):
-    """Stands in for `torch.cuda`. As there, each thread has a current stream of its own."""
-
-    def __init__(self, streams):
-        self.current, self.streams = Stream(), streams
-
-    def current_stream(self, device):
-        return self.current
-
-    def device(self, device):
-        return contextlib.nullcontext()
-
-    def Stream(self, device):
-        self.streams.append(stream := Stream())
-        return stream
-
-    @contextlib.contextmanager
-    def stream(self, stream):
-        before, self.current = self.current, stream
-        yield
-        self.current = before
-
-
-@pytest.fixture
-def accelerator(monkeypatch):
-    """Sends the CPU's tensors through the real code for streams."""
-    module, buffers, copy = Accelerator([]), [], torch.Tensor.copy_
-
-    def buffer(_, nbytes):
-        buffers.append(nbytes)
-        return torch.full((nbytes,), 0xAB, dtype=torch.uint8)
-
-    def copy_later(target, source, non_blocking=False):
-        if non_blocking:
-            module.current.queue.append(lambda: copy(target, source))
-        return target if non_blocking else copy(target, source)
-
-    module.buffers = buffers
-    monkeypatch.setattr(torch.Tensor, "copy_", copy_later)
-    monkeypatch.setattr(staging._Streams, "buffer", buffer)
-    monkeypatch.setattr(staging, "backend_for", lambda device: staging._Streams(module, device))
-    return module
-
-
-def test_staging_keeps_order_and_bounds_its_memory(accelerator):
-    round_trip()
-    assert len(accelerator.streams) >= 4
-    assert not any(stream.queue for stream in accelerator.streams)  # nothing is left in flight
-    assert len(accelerator.buffers) <= 2 * len(accelerator.streams)
-    assert set(accelerator.buffers) == {staging.SLOT}
-
-
-def test_transfers_wait_for_the_callers_work(accelerator):
-    def queue_filling(model, value):
-        accelerator.current.queue.append(lambda: model.weight.fill_(value))
-
-    source, model = nn.Linear(2000, 1500), nn.Linear(2000, 1500)
-    queue_filling(source, 1)
-    pc.save(source, "x.pt")
-    queue_filling(source, 2)
-    pc.save_async(source, "y.pt").result()
-    queue_filling(model, 3)
-    pc.load_into(model, "x.pt")
-    accelerator.current.record_event().synchronize()
-    assert (model.weight.unique().tolist(), pc.load("y.pt")["weight"].unique().tolist()) == ([1], [2])
-
-
-@pytest.mark.parametrize("to_file", [True, False])
-def test_a_tensor_gathered_during_a_save_is_waited_for(accelerator, to_file):
-    def gather():
-        whole = torch.zeros(5)
-        accelerator.current.queue.append(lambda: whole.fill_(7))
-        return whole
-
-    state = {
-        "buffer": torch.ones(2),
-        "gathered": lazy.Gathered(torch.float32, (5,), gather=gather, local=None, home=torch.device("cpu")),
-    }
-    pc.save(state, "x.pt") if to_file else Path("x.pt").write_bytes(pc.save(state))
-    assert pc.load("x.pt")["gathered"].tolist() == [7] * 5
-
-
-def test_a_backend_without_streams_copies_plainly_and_one_at_a_time(monkeypatch):
-    assert type(staging.backend_for(torch.device("mps"))) is staging.Backend
-    copy, inside, crowds = torch.Tensor.copy_, [], []
-
-    def slow_copy(target, source):
-        inside.append(None)
-        time.sleep(0.002)
-        crowds.append(len(inside))
-        inside.pop()
-        return copy(target, source)
-
-    monkeypatch.setattr(staging, "backend_for", lambda device: staging.Backend())
-    monkeypatch.setattr(torch.Tensor, "copy_", slow_copy)
-    round_trip()
-    refused(nn.Linear(1, 1), "y.pt")
-    assert max(crowds) == 1

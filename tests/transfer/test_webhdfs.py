@@ -1,23 +1,19 @@
 """A service that renames nothing over a file, through fsspec's own client, against a stand-in on loopback."""
 
-import http.server
-import json
-import threading
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
 import portable_ckpt as pc
 
+from support import servers
+
 pytest.importorskip("fsspec.implementations.webhdfs")
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 
 
-class Handler(http.server.BaseHTTPRequestHandler):
+class Handler(servers.Handler):
     """As much of WebHDFS as a save needs. A rename that is not done is answered with `false`, and no error."""
-
-    def log_message(self, *_):
-        pass
 
     def do_GET(self):
         url, files = urlsplit(self.path), self.server.files
@@ -41,27 +37,21 @@ class Handler(http.server.BaseHTTPRequestHandler):
             answer := query["destination"] not in files and self.server.allows(path)
         ):
             files[query["destination"]] = files.pop(path)
+            if self.server.loses_answers:
+                return self.answer(502)
         return self.answer(200, boolean=answer)
 
     do_PUT = do_POST = do_DELETE = do_GET
 
     def answer(self, status, location="", **fields):
-        body = json.dumps(fields).encode()
-        self.send_response(status)
-        self.send_header("Location", location)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
+        super().answer(status, fields, {"Location": location})
 
 
 @pytest.fixture
 def hdfs():
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.allows = {}, lambda path: True
+    with servers.serving(Handler, files={}, allows=lambda path: True, loses_answers=False) as server:
         server.url = f"webhdfs://127.0.0.1:{server.server_port}/runs/x.pt"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
-        server.shutdown()
 
 
 def test_a_save_over_a_file_replaces_it(hdfs):
@@ -78,3 +68,9 @@ def test_if_it_cannot_both_are_kept_and_the_error_names_the_new_one(hdfs, allows
     assert pc.load(hdfs.files.pop("/runs/x.pt")) == "old"
     ((path, data),) = hdfs.files.items()
     assert pc.load(data) == "new" and path in str(caught.value)
+
+
+def test_a_rename_whose_answer_is_lost_still_counts(hdfs):
+    hdfs.loses_answers = True
+    pc.save("new", hdfs.url)
+    assert {path: pc.load(data) for path, data in hdfs.files.items()} == {"/runs/x.pt": "new"}

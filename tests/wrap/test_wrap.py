@@ -12,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 import portable_ckpt as pc
 from portable_ckpt._wrap import data_parallel, replicas
 
-from support import Holder, Net, assert_same, python, quietly, tree
+from support import Holder, Net, assert_same, quietly, tree
 from support.processes import on_ranks
 from support.replication import on_cpu_replicas
 
@@ -173,54 +173,6 @@ def test_two_processes_train_together():
     on_ranks(2, train_under_ddp)
     assert_same(pc.load("rank0.pt"), pc.load("rank1.pt"))
     assert list(torch.load("net.pt", weights_only=True)) == list(Net().state_dict())
-
-
-@pytest.mark.skipif(
-    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
-    reason="this torch cannot define a backend in Python",
-)
-def test_two_devices_of_a_private_backend():
-    python("""
-        import types, pytest, torch, portable_ckpt as pc
-        import support.fake_accelerator
-        from support import assert_same
-        from torch import nn
-
-        class Model(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.layer, self.scale = nn.Linear(2, 2), torch.tensor([2.0, 3.0])
-                self.flex = types.MethodType(lambda self, x: self.layer(x), self)
-
-            def forward(self, x):
-                return self.flex(x) * self.scale
-
-        model, x = Model(), torch.randn(4, 2)
-        expected, weight, saved = model(x), model.layer.weight, pc.save(model)
-        with pytest.warns(pc.CheckpointWarning, match="compile"):
-            wrapped = pc.wrap(torch.compile(model, backend="eager"))
-        assert (wrapped.device_ids, wrapped.module, str(weight.device)) == ([0, 1], model, "fake:0")
-        with pytest.raises(RuntimeError, match="same device"):
-            nn.DataParallel(model)(x)
-        torch.testing.assert_close(wrapped(x).cpu(), expected)
-
-        seen = set()
-        loaded = pc.load(pc.save(wrapped), lambda storage, device: seen.add(device) or storage)
-        assert seen == {"fake:0"}
-        assert_same(loaded, pc.load(saved))
-        with pytest.raises(pc.DeviceError, match="unwrap"):
-            pc.load_into(wrapped, saved, device="fake:1")
-
-        other = Model()
-        pc.load_into(other, saved, device=1)
-        assert str(other.layer.weight.device) == "fake:1"
-        torch.testing.assert_close(other(x.to("fake:1")).cpu(), expected)
-
-        layer = model.layer
-        model.closure = lambda x: layer(x)
-        with pytest.warns(pc.CheckpointWarning, match="closure holds on"):
-            pc.wrap(wrapped, [0, 1])
-    """)
 
 
 def copy_under_ddp():

@@ -65,9 +65,11 @@ class Builder:
 
     def _read(self, root: Any) -> None:
         kinds = StorageRef if self._tensors else (TensorRef, StorageRef)
-        refs = (node for node in self._walk(root) if isinstance(node, kinds))
-        if blobs := {ref.blob: ref.dtype for ref in refs if ref.blob not in self._storages}:
-            self._storages |= self._placement.storages(blobs)
+        refs = [node for node in self._walk(root) if isinstance(node, (kinds, CompositeRef))]
+        stored = (ref for ref in refs if not isinstance(ref, CompositeRef))
+        if blobs := {ref.blob: ref.dtype for ref in stored if ref.blob not in self._storages}:
+            composites = (ref for ref in refs if isinstance(ref, CompositeRef))
+            self._storages |= self._placement.storages(blobs, composites)
 
     def _walk(self, root: Any) -> Iterator[Any]:
         """Many objects may share one large part, so looking through them is paid for."""

@@ -5,25 +5,34 @@ from __future__ import annotations
 import functools
 import mmap
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from .. import _compat, _devices
+from .._errors import DeviceError, quoted
+from .._formats.checkpoint import Checkpoint
 from .._storage.sources import FileSource, outermost
 from .._transfer.pieces import needs_swap
-from .._transfer.reading import Reader
-from .._tree import Blob, TensorRef, TiledRef, is_dense
+from .._tree import Blob, CompositeRef, TensorRef, TiledRef, blobs_in, is_dense
 
 MapLocation = _devices.DeviceLike | Mapping[Any, Any] | Callable[[Any, str], Any] | None
 
 
 class Placement:
-    """The caller's `map_location`, applied as the storages of one checkpoint are read."""
+    """The caller's `map_location`, applied as the storages of one checkpoint are read.
 
-    def __init__(self, reader: Reader, map_location: MapLocation = "cpu", *, mapped: bool = False) -> None:
-        self.reader, self._mapped = reader, mapped
+    Attributes:
+        warnings: Of the kinds of tensor that were left on the CPU, as their device has none such.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, map_location: MapLocation = "cpu", *, mapped: bool = False
+    ) -> None:
+        self._checkpoint, self.reader, self._mapped = checkpoint, checkpoint.reader, mapped
+        self._location = map_location
+        self.warnings: dict[str, str] = {}
         self._callback = map_location if callable(map_location) else None
         self._everything: torch.device | None = None
         self._chosen: dict[str, Any] = {}
@@ -51,10 +60,46 @@ class Placement:
             return self._named(self._chosen[saved])
         return _devices.CPU if saved == "cpu" else _devices.remap(saved, self._machine)
 
-    def storages(self, blobs: Mapping[Blob, torch.dtype]) -> dict[Blob, torch.UntypedStorage]:
-        """Each blob's storage. Its dtype says how to swap its bytes, should they need it."""
-        devices = {saved: self.device_for(saved) for saved in {blob.device for blob in blobs}}
-        wanted = [blob for blob in blobs if devices[blob.device].type != "meta"]
+    def _holder(
+        self,
+        device: torch.device,
+        saved: str,
+        blob: Blob,
+        dtype: torch.dtype,
+        layout: torch.layout = torch.strided,
+    ) -> torch.device:
+        """`device`, or the CPU if that has no such tensors and was only our choice."""
+        if _devices.can_hold(device, dtype, layout):
+            return device
+        kind = _devices.kind_name(dtype, layout)
+        asked = self._chosen.get(saved) if isinstance(self._location, Mapping) else self._location
+        if (is_named := asked is not None and asked != "auto") or kind not in self.warnings:
+            name = quoted(self._checkpoint.name_of(blob) or "one")
+            cause = f"{device} has no {kind} tensors, such as {name} in {self._checkpoint.label}"
+            if is_named:
+                raise DeviceError(f'{cause}. Pass map_location="auto", which leaves them on the CPU.')
+            self.warnings[kind] = f"{cause}. They stay on the CPU."
+        return _devices.CPU
+
+    def _devices_for(
+        self, blobs: Mapping[Blob, torch.dtype], composites: Iterable[CompositeRef]
+    ) -> dict[Blob, torch.device]:
+        chosen = {saved: self.device_for(saved) for saved in {blob.device for blob in blobs}}
+        devices = {blob: chosen[blob.device] for blob in blobs}
+        if any(device.type != "cpu" for device in chosen.values()):
+            for ref in composites:
+                for blob in blobs_in(ref) & blobs.keys():
+                    devices[blob] = self._holder(devices[blob], blob.device, blob, ref.dtype, ref.layout)
+            for blob, dtype in blobs.items():
+                devices[blob] = self._holder(devices[blob], blob.device, blob, dtype)
+        return devices
+
+    def storages(
+        self, blobs: Mapping[Blob, torch.dtype], composites: Iterable[CompositeRef] = ()
+    ) -> dict[Blob, torch.UntypedStorage]:
+        """Each blob's storage. Its dtype says how to swap its bytes. `composites` are made of some of the blobs."""
+        devices = self._devices_for(blobs, composites)
+        wanted = [blob for blob in blobs if devices[blob].type != "meta"]
         self.reader.progress.expect(sum(blob.nbytes for blob in wanted))
         storages = {}
         if self._mapped:
@@ -63,13 +108,10 @@ class Placement:
         unread = (blob for blob in wanted if blob not in storages)
         # A storage that needs a callback or a byte swap is read to the CPU. Others go straight to their device.
         storages |= self.reader.load(
-            {
-                blob: _devices.CPU if self._callback or needs_swap(blob) else devices[blob.device]
-                for blob in unread
-            }
+            {blob: _devices.CPU if self._callback or needs_swap(blob) else devices[blob] for blob in unread}
         )
         for blob, dtype in blobs.items():
-            device = devices[blob.device]
+            device = devices[blob]
             if blob not in storages:
                 storages[blob] = torch.UntypedStorage(blob.nbytes, device="meta")
                 continue
@@ -79,6 +121,7 @@ class Placement:
                 if not isinstance(moved, (torch.UntypedStorage, torch.TypedStorage)):
                     raise TypeError(f"A map_location function returns a storage or None, not {moved!r}.")
                 storages[blob] = _compat.untyped(moved)[0]
+                self._holder(moved.device, blob.device, blob, dtype)
             elif device is not _devices.CPU and storages[blob].device != device:
                 storages[blob] = torch.UntypedStorage(blob.nbytes, device=device).copy_(storages[blob])
         return storages
@@ -91,6 +134,8 @@ class Placement:
 
     def _assemble(self, ref: TiledRef) -> torch.Tensor:
         device = _devices.CPU if self._callback else self.device_for(ref.device)
+        for blob in list(ref.blobs())[:1] if device.type != "cpu" else ():
+            device = self._holder(device, ref.device, blob, ref.dtype)
         tensor = self.reader.empty_for(ref, ref.dtype, device)
         if not tensor.is_meta:
             whole = ref.tiles[0].open() if len(ref.tiles) == 1 else None

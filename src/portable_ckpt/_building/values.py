@@ -40,7 +40,7 @@ class Supply:
         self._trust = Trust(classes, checkpoint.context.names)
 
     def builder(self, tensors: Callable[[Ref], Any] | None = None) -> Builder:
-        return Builder(self.checkpoint, Placement(self.reader), self._trust, tensors)
+        return Builder(self.checkpoint, Placement(self.checkpoint), self._trust, tensors)
 
     def materialise(self, node: Any, tensors: Callable[[Ref], Any] | None = None) -> Any:
         """A real, verified object on the CPU that nothing else refers to, or raise `Unusable`.

@@ -78,7 +78,7 @@ def load_into(
     Raises:
         MismatchError: Names, shapes or values do not fit. `target` is unchanged.
         FormatError: The file is damaged, over a limit, or no checkpoint.
-        DeviceError: `device` is absent, or contradicts a parallel wrapper.
+        DeviceError: `device` is absent, cannot hold one of the tensors, or contradicts a parallel wrapper.
 
     Example:
         >>> torch.save({"net": nn.DataParallel(nn.Linear(2, 1)).state_dict(), "epoch": 3}, "last.pt")
@@ -109,7 +109,7 @@ def load_into(
         # Every rank has the file before any runs the caller's code, which may make collective calls of its own.
         with ranks.together(), _closed_on_failure(held):
             plan = Plan(target, Supply(checkpoint, classes=classes), rules, key)
-            plan.check_target(place)
+            plan.check_target(place, named=device != "auto")
             verification = Verification(plan.present, checkpoint)
         verification.agree(ranks, proceeds=plan.allows(strict=strict))
         subject = "The model" if isinstance(target, nn.Module) else "The target"
@@ -117,7 +117,7 @@ def load_into(
         with ranks.together(), _closed_on_failure(held):
             if plan.allows(strict=strict):
                 verification.run(counter)
-            verdict.before_loading()
+            verdict.before_loading(place)
         commit(plan, place, counter, ranks, verdict.after_untried_code, verdict.wording.verdict)
     report = verdict.report
     log.info("%s", report)
@@ -146,10 +146,10 @@ class _Verdict:
         self._plan, self.wording, self._strict = plan, wording, strict
         self.report = Report()
 
-    def before_loading(self) -> None:
+    def before_loading(self, device: torch.device | None) -> None:
         """Raise all that can be raised, warnings included, while the target is still as it was."""
         plan = self._plan
-        plan.check_values()
+        plan.check_values(device)
         self._refuse_mismatch()
         self.report = Report(extra=plan.extra(self.wording.call.positional[1]))
         for text in plan.warnings:

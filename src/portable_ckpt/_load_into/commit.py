@@ -3,7 +3,8 @@
 1. What we can undo and know the whole of: moves, new optimizer state, torch's own `load_state_dict` methods.
 2. The caller's other objects. They may still refuse, and are undone too. One that reaches for the weights is
    stopped before it sees them, is undone, and waits for step 4 with all that follow it.
-3. The weights, with the modules' own code at the point where torch would run it.
+3. The weights, with the modules' own code at the point where torch would run it, and the optimizers' state that
+   is filled in place. If the caller has any loading code, that state is copied to the host and filled in step 1.
 4. The objects that had to wait.
 
 The weights can be put back only from a snapshot. One is taken if code that may still refuse runs in steps 3
@@ -13,6 +14,7 @@ or 4, or if the modules have code of their own and are small.
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -21,16 +23,21 @@ from torch.nn.parameter import is_lazy
 
 from .. import _compat
 from .._errors import CheckpointError, MismatchError, listing, log, summarised
+from .._formats.opened import Kind
 from .._ranks import Ranks
 from .._state.inventory import all_tensors
 from .._state.moving import Undo
+from .._state.optimizers import parameters_of
 from .._storage.progress import Progress
 from .._transfer.fitting import collapsed
 from .._transfer.lazy import Values
+from .._tree import walk
 from .copy_checks import Copy
 from .job import Job
 from .module_job import ModuleJob
+from .optimizer_job import OptimizerJob
 from .plan import Plan
+from .refilling import unshared_state
 from .rehearsal.snapshot import CHEAP, CannotUndo, Snapshot
 from .rehearsal.tensor_watch import NeedsWeights, WeightGuard
 from .rehearsal.trial import Unit
@@ -60,11 +67,12 @@ def commit(
         with supply.reader.reporting(progress):
             with ranks.together():
                 supply.checkpoint.context.files.check_unchanged()
+                _reuse_optimizer_state(plan, at_once=has_units or any(job.runs_own_code for job in others))
                 for job in jobs:
                     job.prepare(device, undo)
                     if not job.runs_own_code and not late:
                         job.load(device, undo, _UNGUARDED)
-                steps = _batched([step for job in modules for step in job.overwrites()])
+                steps = _batched([step for job in jobs for step in job.overwrites()])
             with ranks.together():
                 late = late or _load_early(
                     [job for job in others if job.runs_own_code], modules, device, undo
@@ -97,6 +105,20 @@ def commit(
             raise told from error
         finally:
             del told  # this frame is in its traceback
+
+
+def _reuse_optimizer_state(plan: Plan, *, at_once: bool) -> None:
+    jobs = [job for job in plan.present.values() if isinstance(job, OptimizerJob)]
+    if jobs:
+        weights = (tensor for job in plan.modules.values() for tensor in all_tensors(job.inventory.model))
+        parameters = (parameter for job in jobs for parameter in parameters_of(job.optimizer))
+        given = walk(plan.checkpoint.root) if plan.checkpoint.contents.kind is Kind.MEMORY else ()
+        others = itertools.chain(
+            weights, parameters, (node for node in given if isinstance(node, torch.Tensor))
+        )
+        reusable = unshared_state([job.optimizer for job in jobs], others)
+        for job in jobs:
+            job.reuse(reusable, at_once=at_once)
 
 
 def _load_early(

@@ -44,9 +44,10 @@ def kind_problem(target: Tensor, values: Values) -> str | None:
     return "has no memory in the model, or has had it freed" if unbacked else None
 
 
-def cast_problem(copy: Copy, reader: Reader) -> str | None:
-    """What casting to the target's dtype would destroy, in this rank's part."""
-    return casts.cast_problem(localised(copy.target, copy.values)[1], copy.target.dtype, reader)
+def cast_problems(copies: Sequence[Copy], reader: Reader, device: torch.device | None) -> list[str | None]:
+    """What casting to each target's dtype would destroy, in this rank's part. `device` is where they are moving."""
+    wanted = [(localised(c.target, c.values)[1], c.target.dtype, device or c.target.device) for c in copies]
+    return casts.cast_problems(wanted, reader)
 
 
 def sharing_problems(copies: Sequence[Copy], reader: Reader) -> dict[str, str]:

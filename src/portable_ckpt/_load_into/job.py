@@ -39,8 +39,8 @@ class Job:
         """What it will read into tensors. Of a sharded one, each rank reads only its part."""
         return ()
 
-    def check_values(self) -> None:
-        """Add to the comparison what only the data can tell."""
+    def check_values(self, device: torch.device | None = None) -> None:
+        """Add to the comparison what only the data can tell. `device` is where the target will move."""
 
     def settled(self) -> Comparison:
         """The comparison without the differences that loading code which has not run yet may bridge."""
@@ -60,7 +60,7 @@ class Job:
         return False
 
     def overwrites(self) -> Iterable[Copy | Unit]:
-        """The steps that overwrite weights, in torch's order. These can be undone only from a snapshot."""
+        """The steps that overwrite live tensors, in torch's order. These can be undone only from a snapshot."""
         return ()
 
     def finish(self) -> None:

@@ -52,19 +52,19 @@ class ModuleJob(ModuleMatch, Job):
     def reads(self) -> Iterable[Copy]:
         return self.plain_copies
 
-    def check_values(self) -> None:
+    def check_values(self, device: torch.device | None = None) -> None:
         copies, reader = [*self.plain_copies, *self.unit_copies], self.supply.reader
         casts: Counter[tuple[torch.dtype, torch.dtype]] = Counter()
         problems = {}
-        for copy in copies:
-            if copy.values.dtype != copy.target.dtype:
-                if problem := copy_checks.cast_problem(copy, reader):
-                    problems[copy.key] = problem
-                    self.comparison.firm[copy.key] = (
-                        "Give the model the file's dtype, or convert the values in adapt."
-                    )
-                else:
-                    casts[copy.values.dtype, copy.target.dtype] += 1
+        cast = [copy for copy in copies if copy.values.dtype != copy.target.dtype]
+        for copy, problem in zip(cast, copy_checks.cast_problems(cast, reader, device)):
+            if problem:
+                problems[copy.key] = problem
+                self.comparison.firm[copy.key] = (
+                    "Give the model the file's dtype, or convert the values in adapt."
+                )
+            else:
+                casts[copy.values.dtype, copy.target.dtype] += 1
         shared = copy_checks.sharing_problems([copy for copy in copies if copy.key not in problems], reader)
         self.comparison.firm |= dict.fromkeys(
             shared, "Untie them in the model, or ignore the one that you do not want."
@@ -119,7 +119,8 @@ class ModuleJob(ModuleMatch, Job):
             tensors += [t for module in model.modules() for _, t in loose_tensors(module) if t.is_leaf]
             staying = {id(self.on_meta[name]) for name in self.left_on_meta}
             movable = (tensor for tensor in tensors if id(tensor) not in staying)
-            moving.move(movable, device, undo, {id(copy.target) for copy in self.plain_copies})
+            filled = {id(copy.target) for copy in self.plain_copies}
+            moving.move(movable, device, undo, filled, moving.fixed_homes(model))
             moving.settle(model)
             self.live.moved()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,10 +23,11 @@ from .._nests import map_nest, walk_nest
 from .._state import optimizers
 from .._state.inventory import shape_of
 from .._state.moving import Undo
-from .._transfer.casts import cast_problem
+from .._transfer.casts import cast_problems
 from .._transfer.fitting import collapsed, localised
 from .._transfer.lazy import Values
 from .._tree import SCALARS, KeyPath, Lazy, Shape
+from . import refilling
 from .copy_checks import Copy
 from .job import Guard, Job, is_callers_code
 from .optimizer_pairing import Modules, Pairing
@@ -61,6 +62,10 @@ class OptimizerJob(Job):
         # By a parameter's id: the parameter, its label and its saved state.
         self._states: dict[int, tuple[Tensor, str, Any]] = {}
         self._made: dict[int, Any] = {}  # by the same, the state with real tensors
+        self._reusable: Collection[int] = ()
+        self._at_once = False
+        # The tensors of the present state that are filled where they are, each with its parameter.
+        self._refills: list[tuple[Tensor, Copy]] = []
         entry = supply.checkpoint.entries(supply.checkpoint.select(path)) or {}
         groups, states = entry.get("param_groups"), supply.checkpoint.entries(entry.get("state", {}))
         if states is None or not isinstance(groups, list) or not all(_is_group(group) for group in groups):
@@ -220,7 +225,8 @@ class OptimizerJob(Job):
             follows = path[-1:] != ("step",) and values.dtype == weights.dtype
         return parameter.dtype if follows else values.dtype
 
-    def check_values(self) -> None:
+    def check_values(self, device: torch.device | None = None) -> None:
+        casts, names = [], []
         for parameter, label, path, values in self._tensors:
             if (
                 values.dtype != parameter.dtype
@@ -228,16 +234,32 @@ class OptimizerJob(Job):
             ):
                 if tuple(values.shape) == shape_of(parameter):
                     _, values = localised(parameter, values)
-                if problem := cast_problem(values, dtype, self.supply.reader):
-                    self._refuse(dotted((label, *path)), problem)
+                casts.append((values, dtype, device or parameter.device))
+                names.append(dotted((label, *path)))
+        for name, problem in zip(names, cast_problems(casts, self.supply.reader)):
+            if problem:
+                self._refuse(name, problem)
+
+    def reuse(self, tensors: Collection[int], *, at_once: bool) -> None:
+        """Have these tensors of its present state filled, and not replaced, unless its own code expects new ones.
+
+        That is among its `overwrites`. `at_once` it is part of `load`, and the host keeps the old values for an undo.
+        """
+        self._reusable = () if self.runs_own_code else tensors
+        self._at_once = at_once or refilling.reads_its_state(self.optimizer)
 
     def prepare(self, device: torch.device | None, undo: Undo) -> None:
-        pairs = []
+        pairs, present = [], optimizers.holder(self.optimizer).state
 
         def make(parameter: Tensor, path: KeyPath, node: Any) -> Any:
             if not _is_dense(node):
                 return node
             dtype, shape = self._dtype(parameter, path, node), tuple(node.shape)
+            if self._reusable and len(path) == 1 and isinstance(state := present.get(parameter), dict):
+                live: Any = state.get(key := path[0])
+                if id(live) in self._reusable and refilling.suits(live, parameter, dtype, shape):
+                    self._refills.append((parameter, Copy(key, live, node)))
+                    return live
             if path[-1:] != ("step",) and shape == shape_of(parameter) and parameter.layout is torch.strided:
                 tensor = torch.empty_like(parameter.detach(), dtype=dtype)
             else:
@@ -263,8 +285,17 @@ class OptimizerJob(Job):
             undo.append(
                 Snapshot([self.optimizer], skip=lambda tensor: id(tensor) in self.modules.labels).restore
             )
+        if self._at_once and self._refills:
+            tensors = {id(copy.target): copy.target for _, copy in self._refills}
+            undo.append(Snapshot(tensors.values(), copied=tensors, skip=lambda _: False).restore)
+            self.supply.reader.fill([collapsed(copy.target, copy.values) for _, copy in self._refills])
         with torch.inference_mode(False), guard:
             optimizers.install(self.optimizer, self._made, self._options, self._others)
+        for parameter, copy in () if self._at_once else self._refills:  # torch may have cast the old values
+            optimizers.holder(self.optimizer).state[parameter][copy.key] = copy.target
+
+    def overwrites(self) -> Iterator[Copy]:
+        return (copy for _, copy in self._refills if not self._at_once)
 
     def advise(self) -> Advice:
         """What still differs once the modules' own fixes, which reach the optimizer too, are applied."""

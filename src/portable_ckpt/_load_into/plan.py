@@ -170,7 +170,7 @@ class Plan:
         for obj in self.objects.values():
             if isinstance(obj, nn.Module):
                 tensors += all_tensors(obj)
-            elif not isinstance(obj, (Optimizer, RandomState)):  # these replace their state
+            elif not isinstance(obj, (Optimizer, RandomState)):  # these look out for themselves
                 tensors += (value for _, value in walk_nest(peek(obj)) if isinstance(value, Tensor))
         return Footprint(tensors)
 
@@ -196,11 +196,12 @@ class Plan:
             bool(self.present) and not required and all(comparisons[name].tolerable for name in self.present)
         )
 
-    def check_target(self, device: torch.device | None) -> None:
-        """Refuse a target that no checkpoint could be loaded into as asked."""
+    def check_target(self, device: torch.device | None, *, named: bool) -> None:
+        """Refuse a target that no checkpoint could be loaded into as asked. The device is `named`, or our choice."""
         for job in self.modules.values():
             if device is not None:
                 moving.check_wrappers_allow(job.inventory.places, device)
+                self.warnings += moving.check_device_holds(job.inventory.model, device, named=named)
             if keys := _offloaded(job):
                 raise CheckpointError(
                     f"{job.comparison.kind} is offloaded by accelerate, which keeps its weights outside the model: "
@@ -208,9 +209,9 @@ class Plan:
                     "call accelerate.hooks.remove_hook_from_submodules first. The model was not changed."
                 )
 
-    def check_values(self) -> None:
+    def check_values(self, device: torch.device | None = None) -> None:
         for job in self.present.values():
-            job.check_values()
+            job.check_values(device)
         self._check_shared_parts()
 
     def review_untried(self) -> None:

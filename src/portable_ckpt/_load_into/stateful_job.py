@@ -19,7 +19,7 @@ from .._matching.comparison import Comparison, Mismatch
 from .._matching.report import Report
 from .._nests import LEFT_OUT, is_nest, map_nest, members, rebuilt, walk_nest
 from .._ranks import BY_RANK, own_rank_among
-from .._state import optimizers, randomness
+from .._state import moving, optimizers, randomness
 from .._state.capture import is_stateful, peek
 from .._state.moving import Undo
 from .._transfer.casts import cast_problem
@@ -267,7 +267,8 @@ def _placed(state: Any, live: Any, device: torch.device | None) -> Any:
             Tensor.copy_(*localised(sharded, value))  # type: ignore[arg-type]
             return sharded
         home = own.device if isinstance(own, Tensor) and not own.is_meta else value.device
-        return value.to(device if device and value.is_floating_point() and value.dim() else home)
+        wanted = device if device and value.is_floating_point() and value.dim() else home
+        return value.to(wanted) if moving.can_move(value, wanted) else value
 
     return map_nest(place, state, enter=_is_data)
 

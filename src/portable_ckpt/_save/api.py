@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, overload
@@ -15,6 +16,7 @@ from .._ranks import Ranks
 from .._storage.opening import label_of, path_of
 from .._storage.progress import ProgressOption
 from .._storage.remote import StorageOptions
+from .._transfer.detaching import Room, detached
 from .._transfer.layout import FolderLayout, Layout
 from .._transfer.publishing import Writable, check_writable, identify, pinned
 from . import background, pipeline
@@ -97,7 +99,8 @@ def save(  # type: ignore[misc]
         _check_torch_options(
             pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record
         )
-    layout = _prepare(obj, destination, ranks, sharded, pickle_modules, pickle_protocol)
+    _, lay_out = _capture(obj, destination, ranks, sharded, pickle_modules, pickle_protocol)
+    layout = lay_out()
     pipeline.publish(layout, destination, ranks, progress, storage_options)
     return destination.getvalue() if f is _AS_BYTES else None  # type: ignore[union-attr]
 
@@ -122,33 +125,41 @@ def save_async(
         >>> list(load("last.pt"))
         ['weight', 'bias']
     """
-    layout = _prepare(obj, f, alone := Ranks(None), False, pickle_modules, 2)
-    assert isinstance(layout, Layout)
-    write = partial(
-        pipeline.publish, layout, pinned(f), alone, progress, storage_options, after_pending=False
-    )
-    return background.submit(layout, identify(f), label_of(f), write)
+    root, lay_out = _capture(obj, f, alone := Ranks(None), False, pickle_modules, 2)
+
+    def prepare(room: Room) -> Callable[[], None]:
+        layout = detached(root, lay_out, room)  # type: ignore[arg-type]
+        return partial(
+            pipeline.publish, layout, pinned(f), alone, progress, storage_options, after_pending=False
+        )
+
+    return background.submit(identify(f), label_of(f), prepare)
 
 
-def _prepare(
+def _capture(
     obj: Any, f: Any, ranks: Ranks, sharded: bool, pickle_modules: bool, protocol: int
-) -> Layout | FolderLayout:
-    """Everything before the first byte is written, warnings included."""
+) -> tuple[Any, Callable[[], Layout | FolderLayout]]:
+    """The state, and a function that does all else that comes before the first byte, warnings included."""
     with pipeline.refusals(f):
         with ranks.together():
             check_writable(f)
             format = format_for(f, sharded=sharded)
         elsewhere = _compare_requests(ranks, format, pickle_modules, f)
         draft = pipeline.capture(obj, ranks, format, pickle_modules=pickle_modules, protocol=protocol)
-        output = pipeline.lay_out(draft, format)
-    with ranks.together():  # a warning may have been made an error
-        if ranks.is_first:
-            _warn_of_losses(output, f, pickle_modules)
-            if elsewhere is not None:
-                warn(
-                    f"A group saves one checkpoint, to {label_of(f)}. Rank {elsewhere}'s path is not written to."
-                )
-    return output.layout
+
+    def lay_out() -> Layout | FolderLayout:
+        with pipeline.refusals(f):
+            output = pipeline.lay_out(draft, format)
+        with ranks.together():  # a warning may have been made an error
+            if ranks.is_first:
+                _warn_of_losses(output, f, pickle_modules)
+                if elsewhere is not None:
+                    warn(
+                        f"A group saves one checkpoint, to {label_of(f)}. Rank {elsewhere}'s path is not written to."
+                    )
+        return output.layout
+
+    return draft.root, lay_out
 
 
 def _compare_requests(ranks: Ranks, format: Format, pickle_modules: bool, f: Any) -> int | None:

@@ -17,8 +17,9 @@ from typing import Any
 
 from .._errors import log
 from .._storage.checksums import crc32
-from .._transfer.layout import Layout, detach
-from .._transfer.memory import allocate, as_buffer
+from .._transfer.detaching import Room
+
+Prepare = Callable[[Room], Callable[[], None]]  # copies the state into a room, and returns a way to write it
 
 _MOST_PENDING = 2  # one being written and one waiting; a third call waits for room
 
@@ -65,7 +66,7 @@ class _Save:
     label: str
     caller: int = field(default_factory=threading.get_ident)
     outcome: _Outcome = field(default_factory=_Outcome)
-    memory: memoryview | None = None
+    room: Room | None = None
     write: Callable[[], None] | None = None  # set once its tensors are copied
     has_thread: bool = False  # set by that thread, once it runs
     over: bool = False
@@ -94,16 +95,16 @@ class _Queue:
         self._turn = threading.RLock()  # held while a save is written and its callbacks run
         self._writer: int | None = None  # the thread that holds it
         self._writing = False
-        self._spare: list[memoryview] = []  # kept, as fresh memory takes longer to fault in than to fill
+        self._spare: list[Room] = []  # that of the last save, for the next
 
-    def submit(self, layout: Layout, save: _Save, write: Callable[[], None]) -> None:
+    def submit(self, save: _Save, prepare: Prepare) -> None:
         try:
             self._saves.append(save)
             ahead = list(itertools.takewhile(lambda other: other is not save, list(self._saves)))
             if threading.get_ident() != self._writer:  # a callback may always add one
                 self.wait_for(ahead[: max(0, len(ahead) + 1 - _MOST_PENDING)])
-            save.memory = self._memory(sum(record.nbytes for record in layout.tensors))
-            detach(layout, save.memory)
+            save.room = self._room()
+            write = prepare(save.room)
             save.outcome.set_running_or_notify_cancel()  # it has its place in the order, and cannot be cancelled
             save.write = write
         except BaseException:
@@ -123,16 +124,15 @@ class _Queue:
         save.has_thread = True
         self._land(save)
 
-    def _memory(self, nbytes: int) -> memoryview:
-        with contextlib.suppress(IndexError):
-            if nbytes <= len(spare := self._spare.pop()) <= 2 * nbytes:
-                return spare
-            del spare
-        return as_buffer(allocate(nbytes), nbytes)
+    def _room(self) -> Room:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return Room()
 
     def _remove(self, save: _Save) -> None:
-        if save.memory is not None:
-            self._spare[:], save.memory = [save.memory], None
+        if save.room is not None:
+            self._spare[:], save.room = [save.room], None
         with contextlib.suppress(ValueError):
             self._saves.remove(save)
         save.end()
@@ -190,13 +190,13 @@ class _Queue:
 _queues: dict[int, _Queue] = {}  # by process: a forked child has its parent's queue, but not its thread
 
 
-def submit(layout: Layout, destination: object, label: str, write: Callable[[], None]) -> Future[None]:
-    """Copy the layout's tensors now, and call `write` later."""
+def submit(destination: object, label: str, prepare: Prepare) -> Future[None]:
+    """Call `prepare` now, once there is room, and what it returns later."""
     # Import the checksum's library now: a fork during an import in the worker would inherit its lock.
     crc32(b"")
     save = _Save(destination, label)
     outcome = save.outcome
-    _queues.setdefault(os.getpid(), _Queue()).submit(layout, save, write)
+    _queues.setdefault(os.getpid(), _Queue()).submit(save, prepare)
     return outcome
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _compat
+from .._devices import own_device
 from .._errors import USE_A_GROUP, CheckpointError, dotted, quoted
 from .._formats.manifest import Manifest
 from .._nests import map_nest, members
@@ -103,7 +104,7 @@ def _replace_dtensors(root: Any, ranks: Ranks, gathered: bool) -> tuple[Any, lis
         if problem := _problem(value, ranks, gathered):
             raise CheckpointError(f"{quoted(dotted(path))} {problem}")
         shape, local = tuple(value.shape), value.detach()
-        number, gather = gathers.setdefault(view_key(value), (len(gathers), local.full_tensor))
+        number, gather = gathers.setdefault(view_key(value), (len(gathers), partial(_whole, local, ranks)))
         described.append((path, shape, value.dtype, number, tuple(value.placements), value.device_mesh.shape))
         flags = value.requires_grad, isinstance(value, nn.Parameter)
         tensor = Gathered(
@@ -112,6 +113,16 @@ def _replace_dtensors(root: Any, ranks: Ranks, gathered: bool) -> tuple[Any, lis
         return made.setdefault(id(value), tensor)
 
     return map_nest(lazy, root), described
+
+
+def _whole(sharded: Any, ranks: Ranks) -> Tensor:
+    """Offloaded shards go to their mesh's device first, as its group may take no CPU tensors."""
+    kind = sharded.device_mesh.device_type
+    with ranks.meeting():
+        whole: Tensor = (
+            sharded if sharded.device.type == kind else sharded.to(own_device(kind))
+        ).full_tensor()
+    return whole
 
 
 def _zero_share(optimizer: Optimizer, ranks: Ranks) -> dict[int, dict[str, Any]]:
@@ -161,5 +172,6 @@ def _broadcast(
         else own.contiguous()
     )
     if ranks.size > 1:
-        dist.broadcast(tensor, ranks.members[owner], ranks.group)
+        with ranks.meeting():
+            dist.broadcast(tensor, ranks.members[owner], ranks.group)
     return tensor

@@ -86,7 +86,7 @@ def publish(
 ) -> None:
     """Write the bytes and put them in place, after any earlier saves to the same place. Collective."""
     with contextlib.ExitStack() as stack:
-        with ranks.together():
+        with ranks.together(slow=True):
             if after_pending:
                 background.wait_for(lambda: identify(f))
             writes = ranks.is_first or isinstance(layout, FolderLayout)
@@ -94,7 +94,7 @@ def publish(
         if isinstance(layout, FolderLayout):
             publish_folder(layout, path_of(f) or "", counter, ranks)
         else:
-            with ranks.together(), _gathering(layout):
+            with ranks.together(slow=True), _gathering(layout):
                 if ranks.is_first:
                     publish_file(layout, f, counter, storage_options)
     log.debug("saved %s", label_of(f))

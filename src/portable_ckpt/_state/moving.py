@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,18 +10,25 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat, _devices
-from .._errors import DeviceError
+from .._errors import DeviceError, listing
 from .._transfer.memory import view_storage, with_bits
 from .._transfer.views import view_key
 from . import wrappers
+from .inventory import loose_tensors
 
 Undo = list[Callable[[], None]]
 
 
 def check_wrappers_allow(places: Iterable[wrappers.Place], device: torch.device) -> None:
     """A parallel wrapper is bound to its devices, and fails or trains wrongly if its model leaves them."""
+    inside_fsdp: set[int] = set()
     for module, *_ in places:
-        if isinstance(module, nn.DataParallel):
+        if sharding := _compat.fsdp_places(module):
+            home = device if sharding.offloaded and device.type == "cpu" else sharding.device
+            inside_fsdp.update(map(id, module.modules()))
+        elif id(module) in inside_fsdp:
+            continue
+        elif isinstance(module, nn.DataParallel):
             home = module.src_device_obj if module.device_ids else device
         elif isinstance(module, wrappers.PARALLEL):
             home = next((parameter.device for parameter in module.parameters()), device)
@@ -38,38 +45,93 @@ def check_wrappers_allow(places: Iterable[wrappers.Place], device: torch.device)
             )
 
 
+def fixed_homes(model: nn.Module) -> dict[int, torch.device]:
+    """By id, where `fully_shard` needs its modules' tensors: on its device, but offloaded parameters on the CPU."""
+    homes: dict[int, torch.device] = {}
+    offloaded: set[int] = set()
+    for module in model.modules():
+        if sharding := _compat.fsdp_places(module):
+            homes |= dict.fromkeys(map(id, (*module.parameters(), *module.buffers())), sharding.device)
+            offloaded.update(map(id, sharding.offloaded))
+    return homes | dict.fromkeys(offloaded, _devices.CPU)
+
+
+def can_move(tensor: Tensor, device: torch.device) -> bool:
+    return tensor.device == device or _devices.can_hold(device, tensor.dtype, _compat.layout_of(tensor))
+
+
+def check_device_holds(model: nn.Module, device: torch.device, *, named: bool) -> list[str]:
+    """A warning of the tensors that will stay on the CPU. If the caller has `named` the device, it is an error."""
+    unable = {}
+    for module, prefix, *_ in wrappers.places(model) if device.type != "cpu" else ():
+        own = ((name, tensor) for name, tensor, _ in _compat.own_tensors(module))
+        for name, tensor in (*own, *loose_tensors(module)):
+            if not nn.parameter.is_lazy(tensor) and not can_move(tensor, device):
+                unable[prefix + name] = _devices.kind_name(tensor.dtype, _compat.layout_of(tensor))
+    if not unable:
+        return []
+    cause = (
+        f"{device} has no {' or '.join(dict.fromkeys(unable.values()))} tensors, such as {listing(unable, 3)}"
+    )
+    if named:
+        raise DeviceError(f'{cause}. Convert them first, or pass "auto", which leaves them on the CPU.')
+    return [f"{cause}. They stay on the CPU."]
+
+
 def move(
-    tensors: Iterable[Tensor], device: torch.device | None, undo: Undo, filled: Collection[int] = ()
+    tensors: Iterable[Tensor],
+    device: torch.device | None,
+    undo: Undo,
+    filled: Collection[int] = (),
+    homes: Mapping[int, torch.device] | None = None,
 ) -> None:
-    """Move tensors to `device`; with None, only those on `meta` move, to the CPU.
+    """Move tensors to `device`; with None, only those on `meta` move, to the CPU. `homes` has exceptions, by id.
 
     One from `meta` is zeroed, unless its id is in `filled`, which says that it is about to be overwritten.
     """
     moved: dict[Any, Tensor] = {}  # by view. `undo` keeps the old memory alive, so its address is not reused.
     storages: dict[int, torch.UntypedStorage] = {}
-    pending = {id(tensor): tensor for tensor in tensors}
-    pending |= {id(t.grad): t.grad for t in pending.values() if t.is_leaf and t.grad is not None}
-    wanted = device or _devices.CPU
-    for tensor in pending.values():
-        if tensor.device == wanted or (device is None and not tensor.is_meta):
-            continue
-        if _compat.is_dtensor(tensor) and device is None:
-            with torch.inference_mode(False):
-                old = tensor.detach()
-                _compat.rebind(tensor, torch.zeros_like(old, device=tensor.device_mesh.device_type))  # type: ignore[attr-defined]
-            undo.append(partial(_compat.rebind, tensor, old))
+    pending = {
+        id(tensor): (tensor, _destination(tensor, (homes or {}).get(id(tensor), device)))
+        for tensor in tensors
+        if device is not None or tensor.is_meta
+    }
+    gradients = [
+        (tensor, tensor.grad) for tensor, _ in pending.values() if tensor.is_leaf and tensor.grad is not None
+    ]
+    pending |= {id(gradient): (gradient, pending[id(tensor)][1]) for tensor, gradient in gradients}
+    undo.append(partial(_attach, gradients))
+    for tensor, wanted in pending.values():
+        if tensor.device == wanted:
             continue
         with torch.inference_mode(False):
-            old = _compat.data_of(tensor)
-            tie = view_key(tensor)
-            if tie not in moved:
-                moved[tie] = (
-                    _materialise(old, wanted, storages, id(tensor) in filled)
-                    if old.is_meta
-                    else old.to(wanted)
-                )
-            _compat.rebind(tensor, moved[tie])
+            if _compat.is_dtensor(tensor) and tensor.is_meta:
+                old = tensor.detach()
+                new = torch.zeros_like(old, device=wanted)
+            else:
+                old, tie = _compat.data_of(tensor), view_key(tensor)
+                if tie not in moved:
+                    is_filled = id(tensor) in filled
+                    moved[tie] = (
+                        _materialise(old, wanted, storages, is_filled) if old.is_meta else old.to(wanted)
+                    )
+                new = moved[tie]
+            _compat.rebind(tensor, new)
         undo.append(partial(_compat.rebind, tensor, old))
+    _attach(gradients)
+
+
+def _destination(tensor: Any, device: torch.device | None) -> torch.device:
+    if device is None:
+        return torch.device(tensor.device_mesh.device_type) if _compat.is_dtensor(tensor) else _devices.CPU
+    return device if nn.parameter.is_lazy(tensor) or can_move(tensor, device) else _devices.CPU
+
+
+def _attach(gradients: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Between some kinds of device, a tensor that is given other memory loses its gradient."""
+    for tensor, gradient in gradients:
+        if tensor.grad is not gradient:
+            tensor.grad = gradient
 
 
 def _materialise(tensor: Tensor, device: torch.device, storages: dict[int, Any], filled: bool) -> Tensor:
@@ -79,8 +141,6 @@ def _materialise(tensor: Tensor, device: torch.device, storages: dict[int, Any],
     if _compat.storage_id(old) not in storages:
         make = torch.empty if filled and tensor.nbytes == old.nbytes() else torch.zeros
         memory = make(old.nbytes(), dtype=torch.uint8, device=device)
-        if not _compat.has_memory(memory):  # a backend whose tensors have no storage
-            return torch.zeros_like(tensor, device=device)
         storages[_compat.storage_id(old)] = old, memory.untyped_storage()
     _, storage = storages[_compat.storage_id(old)]
     view = view_storage(

@@ -50,7 +50,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def remember(optimizer: Optimizer) -> Callable[[], None]:
-    """A way back. Loading replaces an optimizer's tables and leaves the old ones whole, so it costs no copy."""
+    """A way back. Loading replaces an optimizer's tables, so it costs no copy. Tensors' values are not covered."""
     kept = [(each, each.state, each.param_groups) for each in (optimizer, holder(optimizer))]
     attributes = dict(vars(optimizer))  # a subclass may keep more
     options = [(group, dict(group)) for group in optimizer.param_groups]

@@ -13,7 +13,7 @@ import time
 import zlib
 from collections.abc import Iterator
 
-from . import system
+from . import system, whole_files
 
 if sys.platform != "win32":
     import fcntl
@@ -49,6 +49,12 @@ def replacing(path: str) -> Iterator[int]:
         while descriptor < 0:
             temporary = _temporary_name(folder)
             descriptor = _create_locked(temporary, 0o666 if old is None else 0o600)
+        if whole_files.is_on_such_a_mount(descriptor):
+            descriptor, closing = -1, descriptor
+            _discard(closing, temporary)
+            with whole_files.replacing(target) as local:
+                yield local
+            return
         yield descriptor
         if old is not None:
             inherit_permissions(temporary, old)
@@ -58,18 +64,15 @@ def replacing(path: str) -> Iterator[int]:
             descriptor, closing = -1, descriptor
             os.close(closing)
         try:
-            _replace(temporary, target)
+            replace(temporary, target)
         except OSError as error:
             if not os.path.exists(temporary):
                 raise
             finished, temporary = temporary, ""  # so that it is not removed
-            raise OSError(error.errno, f"{error.strerror}. {_keep(finished, target)}", path) from error
+            raise keep(finished, target, error, path) from error
     except BaseException as error:
-        if descriptor >= 0:
-            descriptor, closing = -1, descriptor
-            os.close(closing)
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
+        descriptor, closing = -1, descriptor
+        _discard(closing, temporary)
         if isinstance(error, OSError) and error.errno and error.filename in (None, temporary):
             error.filename = path
         raise
@@ -79,7 +82,22 @@ def replacing(path: str) -> Iterator[int]:
     sync_folder(folder)
 
 
-def _replace(temporary: str, target: str) -> None:
+def _discard(descriptor: int, temporary: str) -> None:
+    with contextlib.suppress(OSError):
+        os.close(descriptor)
+    with contextlib.suppress(OSError):
+        os.unlink(temporary)
+
+
+def takes_only_whole_files(folder: str) -> bool:
+    descriptor = _create_locked(probe := _temporary_name(folder), 0o600)
+    try:
+        return whole_files.is_on_such_a_mount(descriptor)
+    finally:
+        _discard(descriptor, probe)
+
+
+def replace(temporary: str, target: str) -> None:
     for pause in _PAUSES if sys.platform == "win32" else ():
         with contextlib.suppress(PermissionError):
             return os.replace(temporary, target)
@@ -87,31 +105,37 @@ def _replace(temporary: str, target: str) -> None:
     return os.replace(temporary, target)
 
 
-def _keep(finished: str, target: str) -> str:
-    """Give a file that cannot take its place a name that is no leftover's. Returns what to tell the caller."""
-    stem, suffix = os.path.splitext(target)
+def keep(finished: str, beside: str, error: OSError, path: str) -> OSError:
+    """Give a checkpoint that cannot take its place a name that is no leftover's. Returns the error to raise."""
     try:
-        os.rename(finished, kept := f"{stem}.unplaced-{os.urandom(3).hex()}{suffix}")
+        os.rename(finished, kept := whole_files.unplaced_name(beside))
+        sync_folder(os.path.dirname(beside))
+        where = f'"{kept}"'
     except OSError:
-        return f'The new checkpoint is whole, in "{finished}". Copy it before the next save removes it'
-    sync_folder(os.path.dirname(target))
-    return f'The new checkpoint is whole, in "{kept}"'
+        kept, where = finished, f'"{finished}". Copy it before the next save removes it'
+    told = OSError(error.errno, f"{error.strerror}. The new checkpoint is whole, in {where}", path)
+    vars(told)["_kept"] = kept
+    return told
 
 
 @contextlib.contextmanager
 def scratch_folder(parent: str, tag: str, mode: int) -> Iterator[str]:
     """A hidden folder with `tag` in its name. It is removed afterwards, or by a later save if we are killed."""
-    folder, descriptor = "", -1
+    folder, descriptor, kept = "", -1, ""
     try:
         while descriptor < 0:
             os.mkdir(folder := _temporary_name(parent, tag), mode)
             with contextlib.suppress(FileExistsError, FileNotFoundError):  # it was taken for a leftover
                 descriptor = _create_locked(os.path.join(folder, _FOLDER_LOCK), 0o666)
         yield folder
+    except OSError as error:
+        kept = vars(error).get("_kept", "")
+        raise
     finally:
         if descriptor >= 0:
             os.close(descriptor)
-        shutil.rmtree(folder, ignore_errors=True)
+        if not kept.startswith(folder):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def status_to_replace(target: str, path: str) -> os.stat_result | None:

@@ -9,11 +9,12 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .._errors import CheckpointError, quoted
-from . import atomic
+from . import atomic, system, whole_files
 
 _ID = re.compile(r"[0-9a-f]{12}(?=[_.])")
 
@@ -31,9 +32,29 @@ class Naming:
     suffixes: tuple[str, ...]  # of the other files. A file with any other ending is never touched.
 
 
+@dataclass(frozen=True)
+class Workplace:
+    """Where the ranks write the files of one save."""
+
+    folder: str
+    index: str  # the whole path, for the first rank
+    takes_only_whole_files: bool = False
+
+    @contextlib.contextmanager
+    def creating(self, path: str) -> Iterator[int]:
+        """Yield a descriptor to fill. Afterwards the file is durable."""
+        if self.takes_only_whole_files:
+            with whole_files.replacing(path) as descriptor:
+                yield descriptor
+        else:
+            with open(path, "xb") as file:
+                yield file.fileno()
+                system.sync(file.fileno())
+
+
 @contextlib.contextmanager
-def replacing(path: str, naming: Naming) -> Iterator[str]:
-    """Yield an empty folder whose files, which must be synced, become `path` if the block succeeds."""
+def replacing(path: str, naming: Naming) -> Iterator[Workplace]:
+    """Yield a place for files that become `path` if the block succeeds."""
     target = os.path.realpath(path)  # write through a symbolic link, not over it
     _check_replaceable(target, naming)
     old = atomic.status_to_replace(os.path.join(target, naming.index), path)
@@ -45,16 +66,38 @@ def replacing(path: str, naming: Naming) -> Iterator[str]:
         # Within the target if it exists, as it may be a mount point, or the only folder that we may write to.
         home = target if os.path.isdir(target) else parent
         with atomic.scratch_folder(home, naming.save_id, 0o777 if old is None else 0o700) as scratch:
+            if atomic.takes_only_whole_files(scratch):
+                yield from _without_renames(target, naming)
+                return
             os.mkdir(files := os.path.join(scratch, "files"))
-            yield files
+            yield Workplace(files, os.path.join(files, naming.index))
             if old is not None:
                 for name in os.listdir(files):
                     atomic.inherit_permissions(os.path.join(files, name), old)
             atomic.sync_folder(files)
-            if home == target or not _rename(files, target):
-                _merge(files, target, naming)
+            try:
+                if home == target or not _rename(files, target):
+                    _merge(files, target, naming)
+            except OSError as error:
+                if not os.path.exists(os.path.join(files, naming.index)):
+                    raise
+                raise atomic.keep(files, os.path.join(home, os.path.basename(target)), error, path) from error
     finally:
         _remove_stale(target, naming)
+
+
+def _without_renames(target: str, naming: Naming) -> Iterator[Workplace]:
+    """The files are written straight into the target, and the index last."""
+    os.makedirs(target, exist_ok=True)
+    with (
+        atomic.scratch_folder(target, naming.save_id, 0o777) as scratch,
+        tempfile.TemporaryDirectory() as local,
+    ):
+        with open(os.path.join(scratch, "mark"), "wb") as mark:  # other hosts see no folder that has no file
+            mark.write(b".")
+        yield Workplace(target, os.path.join(local, naming.index), takes_only_whole_files=True)
+        with open(os.path.join(local, naming.index), "rb") as index:
+            whole_files.put(index, os.path.join(target, naming.index))
 
 
 def _check_replaceable(target: str, naming: Naming) -> None:
@@ -73,13 +116,12 @@ def _check_replaceable(target: str, naming: Naming) -> None:
 
 
 def _rename(files: str, target: str) -> bool:
-    """Make a new folder appear whole. Returns False if a rival save has made it first."""
+    """Make a new folder appear whole. Returns False if a rival save has made it first, or no folder can be renamed."""
     try:
         os.rename(files, target)
     except OSError:
-        if os.path.isdir(target):
-            return False
-        raise
+        atomic.make_folders(target)
+        return False
     atomic.sync_folder(os.path.dirname(target))
     return True
 
@@ -87,10 +129,17 @@ def _rename(files: str, target: str) -> bool:
 def _merge(files: str, target: str, naming: Naming) -> None:
     # This folder's name tells rival saves that the files moving in are not stale.
     with atomic.scratch_folder(target, naming.save_id, 0o777):
-        for batch in ([name for name in os.listdir(files) if name != naming.index], [naming.index]):
-            for name in batch:
-                os.replace(os.path.join(files, name), os.path.join(target, name))
-            atomic.sync_folder(target)
+        moved = []
+        try:
+            for batch in ([name for name in os.listdir(files) if name != naming.index], [naming.index]):
+                for name in batch:
+                    atomic.replace(os.path.join(files, name), os.path.join(target, name))
+                    moved.append(name)
+                atomic.sync_folder(target)
+        except OSError:
+            for name in moved:  # so that the new checkpoint is whole, where it was
+                atomic.replace(os.path.join(target, name), os.path.join(files, name))
+            raise
 
 
 def _remove_stale(target: str, naming: Naming) -> None:
@@ -103,8 +152,9 @@ def _remove_stale(target: str, naming: Naming) -> None:
     with contextlib.suppress(OSError):
         names = [name for name in os.listdir(target) if name.endswith(naming.suffixes)]
         in_use = b"/".join(os.fsencode(name) for name in os.listdir(target) if name.endswith(atomic.SUFFIX))
-        with contextlib.suppress(FileNotFoundError), open(os.path.join(target, naming.index), "rb") as index:
-            in_use += index.read()
+        for name in {naming.index, *(name for name in os.listdir(target) if name.startswith(naming.index))}:
+            with contextlib.suppress(FileNotFoundError), open(os.path.join(target, name), "rb") as index:
+                in_use += index.read()  # one that could not be put in place counts too
         owners = {name: found[0] if (found := _ID.match(name)) else name for name in names}
         stale = {owner for owner in set(owners.values()) if os.fsencode(owner) not in in_use}
         for name in names:

@@ -8,12 +8,13 @@ import errno
 import os
 import re
 import tempfile
+import textwrap
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from .._errors import FormatError, import_extra, summarised, truncated
+from .._errors import FormatError, import_extra, printable, summarised, truncated
 from .sources import CHANGED, read_bytes
 from .threads import run_all
 
@@ -33,9 +34,10 @@ _IDENTITY = (
     "mtime",
     "Last-Modified",
     "created",
+    "modificationTime",
 )
 # On these an upload replaces the object only once it is complete.
-_ATOMIC = {"s3", "s3a", "gs", "gcs", "abfs", "az", "oss", "hf", "http", "https", "memory"}
+_ATOMIC = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oss", "hf", "http", "https", "memory"}
 
 
 def locate(url: str, options: StorageOptions) -> tuple[Any, str]:
@@ -47,17 +49,25 @@ def locate(url: str, options: StorageOptions) -> tuple[Any, str]:
     return filesystem, path
 
 
+def _fresh_info(filesystem: Any, path: str) -> dict[str, Any]:
+    """Backends answer from the listings that they remember, and not all forget the parent's when asked to."""
+    filesystem.invalidate_cache(path)
+    filesystem.dircache.pop(path.rstrip("/").rpartition("/")[0], None)
+    return dict(filesystem.info(path))
+
+
 def exists(url: str, options: StorageOptions) -> bool:
     filesystem, path = locate(url, options)
-    with _as_os_errors(url):
-        return bool(filesystem.exists(path))
+    with contextlib.suppress(FileNotFoundError), _as_os_errors(url):
+        return bool(_fresh_info(filesystem, path))
+    return False
 
 
 def names_in(url: str, options: StorageOptions) -> list[str] | None:
     """What a folder holds, or None if the URL is no folder."""
     filesystem, path = locate(url, options)
     with _as_os_errors(url):
-        if url.startswith("http") or filesystem.info(path)["type"] != "directory":
+        if url.startswith("http") or _fresh_info(filesystem, path)["type"] != "directory":
             return None
         return [name.rstrip("/").rpartition("/")[2] for name in filesystem.ls(path, detail=False)]
 
@@ -95,6 +105,8 @@ def _replace(filesystem: Any, temporary: str, path: str) -> str | None:
         return "it is a folder"
     if (why := _rename(filesystem, temporary, path)) is None or not filesystem.exists(path):
         return why
+    if _has_moved(filesystem, temporary, path):  # it was the answer that failed, and not the rename
+        return None
     if _rename(filesystem, path, aside := temporary.removesuffix("tmp") + "old"):
         return why
     try:
@@ -111,15 +123,17 @@ def _rename(filesystem: Any, old: str, new: str) -> str | None:
     """Returns why not, if it fails. The outcome is looked up, as WebHDFS refuses in silence."""
     try:
         filesystem.mv(old, new)
-        filesystem.invalidate_cache()
-        try:  # `exists` would take any failure for absence
-            filesystem.info(old)
-        except FileNotFoundError:
-            filesystem.info(new)
-            return None
-        return "the rename was refused"
+        return None if _has_moved(filesystem, old, new) else "the rename was refused"
     except Exception as error:
         return summarised(error)
+
+
+def _has_moved(filesystem: Any, old: str, new: str) -> bool:
+    try:  # `exists` would take any failure for absence
+        _fresh_info(filesystem, old)
+    except FileNotFoundError:
+        return bool(_fresh_info(filesystem, new))
+    return False
 
 
 @contextlib.contextmanager
@@ -131,12 +145,27 @@ def _as_os_errors(url: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-        status = getattr(cause, "status", None)  # fsspec takes any failure of HTTP for an absent file
-        if isinstance(cause, FileNotFoundError) or status in (404, 410) or _is_absence(error, cause):
+        status = _status_of(cause)  # fsspec takes any failure of HTTP for an absent file
+        if _is_absence(error, cause):  # the service's words may be a hint to log in
+            raise FileNotFoundError(errno.ENOENT, _in_a_line(error), redacted(url)) from None
+        if isinstance(cause, FileNotFoundError) or status in (404, 410):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), redacted(url)) from None
         refused = isinstance(cause, PermissionError) or status in (401, 403)
-        message = f"{redacted(url)} could not be transferred ({redacted(summarised(cause))})."
+        message = f"{redacted(url)} could not be transferred ({type(cause).__name__}: {_in_a_line(cause)})."
         raise (PermissionError if refused else ConnectionError)(message) from None
+
+
+def _status_of(error: BaseException) -> object:
+    """The HTTP status behind an error, wherever its backend keeps that."""
+    if str(error).startswith("Forbidden"):  # gcsfs
+        return 403
+    holders = (error, getattr(error, "response", None))
+    found = (getattr(holder, name, None) for holder in holders for name in ("status", "status_code"))
+    return next(filter(None, found), None) or getattr(error, "code", None)
+
+
+def _in_a_line(error: BaseException) -> str:
+    return printable(textwrap.shorten(redacted(str(error)), 500))
 
 
 def _is_absence(error: Exception, cause: BaseException) -> bool:
@@ -157,6 +186,8 @@ class RemoteSource:
     def __init__(self, url: str, options: StorageOptions) -> None:
         self._url = url
         self._filesystem, self._path = locate(url, options)
+        # The hub's backend would read 5 MB ahead of each range.
+        self._exactly = {"cache_type": "none"} if url.startswith("hf:") else {}
         self._identity = self._current_identity()
         self.stamp = redacted(url), repr(self._identity)
         self._cache = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
@@ -174,9 +205,8 @@ class RemoteSource:
         self._cache.close()
 
     def _current_identity(self) -> dict[str, Any]:
-        self._filesystem.invalidate_cache(self._path)
         with _as_os_errors(self._url):
-            info = self._filesystem.info(self._path)
+            info = _fresh_info(self._filesystem, self._path)
         return {name: info[name] for name in _IDENTITY if name in info}
 
     def changed(self) -> bool:
@@ -218,7 +248,7 @@ class RemoteSource:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 with _as_os_errors(self._url):
-                    data = self._filesystem.cat_file(self._path, start=start, end=end)
+                    data = self._filesystem.cat_file(self._path, start=start, end=end, **self._exactly)
                 if len(data) not in (end - start, self.size):  # a server without ranges sends it all
                     raise ConnectionError(f"{redacted(self._url)} sent a part of what was asked for.")
                 return self._store(start if len(data) == end - start else 0, data)

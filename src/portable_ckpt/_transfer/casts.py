@@ -2,12 +2,48 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
+from .._tree import Lazy
+from .bus import SMALL
 from .lazy import Values
-from .reading import Reader
+from .reading import Reader, converts
+
+
+def cast_problems(
+    casts: Sequence[tuple[Values, torch.dtype, torch.device]], reader: Reader
+) -> list[str | None]:
+    """`cast_problem` for each of some values, with their new dtype and the device that will cast them.
+
+    An accelerator finds the largest of its values in one pass over all. The host looks only at what is too large.
+    """
+    peaks: dict[int, list[Tensor]] = {}
+    visits = []
+    for position, (values, new, device) in enumerate(casts):
+        is_large = isinstance(values, Lazy) and values.nbytes >= SMALL
+        if is_large and converts(device, values, new) and _is_narrower(new, values.dtype):
+            visits.append((values, device, partial(_note_peak, peaks.setdefault(position, []))))
+    reader.visit(visits)
+    fitting = {
+        at for at, found in peaks.items() if float(torch.stack(found).max()) <= torch.finfo(casts[at][1]).max
+    }
+    return [
+        None if at in fitting else cast_problem(values, new, reader)
+        for at, (values, new, _) in enumerate(casts)
+    ]
+
+
+def _note_peak(peaks: list[Tensor], piece: Tensor) -> None:
+    peaks.append(piece.abs().max())
+
+
+def _is_narrower(new: torch.dtype, old: torch.dtype) -> bool:
+    return torch.finfo(new).max < torch.finfo(old).max
 
 
 def cast_problem(
@@ -23,7 +59,7 @@ def cast_problem(
     try:
         torch.zeros(1, dtype=old, device="cpu").real.to(new)
         rounds = _is_inexact(old) and _is_inexact(new) and (new.is_complex or not old.is_complex)
-        if rounds and torch.finfo(new).max >= torch.finfo(old).max:
+        if rounds and not _is_narrower(new, old):
             return None
         for (piece,) in reader.pieces(values):
             if harm := _harm(piece.detach(), new):

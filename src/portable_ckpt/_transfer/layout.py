@@ -1,38 +1,25 @@
-"""A file whose every byte has its place before any is written, and the way to its bytes on any device."""
+"""A file whose every byte has its place before any is written."""
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
-
-from .. import _compat
-from .._devices import CPU
 from .._storage.atomic_folder import Naming
-from .._storage.checksums import combine, crc32
-from .._storage.threads import run_all, thread_count
+from .._storage.checksums import crc32
 from .._tree import Lazy
-from . import pieces
+from .downloads import Downloads, Part
 from .lazy import Gathered
-from .memory import as_buffer
 from .reading import Reader
-from .staging import SLOT, Staging
 
-_CHUNK = 4 << 20  # one thread's share at a time
-_SERIAL_COPY = 32_767  # elements; for more, `copy_` uses OpenMP, which can hang after a fork
-_QUICK_COPY = 256 << 10  # not worth letting go of the interpreter lock
-
-Part = bytes | memoryview | Tensor
+Payload = Part | Lazy | list[memoryview]  # a list is bytes that lie in several places
 
 
 @dataclass(slots=True, eq=False)
 class Record:
     """A header and its payload. A tensor is written in row-major order, from any device."""
 
-    payload: Part | Lazy
+    payload: Payload
     nbytes: int
     header: bytes = b""
     crc_at: int | None = None  # where the header has room for the payload's CRC-32, if it is wanted
@@ -59,16 +46,8 @@ class Layout:
         return sum(len(record.header) + record.nbytes for record in self.records)
 
     @property
-    def tensors(self) -> list[Record]:
-        return [record for record in self.records if isinstance(record.payload, Tensor)]
-
-    @property
     def gathered(self) -> list[Gathered]:
         return [record.payload for record in self.records if isinstance(record.payload, Gathered)]
-
-    @property
-    def devices(self) -> set[torch.device]:
-        return {record.payload.device for record in self.records if isinstance(record.payload, Tensor)}
 
 
 @dataclass(eq=False)
@@ -79,78 +58,33 @@ class FolderLayout:
     naming: Naming
 
 
-def parts(payload: Part | Lazy, stage: Staging, reader: Reader) -> Iterator[tuple[Part, int]]:
-    """Cut a payload into parts that `fetch` takes, each with its size."""
-    if isinstance(payload, Lazy):
-        for piece in reader.rows(payload):
-            stage.catch_up(piece.device)  # the work that makes it has only just been queued
-            yield from parts(piece, stage, reader)
-    elif isinstance(payload, Tensor) and (not _is_flat(payload, stage) or may_change(payload)):
-        for (part,) in pieces.split(payload, limit=SLOT):
-            yield part, part.nbytes
-    else:
-        whole = fetch(payload, stage)
-        for at in range(0, len(whole), _CHUNK):
-            yield whole[at : at + _CHUNK], min(_CHUNK, len(whole) - at)
+def parts(payload: Payload, downloads: Downloads, reader: Reader) -> Iterator[tuple[Part, int]]:
+    """Cut a payload into parts for `downloads`, each with its size."""
+    wholes = (
+        reader.rows(payload)
+        if isinstance(payload, Lazy)
+        else payload
+        if isinstance(payload, list)
+        else [payload]
+    )
+    for whole in wholes:
+        for part in downloads.cut(whole):
+            yield part, len(part) if isinstance(part, bytes) else part.nbytes
 
 
-def fetch(part: Part, stage: Staging) -> memoryview:
-    """A part's bytes on the host. They are valid until this thread fetches again."""
-    if not isinstance(part, Tensor):
-        return memoryview(part)
-    if _is_flat(part, stage):
-        data = as_buffer(part, part.nbytes)
-        return memoryview(bytearray(data)) if may_change(part) else data
-    if not part.numel():
-        return memoryview(b"")
-    if stage.serves(part.device) and _compat.has_memory(part):
-        return stage.download(part)
-    flat = torch.empty(part.shape, dtype=part.dtype, device="cpu")
-    limit = _SERIAL_COPY * part.dtype.itemsize if part.is_cpu else part.nbytes
-    for target, source in pieces.split(flat, part, limit=limit):
-        target.copy_(source)
-    return as_buffer(flat, flat.nbytes)
+class Checksum:
+    """The CRC-32 of the bytes that it has been given, in order."""
+
+    value = 0
+
+    def add(self, data: memoryview) -> None:
+        self.value = crc32(data, self.value)
 
 
-def may_change(payload: Part | Lazy) -> bool:
-    """Other processes may be training what is in shared memory, and a checksum must be of the bytes written."""
-    if not isinstance(payload, Tensor) or not payload.is_cpu or not _compat.has_memory(payload):
-        return False
-    return bool(payload.untyped_storage().is_shared())
-
-
-def _is_flat(tensor: Tensor, stage: Staging) -> bool:
-    """Whether its bytes can be read where they lie. Tests have the CPU stand in for an accelerator."""
-    return tensor.is_cpu and tensor.is_contiguous() and not stage.serves(CPU)
-
-
-def checksum_of(payload: Part | Lazy) -> int:
+def checksum_of(payload: Payload) -> int:
     """The CRC-32 that a payload would have in a file."""
-    with Staging([payload.device] if isinstance(payload, Tensor) else []) as stage:
-        return combine((crc32(fetch(part, stage)), size) for part, size in parts(payload, stage, Reader()))
-
-
-def detach(layout: Layout, memory: memoryview) -> None:
-    """Copy the layout's tensors into `memory`, and make it refer to the copies."""
-    tasks, position = [], 0
-
-    def copy(task: tuple[Part, memoryview]) -> None:
-        part, target = task
-        data = fetch(part, stage)
-        if len(data) < _QUICK_COPY:
-            target[:] = data
-        else:  # unlike `copy_`, this is safe after a fork, and unlike assignment it frees the interpreter lock
-            ctypes.memmove(_address(target), _address(data), len(data))
-
-    with Staging(layout.devices) as stage:
-        for record in layout.tensors:
-            start = position
-            for part, size in parts(record.payload, stage, layout.reader):
-                tasks.append((part, memory[position : position + size]))
-                position += size
-            record.payload = memory[start:position]
-        run_all(copy, tasks, thread_count(position))
-
-
-def _address(buffer: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+    downloads, checksum = Downloads(), Checksum()
+    for part, _ in parts(payload, downloads, Reader()):
+        downloads.add(checksum.add, part)
+    downloads.run()
+    return checksum.value

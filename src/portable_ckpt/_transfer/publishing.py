@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from .._errors import CheckpointError
 from .._ranks import Ranks
-from .._storage import atomic, atomic_folder, remote, system
+from .._storage import atomic, atomic_folder, remote
 from .._storage.opening import PathLike, is_url, label_of, path_of
 from .._storage.progress import Progress
 from .layout import FolderLayout, Layout
@@ -53,10 +53,10 @@ def publish_file(layout: Layout, f: Any, progress: Progress, storage_options: re
         if hasattr(f, "flush"):
             f.flush()
     elif is_url(path):
-        remote.upload(path, storage_options, lambda descriptor: write_to_file(layout, descriptor, progress))
+        remote.upload(path, storage_options, lambda descriptor: write_to_file([layout], descriptor, progress))
     elif atomic.is_replaceable(path):
         with atomic.replacing(path) as descriptor:
-            write_to_file(layout, descriptor, progress)
+            write_to_file([layout], descriptor, progress)
     else:
         with open(path, "wb") as stream:
             write_to_stream(layout, stream, progress)
@@ -65,26 +65,24 @@ def publish_file(layout: Layout, f: Any, progress: Progress, storage_options: re
 def publish_folder(layout: FolderLayout, path: str, progress: Progress, ranks: Ranks) -> None:
     """Collective. Each rank writes its files into one scratch folder, which the first then puts in place."""
     with contextlib.ExitStack() as replacement:
-        with ranks.together(), _naming_errors(path):
-            folder = (
+        with ranks.together(slow=True), _naming_errors(path):
+            place = (
                 replacement.enter_context(atomic_folder.replacing(path, layout.naming))
                 if ranks.is_first
-                else ""
+                else None
             )
-        folder = ranks.from_first(folder)
-        with ranks.together(), _naming_errors(path):
-            if not os.path.isdir(folder):
+        place = ranks.from_first(place)
+        with ranks.together(slow=True), _naming_errors(path):
+            if not os.path.isdir(folder := place.folder):
                 raise CheckpointError(
                     f"This rank cannot see {folder}. sharded=True needs a shared file system."
                 )
             progress.expect(sum(each.nbytes for layouts in layout.files.values() for each in layouts))
             for name, layouts in layout.files.items():
-                with open(os.path.join(folder, name), "xb") as file:
-                    start = 0
-                    for each in layouts:
-                        start += write_to_file(each, file.fileno(), progress, start)
-                    system.sync(file.fileno())
-        with ranks.together(), _naming_errors(path):
+                is_index = name == layout.naming.index
+                with place.creating(place.index if is_index else os.path.join(folder, name)) as descriptor:
+                    write_to_file(layouts, descriptor, progress)
+        with ranks.together(slow=True), _naming_errors(path):
             replacement.close()
 
 

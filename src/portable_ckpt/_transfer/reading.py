@@ -3,32 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .. import _compat
+from .._devices import can_hold
 from .._errors import FormatError
 from .._limits import Budget
-from .._storage.checksums import combine, crc32
 from .._storage.progress import Progress
 from .._storage.remote import RemoteSource
 from .._storage.sources import CHANGED, FileSource, outermost
-from .._storage.threads import run_all, thread_count
-from .._tree import Blob, Lazy, Source, TensorRef, TiledRef, is_dense
+from .._tree import Blob, Lazy, TensorRef, TiledRef, is_dense
 from . import pieces
+from .bus import BUFFER
 from .lazy import Cast, Computed, Gathered, Values
-from .memory import allocate, as_buffer, as_bytes
-from .staging import SLOT, Staging
+from .memory import allocate, as_buffer
+from .runs import Run, Runner
+from .uploads import Use
 
-_CHUNK = 8 << 20  # one thread's share at a time
 _ROWS = 16 << 20  # what a writer is given at a time
-_STEP = 1 << 20  # checksummed while still in the cache; smaller steps contend for the interpreter lock
-_SMALL = 64 << 10  # below this, threads would mostly wait for the interpreter lock
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class ChecksumError(FormatError):
@@ -37,33 +35,6 @@ class ChecksumError(FormatError):
     def __init__(self, blob: Blob) -> None:
         super().__init__("the checksum of a tensor is wrong.")
         self.blob = blob
-
-
-@dataclass(slots=True, eq=False)
-class _Read:
-    """One run of bytes to read, and where to."""
-
-    source: Source
-    start: int
-    nbytes: int
-    memory: torch.UntypedStorage | None  # on any device; None if the bytes are only checked
-    at: int  # within `memory`
-    crc: int | None  # None if it is not wanted
-
-    def chunks(self) -> list[_Read]:
-        if self.nbytes <= _CHUNK:
-            return [self]
-        return [
-            _Read(
-                self.source,
-                self.start + at,
-                min(_CHUNK, self.nbytes - at),
-                self.memory,
-                self.at + at,
-                self.crc,
-            )
-            for at in range(0, self.nbytes, _CHUNK)
-        ]
 
 
 def prefetch(blobs: Iterable[Blob]) -> list[Blob]:
@@ -91,7 +62,7 @@ class Reader:
         self.verifies, self.progress = verify, Progress()
         self._budget = budget
         self._ready: set[Blob] = set()  # fetched, located and, if that is wanted, verified
-        self._local = threading.local()
+        self._runner = Runner()
 
     @contextlib.contextmanager
     def reporting(self, progress: Progress) -> Iterator[None]:
@@ -109,7 +80,7 @@ class Reader:
     def verify(self, blobs: Iterable[Blob]) -> None:
         """Check checksums now, all in one parallel pass, rather than as each tensor is read."""
         if new := [blob for blob in blobs if blob not in self._ready]:
-            self._scan(dict.fromkeys(self.unverified(_located(new))), ())
+            self._scan(dict.fromkeys(self.unverified(_located(new))))
             self._ready.update(new)
 
     def leave_to_another_rank(self, blobs: Iterable[Blob]) -> None:
@@ -120,7 +91,7 @@ class Reader:
         """Read whole blobs into fresh memory, checking them on the way."""
         # Locating proves that the bytes exist, before memory is allocated for them.
         storages = {blob: allocate(blob.nbytes, devices[blob]) for blob in _located(devices)}
-        self._scan(storages, devices.values())
+        self._scan(storages)
         self._ready.update(storages)
         return storages
 
@@ -166,6 +137,18 @@ class Reader:
         self._fill(pairs)
         _check_unchanged(blobs)
 
+    def visit(self, visits: Sequence[tuple[Values, torch.device, Callable[[Tensor], object]]]) -> None:
+        """Call each function on the pieces of its tensor, on an accelerator that `converts` it, and wait for that."""
+        blobs = self._verified([values for values, _, _ in visits])
+        runs = [
+            _run_for(piece, device, function)
+            for values, device, function in visits
+            for stored in _stored(values)
+            for (piece,) in pieces.split(stored, limit=BUFFER)
+        ]
+        self._runner.perform(runs, Progress())
+        _check_unchanged(blobs)
+
     def _verified(self, tensors: Iterable[Values]) -> list[Blob]:
         """The blobs of these tensors. Those that `verify` has seen before cost only a look-up."""
         blobs = [blob for tensor in tensors if isinstance(tensor, Lazy) for blob in tensor.blobs()]
@@ -192,21 +175,25 @@ class Reader:
             self._budget.check(tensor.nbytes, "a tensor")
 
     def _fill(self, pairs: Sequence[tuple[Tensor, Values]]) -> None:
-        reads: dict[tuple[object, ...], _Read] = {}  # tied weights are read once
-        devices, converted = set(), []
+        runs: dict[object, Run] = {}  # tied weights are read once
+        converted = []
         for target, values in _untiled(pairs):
-            if not isinstance(values, TensorRef) or not _same_bytes(target, values):
+            if isinstance(values, TensorRef) and _same_bytes(target, values):
+                (source, start), size = values.blob.locate(), values.dtype.itemsize
+                memory, at = target.untyped_storage(), int(target.storage_offset()) * size
+                run = Run(source, start + values.offset * size, target.nbytes, memory, at, None)
+                if runs.setdefault((_compat.storage_id(memory), at, run.nbytes), run) is not run:
+                    self.progress.advance(run.nbytes)
+                if not target.is_inference():  # or a pending backward is silently wrong
+                    torch.autograd.graph.increment_version(target)
+            elif _compat.has_memory(target) and converts(target.device, values, target.dtype):
+                for part, piece in pieces.split(target.detach(), values, limit=BUFFER):
+                    assert isinstance(part, Tensor)
+                    run = _run_for(piece, target.device, part.copy_)
+                    runs[run] = run
+            else:
                 converted.append((target, values))
-                continue
-            (source, start), size = values.blob.locate(), values.dtype.itemsize
-            memory, at = target.untyped_storage(), int(target.storage_offset()) * size
-            read = _Read(source, start + values.offset * size, target.nbytes, memory, at, None)
-            if reads.setdefault((_compat.storage_id(memory), at, read.nbytes), read) is not read:
-                self.progress.advance(read.nbytes)
-            devices.add(target.device)
-            if not target.is_inference():  # or a pending backward is silently wrong
-                torch.autograd.graph.increment_version(target)
-        self._run(list(reads.values()), devices)
+        self._runner.perform(list(runs.values()), self.progress)
         for target, values in converted:
             in_pieces = (
                 isinstance(values, Lazy) and not isinstance(values, Computed) and _compat.has_memory(target)
@@ -218,68 +205,52 @@ class Reader:
             if isinstance(values, Lazy):
                 self.progress.advance(values.nbytes)
 
-    def _scan(
-        self, memories: Mapping[Blob, torch.UntypedStorage | None], devices: Iterable[torch.device]
-    ) -> None:
+    def _scan(self, memories: Mapping[Blob, torch.UntypedStorage | None]) -> None:
         """Read each blob into its memory, and check it, if that is due."""
         if not memories:
             return
         due = set(self.unverified(memories))
         blobs = sorted(memories, key=lambda blob: blob.offset)
-        reads = [
-            _Read(*blob.locate(), blob.nbytes, memories[blob], 0, 0 if blob in due else None)
-            for blob in blobs
+        runs = [
+            Run(*blob.locate(), blob.nbytes, memories[blob], 0, 0 if blob in due else None) for blob in blobs
         ]
-        self._run(reads, devices)
+        self._runner.perform(runs, self.progress)
         _check_unchanged(blobs)
-        for blob, read in zip(blobs, reads):
-            if read.crc is not None and read.crc != blob.crc:
+        for blob, run in zip(blobs, runs):
+            if run.crc is not None and run.crc != blob.crc:
                 raise ChecksumError(blob)
 
-    def _run(self, reads: list[_Read], devices: Iterable[torch.device]) -> None:
-        if not reads:
-            return
 
-        def perform(batch: list[_Read]) -> None:
-            for read in batch:
-                self._transfer(read, stage)
-                self.progress.advance(read.nbytes)
-
-        large = {read: read.chunks() for read in reads if read.nbytes >= _SMALL}
-        small = [read for read in reads if 0 < read.nbytes < _SMALL]
-        threads = thread_count(sum(read.nbytes for read in large))
-        batches = _in_turns([[chunk] for chunks in large.values() for chunk in chunks], threads)
-        with Staging(devices) as stage:
-            run_all(perform, [*batches, small], threads)
-        for read, chunks in large.items():
-            if read.crc is not None:
-                read.crc = combine([(chunk.crc or 0, chunk.nbytes) for chunk in chunks])
-
-    def _transfer(self, read: _Read, stage: Staging) -> None:
-        if read.memory is None and read.nbytes < _SMALL:
-            read.crc = crc32(read.source.read(read.start, read.nbytes))
-        elif read.memory is None:
-            if not hasattr(self._local, "scratch"):
-                self._local.scratch = as_buffer(allocate(_STEP), _STEP)
-            for done in range(0, read.nbytes, _STEP):
-                _read(read, done, self._local.scratch[: read.nbytes - done])
-        elif stage.serves(read.memory.device):
-            for done in range(0, read.nbytes, SLOT):
-                with stage.upload(
-                    as_bytes(read.memory, read.at + done, min(SLOT, read.nbytes - done))
-                ) as buffer:
-                    _read(read, done, buffer)
-        else:
-            whole = as_buffer(read.memory, read.at + read.nbytes)[read.at :]
-            step = _CHUNK if read.crc is None else _STEP
-            for done in range(0, read.nbytes, step):
-                _read(read, done, whole[done : done + step])
+def converts(device: torch.device, values: Values, dtype: torch.dtype) -> bool:
+    """Whether an accelerator can be sent the file's bytes as they are, and cast or reorder them itself."""
+    return (
+        device.type != "cpu"
+        and values.dtype in _FLOATS
+        and dtype in _FLOATS
+        and all(isinstance(each, TensorRef) and not pieces.needs_swap(each.blob) for each in _stored(values))
+        and can_hold(device, values.dtype)
+    )
 
 
-def _read(read: _Read, done: int, buffer: memoryview) -> None:
-    read.source.read_into(buffer, read.start + done)
-    if read.crc is not None:
-        read.crc = crc32(buffer, read.crc)
+def _stored(values: Values) -> list[Values]:
+    if isinstance(values, TiledRef):
+        return [stored for tile in values.tiles for stored in _stored(tile.open())]
+    return [values]
+
+
+def _run_for(piece: Values, device: torch.device, function: Callable[[Tensor], object]) -> Run:
+    """The run that calls a function on a piece of a tensor, once that is on a device."""
+    assert isinstance(piece, TensorRef)
+    span = pieces.part_of_blob(piece)
+    return Run(
+        span.source, span.offset, span.nbytes, Use(device, partial(_call_on, piece, function)), 0, None
+    )
+
+
+def _call_on(piece: TensorRef, function: Callable[[Tensor], object], data: Tensor) -> None:
+    function(
+        pieces.view_as(piece, data.untyped_storage(), int(data.storage_offset()) // piece.dtype.itemsize)
+    )
 
 
 def _unverified(values: Values) -> Tensor:
@@ -323,15 +294,6 @@ def _located(blobs: Iterable[Blob]) -> list[Blob]:
     return blobs
 
 
-def _in_turns(batches: list[list[_Read]], threads: int) -> list[list[_Read]]:
-    """Advance through a few stretches of the file in turn.
-
-    Threads on neighbouring chunks would each restart the system's readahead, which costs a cold load a fifth.
-    """
-    stretch = -(-len(batches) // (2 * threads)) if threads > 1 else 1
-    return [batch for turn in range(stretch) for batch in batches[turn::stretch]]
-
-
 def _untiled(pairs: Iterable[tuple[Tensor, Values]]) -> Iterator[tuple[Tensor, Values]]:
     for target, values in pairs:
         if isinstance(values, TiledRef) and _compat.has_memory(target):
@@ -341,6 +303,7 @@ def _untiled(pairs: Iterable[tuple[Tensor, Values]]) -> Iterator[tuple[Tensor, V
 
 
 def _assign(target: Tensor, values: Tensor) -> None:
+    values = values.cpu() if _compat.is_out_of_reach(values) else values
     target.copy_(values.real if values.is_complex() and not target.is_complex() else values)
 
 

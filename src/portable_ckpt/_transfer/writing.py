@@ -1,11 +1,11 @@
-"""Writing a layout, straight from tensor memory."""
+"""Writing layouts, straight from tensor memory."""
 
 from __future__ import annotations
 
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import IO
@@ -15,11 +15,11 @@ from torch import Tensor
 from .._storage import system
 from .._storage.checksums import combine, crc32
 from .._storage.progress import Progress
-from .._storage.threads import run_all, thread_count
+from .._storage.threads import thread_count
 from .._tree import Lazy
-from .layout import Layout, Part, Record, fetch, may_change, parts
+from .downloads import Downloads, Part, Task, fetch, is_on_accelerator, may_change
+from .layout import Checksum, Layout, Record, parts
 from .reading import Reader
-from .staging import Staging
 
 _SMALL = 256 << 10  # smaller records are gathered, and written together
 _BATCH = 2 << 20
@@ -30,111 +30,131 @@ _Bytes = bytes | bytearray | memoryview
 def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> None:
     """Write in order, never seeking. A header precedes its payload, so each payload is read twice."""
 
-    def send(data: bytes) -> None:
+    def send(view: _Bytes) -> None:
+        data = bytes(view)  # a copy, as the stream may keep what it is given
         # An unbuffered stream may take only a part; a home-made one may return None.
         while data and (count := stream.write(data)) is not None:
             data = data[count:]
+        progress.advance(len(view))
 
-    with Staging(layout.devices) as stage:
-        for record in layout.records:
-            if may_change(record.payload):
-                for block in _through_a_file(record, progress):
-                    send(block)
-                continue
-            cut = list(parts(record.payload, stage, layout.reader))
-            checked = cut if record.crc_at is not None else ()
-            send(record.seal(combine((crc32(fetch(part, stage)), size) for part, size in checked)))
-            progress.advance(len(record.header))
-            for part, size in cut:
-                send(bytes(fetch(part, stage)))  # a copy, as the stream may keep what it is given
-                progress.advance(size)
+    def send_header(record: Record, checksum: Checksum) -> None:
+        send(record.seal(checksum.value))
+
+    downloads = Downloads()
+    for record in layout.records:
+        if may_change(record.payload):
+            downloads.add(partial(_through_a_file, record, send))
+            continue
+        cut, checksum = [part for part, _ in parts(record.payload, downloads, layout.reader)], Checksum()
+        for part in cut if record.crc_at is not None else ():
+            downloads.add(checksum.add, part)
+        downloads.add(partial(send_header, record, checksum))
+        for part in cut:
+            downloads.add(send, part)
+        if isinstance(record.payload, Lazy):  # so that only one is in memory at a time
+            downloads.run()
+    downloads.run()
     send(layout.trailer())
 
 
-def _through_a_file(record: Record, progress: Progress) -> Iterator[bytes]:
-    """A finished record, for a payload that would not be the same if it were read twice."""
+def _through_a_file(record: Record, send: Callable[[bytes], None]) -> None:
+    """Send a record whose payload would not be the same if it were read twice."""
     with tempfile.TemporaryFile() as file:
-        write_to_file(Layout([record]), file.fileno(), progress)
+        write_to_file([Layout([record])], file.fileno(), Progress())
         file.seek(0)
-        yield from iter(partial(file.read, _BATCH), b"")
+        for block in iter(partial(file.read, _BATCH), b""):
+            send(block)
 
 
-def write_to_file(layout: Layout, descriptor: int, progress: Progress, start: int = 0) -> int:
-    """Write each part at its final offset, from several threads. Returns how many bytes that was."""
-    with Staging(layout.devices) as stage:
-        return _FileWriter(descriptor, stage, layout.reader, progress).write_all(layout, start) - start
+def write_to_file(layouts: Sequence[Layout], descriptor: int, progress: Progress) -> None:
+    """Write layouts back to back, each part at its final offset, from several threads."""
+    _FileWriter(descriptor, progress).write_all(layouts)
 
 
 @dataclass(slots=True, eq=False)
 class _Piece:
     """A part of a large record."""
 
-    part: Part
     nbytes: int
     position: int
     crc: int | None  # None if it is not wanted
 
 
 class _FileWriter:
-    """Writes one layout into an open file: live tensors in parallel, then lazy ones in order."""
+    """Writes into an open file: live tensors in parallel, then lazy ones in order.
 
-    def __init__(self, descriptor: int, stage: Staging, reader: Reader, progress: Progress) -> None:
-        self._descriptor, self._stage, self._reader, self._progress = descriptor, stage, reader, progress
+    A file takes one write at a time, so one thread keeps it busy while the others take checksums.
+    """
+
+    def __init__(self, descriptor: int, progress: Progress) -> None:
+        self._descriptor, self._progress = descriptor, progress
         self._lock = threading.Lock()
+        self._downloads = Downloads()
+        self._writes: dict[int, Task] = {}  # by position
+        self._checksums: list[Task] = []
 
-    def write_all(self, layout: Layout, start: int) -> int:
-        batches, large, end = _arrange(layout.records, start)
-        ready = {
-            record: list(self._cut(record, at))
-            for record, at in large
-            if not isinstance(record.payload, Lazy)
-        }
-        if large:
+    def write_all(self, layouts: Sequence[Layout]) -> None:
+        placed, end = [], 0
+        for layout in layouts:
+            batches, large, end = _arrange(layout.records, end)
+            for position, batch in batches.items():
+                self._add(partial(self._write_batch, batch, position), position, *map(_whole, batch))
+            live = ((record, at) for record, at in large if not isinstance(record.payload, Lazy))
+            ready = {record: list(self._add_pieces(record, at, layout.reader)) for record, at in live}
+            placed.append((layout, large, ready, end))
+            end += len(layout.trailer()) if layout is not layouts[-1] else 0
+        if any(large for _, large, _, _ in placed):
             system.reserve(self._descriptor, end)
-        self._write_together(batches, [piece for pieces in ready.values() for piece in pieces])
-        for record, at in large:
-            pieces = ready[record] if record in ready else map(self._write_piece, self._cut(record, at))
-            self._write(record.seal(combine((piece.crc or 0, piece.nbytes) for piece in pieces)), at)
-        trailer = layout.trailer()
-        self._write(trailer, end)
-        return end + len(trailer)
+        # Small records are Python's work, which threads do not speed up.
+        self._run(thread_count(sum(record.nbytes for _, _, ready, _ in placed for record in ready)))
+        for layout, large, ready, end in placed:
+            for record, at in large:
+                pieces = ready[record] if record in ready else self._write_lazy(record, at, layout.reader)
+                self._write(record.seal(combine((piece.crc or 0, piece.nbytes) for piece in pieces)), at)
+            self._write(layout.trailer(), end)
 
-    def _cut(self, record: Record, start: int) -> Iterator[_Piece]:
+    def _add(self, write: Callable[..., None], position: int, *given: Part) -> None:
+        if any(map(is_on_accelerator, given)):
+            self._downloads.add(write, *given)
+        else:
+            self._writes[position] = lambda: write(*map(fetch, given))
+
+    def _add_pieces(self, record: Record, start: int, reader: Reader) -> Iterator[_Piece]:
         position = start + len(record.header)
-        for part, size in parts(record.payload, self._stage, self._reader):
-            yield _Piece(part, size, position, None if record.crc_at is None else 0)
+        for part, size in parts(record.payload, self._downloads, reader):
+            piece = _Piece(size, position, None if record.crc_at is None else 0)
+            if isinstance(part, Tensor):  # its bytes have to be fetched, which is done once
+                self._add(partial(self._write_piece, piece), position, part)
+            else:
+                self._writes[position] = partial(self._write_back, part, position)
+                self._checksums.append(partial(_checksum, piece, part))
+            yield piece
             position += size
 
-    def _write_together(self, batches: dict[int, list[Record]], pieces: list[_Piece]) -> None:
-        """A file takes one write at a time, so one thread keeps it busy while the others take checksums."""
-        writes: dict[int, Callable[[], object]] = {
-            position: partial(self._write_batch, batch, position) for position, batch in batches.items()
-        }
-        checksums: list[Callable[[], object]] = []
-        for piece in pieces:
-            if isinstance(piece.part, Tensor):  # its bytes have to be fetched, which is done once
-                writes[piece.position] = partial(self._write_piece, piece)
-            else:
-                writes[piece.position] = partial(self._write_back, piece.part, piece.position)
-                checksums.append(partial(_checksum, piece, piece.part))
-        # Small records are Python's work, which threads do not speed up.
-        threads = thread_count(sum(piece.nbytes for piece in pieces))
-        run_all(lambda task: task(), [writes[at] for at in sorted(writes)], threads, aside=checksums)
+    def _run(self, threads: int = 1) -> None:
+        """Do all that has been added."""
+        writes, checksums, self._writes, self._checksums = self._writes, self._checksums, {}, []
+        self._downloads.run(threads, beside=[writes[at] for at in sorted(writes)], aside=checksums)
 
-    def _write_batch(self, records: list[Record], start: int) -> None:
+    def _write_lazy(self, record: Record, start: int, reader: Reader) -> list[_Piece]:
+        pieces = []
+        for piece in self._add_pieces(record, start, reader):
+            pieces.append(piece)
+            if self._writes:  # rows of another file, which should not pile up in memory
+                self._run()
+        self._run()
+        return pieces
+
+    def _write_batch(self, records: list[Record], start: int, *payloads: memoryview) -> None:
         data = bytearray()
-        for record in records:
-            assert not isinstance(record.payload, Lazy)
-            payload = fetch(record.payload, self._stage)
+        for record, payload in zip(records, payloads):
             data += record.header if record.crc_at is None else record.seal(crc32(payload))
             data += payload
         self._write_back(data, start)
 
-    def _write_piece(self, piece: _Piece) -> _Piece:
-        data = fetch(piece.part, self._stage)
+    def _write_piece(self, piece: _Piece, data: memoryview) -> None:
         _checksum(piece, data)
         self._write_back(data, piece.position)
-        return piece
 
     def _write_back(self, data: _Bytes, position: int) -> None:
         """Write, and set the disk to work on it."""
@@ -153,6 +173,14 @@ class _FileWriter:
                     os.lseek(self._descriptor, position, os.SEEK_SET)
                     count = os.write(self._descriptor, data)
             data, position = data[count:], position + count
+
+
+def _whole(record: Record) -> Part:
+    """The payload of a small record."""
+    assert not isinstance(record.payload, Lazy)
+    if not isinstance(record.payload, list):
+        return record.payload
+    return record.payload[0] if len(record.payload) == 1 else b"".join(record.payload)
 
 
 def _checksum(piece: _Piece, data: _Bytes) -> None:

@@ -30,7 +30,8 @@ def wrap(
 
     Earlier parallel wrappers are removed first, at any depth. The result is the model itself on one
     device, a `DataParallel` on several, and a `DistributedDataParallel` within a process group. The
-    wrappers forward reading and setting attributes to the model.
+    wrappers forward reading and setting attributes to the model. Within a process group, the rank's
+    device is also made the current one.
 
     Args:
         model: The module, changed in place.
@@ -40,7 +41,7 @@ def wrap(
         **kwargs: For `DistributedDataParallel`. Otherwise checked by name, and ignored.
 
     Raises:
-        DeviceError: A device is absent, or the ranks would train apart.
+        DeviceError: A device is absent or cannot hold one of the tensors, or the ranks would train apart.
 
     Example:
         >>> model = nn.Linear(2, 1)
@@ -63,6 +64,10 @@ def wrap(
             "The model has nothing to train, so it cannot join the process group. Pass distributed=False."
         )
 
+    for text in moving.check_device_holds(model, chosen[0], named=devices != "auto"):
+        warn(text)
+    if in_group:
+        _devices.make_current(chosen[0])  # as NCCL expects
     bare, uncompiled = wrappers.remove_parallel(model, and_compiled=len(chosen) > 1)
     if uncompiled:
         warn(
@@ -122,5 +127,8 @@ def _move(model: nn.Module, device: torch.device) -> None:
     """Unlike `Module.to`, keep tied buffers tied, and bring plain tensor attributes, as replicas do."""
     moving.move((t for module in model.modules() for _, t, _ in _compat.own_tensors(module)), device, [])
     for module in model.modules():
-        vars(module).update({name: t.to(device) for name, t in loose_tensors(module) if not t.is_meta})
+        loose = (
+            (name, t) for name, t in loose_tensors(module) if not t.is_meta and moving.can_move(t, device)
+        )
+        vars(module).update({name: tensor.to(device) for name, tensor in loose})
     moving.settle(model)

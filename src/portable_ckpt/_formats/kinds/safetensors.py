@@ -14,7 +14,6 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ... import _compat
@@ -172,13 +171,6 @@ def lay_out(draft: Draft) -> Output:
     return Output(Layout(records, reader=draft.reader), separated=separated)
 
 
-def _is_dense(tensor: Values) -> bool:
-    """Whether the format can hold a tensor of this kind. An accelerator's may have no storage to show."""
-    if isinstance(tensor, Lazy) or _compat.has_memory(tensor):
-        return True
-    return not tensor.is_cpu and tensor.layout is torch.strided
-
-
 def _check(name: Any, tensor: Any) -> None:
     if not isinstance(name, str) or name == _HEADER_METADATA:
         what = "not a name that it allows"
@@ -188,7 +180,7 @@ def _check(name: Any, tensor: Any) -> None:
         what = f"a {type(tensor).__name__}"
     elif isinstance(tensor, Tensor) and _compat.holds_no_data(tensor):
         raise CheckpointError(f"{quoted(name)} holds no data, being on meta, freed or not yet initialised.")
-    elif not _is_dense(tensor):
+    elif isinstance(tensor, Tensor) and not (_compat.has_memory(tensor) or _compat.is_out_of_reach(tensor)):
         what = "not a plain dense tensor"
     elif tensor.dtype not in _CODES or (_CODES[tensor.dtype] == _PACKED and not tensor.shape):
         what = f"of the dtype {tensor.dtype}"

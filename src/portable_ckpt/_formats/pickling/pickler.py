@@ -224,8 +224,11 @@ class _Pickler(pickle._Pickler):
             )
         if _compat.holds_no_data(tensor):
             self._add_dataless()
-        elif _compat.has_dispatch(tensor) and not tensor.is_cpu and type(moved := tensor.cpu()) is Tensor:
-            self._save_dense(moved, tensor)  # a backend whose tensors have no storage
+        elif _compat.is_out_of_reach(tensor) and type(tensor) is Tensor and not vars(tensor):
+            self._save_dense(tensor.detach().cpu(), tensor)
+        elif _compat.is_out_of_reach(tensor) and not isinstance(tensor, nn.Parameter):
+            vars(moved := tensor.cpu()).update(vars(tensor))
+            self.save_reduce(*moved.__reduce_ex__(self.proto), obj=tensor)  # type: ignore[attr-defined]
         else:  # torch reduces it to plain tensors and storages, which come back here
             self.save_reduce(*tensor.__reduce_ex__(self.proto), obj=tensor)  # type: ignore[attr-defined]
         return None

@@ -114,7 +114,7 @@ class Packer:
 def _is_plain(tensor: Tensor) -> bool:
     """Whether it can be written as it is, which saves making a view of its bytes."""
     flagged = tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
-    return tensor.is_cpu and tensor.is_contiguous() and not flagged
+    return tensor.is_contiguous() and not flagged
 
 
 def _trim(first: Tensor | TensorRef, uses: list[Use]) -> Values:

@@ -20,7 +20,6 @@ _MAX_INDEX = (1 << 63) - 1
 _STORAGE_DTYPES = {name: dtype for dtype, name in _compat.STORAGE_CLASSES.items()}
 _STORAGE_DTYPES |= {"UntypedStorage": torch.uint8, "_UntypedStorage": torch.uint8}
 _PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
-_QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, *_PER_BYTE}
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
@@ -97,7 +96,7 @@ def tensor_v2(
     dtype: Any = None,
 ) -> TensorRef:
     ref = view(storage, offset, shape, strides, dtype)
-    require(ref.dtype not in _QUANTIZED, "a quantized tensor has no scale")
+    require(ref.dtype not in _compat.QUANTIZED, "a quantized tensor has no scale")
     ref.requires_grad = bool(requires_grad)
     if bits:
         ref.conj, ref.neg = bool(bits.get("conj")), bool(bits.get("neg"))
@@ -165,11 +164,13 @@ def quantized(
     storage: Any, offset: Any, shape: Any, strides: Any, quantizer: Any, grad: Any, hooks: Any = None
 ) -> CompositeRef:
     ref = view(storage, offset, shape, strides)
-    require(ref.dtype in _QUANTIZED, "a quantized tensor has a plain dtype")
+    require(ref.dtype in _compat.QUANTIZED, "a quantized tensor has a plain dtype")
     scale, zero, axis = (*quantizer[1:], None) if quantizer[0] == torch.per_tensor_affine else quantizer[1:]
     whole = StorageRef(ref.blob, ref.dtype, storage.start + storage.numel)
     assemble = partial(_assemble_quantized, ref, None if axis is None else index(axis))
-    return CompositeRef(ref.dtype, ref.shape, parts=(whole, scale, zero), assemble=assemble)
+    return CompositeRef(
+        ref.dtype, ref.shape, parts=(whole, scale, zero), assemble=assemble, layout=torch.strided
+    )
 
 
 def _assemble_quantized(ref: TensorRef, axis: int | None, storage: Any, scale: Any, zero: Any) -> Tensor:
@@ -206,12 +207,14 @@ def sparse(layout: Any, data: Any) -> CompositeRef:
         flag = bool(coalesced and coalesced[0])
         return torch.sparse_coo_tensor(built[0], built[1], shape, is_coalesced=flag, check_invariants=True)
 
-    return CompositeRef(parts[-1].dtype, shape, parts=parts, assemble=assemble)
+    return CompositeRef(parts[-1].dtype, shape, parts=parts, assemble=assemble, layout=layout)
 
 
 def nested(*parts: Any) -> CompositeRef:
     _require_plain(parts)
-    return CompositeRef(parts[0].dtype, parts[1].shape[:1], parts=parts, assemble=_assemble_nested)
+    return CompositeRef(
+        parts[0].dtype, parts[1].shape[:1], parts=parts, assemble=_assemble_nested, layout=torch.jagged
+    )
 
 
 def _assemble_nested(buffer: Tensor, shapes: Tensor, strides: Tensor, offsets: Tensor) -> Tensor:

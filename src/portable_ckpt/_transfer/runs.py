@@ -1,0 +1,126 @@
+"""Reading runs of bytes from files into memory on any device, in parallel, with their checksums."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from .._storage.checksums import combine, crc32
+from .._storage.progress import Progress
+from .._storage.threads import run_all, thread_count
+from .._tree import Source
+from .bus import BUFFER, THREADS, Bus
+from .memory import allocate, as_buffer
+from .uploads import Uploads, Use, in_loads
+
+_CHUNK = BUFFER  # one thread's share at a time
+_STEP = 1 << 20  # checksummed while still in the cache; smaller steps contend for the interpreter lock
+_SMALL = 64 << 10  # below this, threads would mostly wait for the interpreter lock
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    """Some bytes to read, and where to."""
+
+    source: Source
+    start: int
+    nbytes: int
+    memory: torch.UntypedStorage | Use | None  # on any device; None if the bytes are only checked
+    at: int  # within `memory`
+    crc: int | None  # None if it is not wanted
+
+    def chunks(self) -> list[Run]:
+        if self.nbytes <= _CHUNK:
+            return [self]
+        return [
+            Run(
+                self.source,
+                self.start + at,
+                min(_CHUNK, self.nbytes - at),
+                self.memory,
+                self.at + at,
+                self.crc,
+            )
+            for at in range(0, self.nbytes, _CHUNK)
+        ]
+
+    def read_into(self, buffer: memoryview) -> None:
+        if self.crc is None:
+            return self.source.read_into(buffer, self.start)
+        for done in range(0, self.nbytes, _STEP):
+            self.read_step(buffer[done : done + _STEP], done)
+        return None
+
+    def read_step(self, buffer: memoryview, done: int) -> None:
+        self.source.read_into(buffer, self.start + done)
+        self.crc = crc32(buffer, self.crc or 0)
+
+
+class Runner:
+    """Performs runs. It keeps each thread's scratch memory from one time to the next."""
+
+    def __init__(self) -> None:
+        self._local = threading.local()
+
+    def perform(self, runs: Sequence[Run], progress: Progress) -> None:
+        """Afterwards each run's bytes have arrived, and its `crc`, if wanted, is set."""
+        if not runs:
+            return
+        large = {run: run.chunks() for run in runs if run.nbytes >= _SMALL}
+        small: list[Run] = []
+        tasks: list[Callable[[], None]] = []
+        by_device: dict[torch.device, list[Run]] = defaultdict(list)
+        for run in runs:
+            if not run.nbytes:
+                continue
+            if run.memory is not None and (device := run.memory.device).type != "cpu":
+                by_device[device] += large.get(run) or [run]
+            elif run in large:
+                tasks += (partial(self._to_host, [chunk], progress) for chunk in large[run])
+            else:
+                small.append(run)
+        threads = thread_count(sum(run.nbytes for run in large))
+        threads = min(threads, THREADS) if by_device else threads
+        with Bus(by_device) as bus:
+            uploads = Uploads(bus)
+            for device, chunks in by_device.items():
+                tasks += (partial(_to_device, uploads, device, load, progress) for load in in_loads(chunks))
+            tasks = [*_in_turns(tasks, threads), partial(self._to_host, small, progress)]
+            run_all(lambda task: task(), tasks, threads)
+        for run, chunks in large.items():
+            if run.crc is not None:
+                run.crc = combine([(chunk.crc or 0, chunk.nbytes) for chunk in chunks])
+
+    def _to_host(self, runs: Sequence[Run], progress: Progress) -> None:
+        for run in runs:
+            if isinstance(run.memory, torch.UntypedStorage):
+                run.read_into(as_buffer(run.memory, run.at + run.nbytes)[run.at :])
+            elif run.nbytes < _SMALL:
+                run.crc = crc32(run.source.read(run.start, run.nbytes))
+            else:
+                if not hasattr(self._local, "scratch"):
+                    self._local.scratch = as_buffer(allocate(_STEP), _STEP)
+                for done in range(0, run.nbytes, _STEP):
+                    run.read_step(self._local.scratch[: run.nbytes - done], done)
+            progress.advance(run.nbytes)
+
+
+def _to_device(uploads: Uploads, device: torch.device, load: Sequence[Run], progress: Progress) -> None:
+    with uploads.sending(device, load) as buffers:
+        for run, buffer in zip(load, buffers):
+            run.read_into(buffer)
+    progress.advance(sum(run.nbytes for run in load))
+
+
+def _in_turns(tasks: list[Callable[[], None]], threads: int) -> list[Callable[[], None]]:
+    """Advance through a few stretches of the file in turn.
+
+    Threads on neighbouring chunks would each restart the system's readahead, which costs a cold load a fifth.
+    """
+    stretch = -(-len(tasks) // (2 * threads)) if threads > 1 else 1
+    return [task for turn in range(stretch) for task in tasks[turn::stretch]]
