@@ -62,9 +62,9 @@ def coverage(session):
 
 @nox.session
 def gpu(session):
-    """Run the tests that need a GPU. Fails without one."""
+    """Run the tests and the benchmark's rows that need a GPU, and write gpu-report.md. Fails without one."""
     install(session, "test")
-    session.run("python", "-m", "pytest", "-m", "gpu", "--require-gpu", *session.posargs)
+    session.run("python", "tools/gpu_check.py", *session.posargs)
 
 
 @nox.session

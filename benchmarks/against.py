@@ -20,7 +20,8 @@ from torch import nn
 import portable_ckpt
 
 from harness import Row, check, clear, gpt2, race, touch_free_memory
-from run import layers, remove
+from races import remove
+from run import layers
 
 
 def import_commit(commit, folder):

@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+HEADER = "| work | ours | peers | our speed, against the target |\n|---|---|---|---|"
 
-def gpt2(layers=12, device="cpu"):
+
+def gpt2(layers=12, device="cpu", words=50257):
     """A model with the shapes of GPT-2: 498 MB with 12 layers, and 5 GB with 171."""
     with torch.device("meta"):
         blocks = [
@@ -22,7 +24,7 @@ def gpt2(layers=12, device="cpu"):
             })
             for _ in range(layers)
         ]  # fmt: skip
-        parts = {"wte": nn.Embedding(50257, 768), "wpe": nn.Embedding(1024, 768), "h": nn.ModuleList(blocks)}
+        parts = {"wte": nn.Embedding(words, 768), "wpe": nn.Embedding(1024, 768), "h": nn.ModuleList(blocks)}
         model = nn.ModuleDict(parts | {"ln_f": nn.LayerNorm(768)})
     model.to_empty(device=device)
     for tensor in model.state_dict().values():  # random, but quickly
@@ -64,8 +66,9 @@ def touch_free_memory(model):
 
 
 def settle():
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
+    for backend in (torch.cuda, getattr(torch, "sim", None)):
+        if backend and backend.is_available():
+            backend.synchronize()
 
 
 def race(contenders, *, rounds, before=lambda name: None, after=lambda name, result: None):
@@ -92,6 +95,7 @@ class Row:
     figures: dict  # by contender; ours is called "ours"
     speedups: dict = field(default_factory=dict)  # the target: at least this many times a peer's speed
     below: float | None = None  # or: under this figure
+    above: float | None = None  # or: over this one
     unit: str = "ms"
 
     def number(self, name):
@@ -111,5 +115,9 @@ class Row:
         if self.below is not None:
             verdicts.append(
                 f"target under {self.below:g} {self.unit}{'' if ours < self.below else ': **missed**'}"
+            )
+        if self.above is not None:
+            verdicts.append(
+                f"target over {self.above:g} {self.unit}{'' if ours > self.above else ': **missed**'}"
             )
         return f"| {self.work} | {self.number('ours')} | {peers} | {'; '.join(verdicts)} |"

@@ -31,7 +31,7 @@ def load_tensorizer(model, path):
 
 
 def load_safetensors(model, path):
-    safetensors.torch.load_model(model, path, device=str(next(model.parameters()).device))
+    safetensors.torch.load_model(model, path, device="cuda" if next(model.parameters()).is_cuda else "cpu")
 
 
 SAVERS = {

@@ -2,9 +2,9 @@
 
 import argparse
 import contextlib
+import json
 import os
 import platform
-import shutil
 import statistics
 import subprocess
 import sys
@@ -15,7 +15,6 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -24,80 +23,17 @@ from torch import nn
 import portable_ckpt as pc
 
 import floors
-from harness import Row, check, clear, gpt2, race, sync, touch_free_memory
-from peers import LOADERS, SAVERS
+import gpu_rows
+from harness import HEADER, Row, check, clear, gpt2, race, touch_free_memory
+from peers import LOADERS
+from races import copier, file_of, fresh, loading, remove, saving, write_afresh
 
 CASES = {}
 CLOSE = 1 / 1.15
-ROUNDS = 15
 
 
 def case(function):
     return CASES.setdefault(function.__name__, function)
-
-
-def file_of(name):
-    return Path(name.replace(", ", "-"))
-
-
-def remove(name):
-    path = file_of(name)
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-    if hasattr(os, "sync"):  # or whoever syncs next pays for the removal
-        os.sync()
-
-
-def saving(model, names=SAVERS, rounds=ROUNDS, **more):
-    """Each writes a new file. What an unsynced one leaves to the disk is flushed before the next starts."""
-    savers = {name: partial(SAVERS[name], model, file_of(name)) for name in names} | more
-    return race(
-        savers,
-        rounds=rounds,
-        before=lambda name: (remove(name), touch_free_memory(model)),
-        after=lambda name, _: sync(file_of(name)),
-    )
-
-
-def write_afresh(model):
-    """A file written into fragmented memory is cached in small pages, which slows those who map it."""
-    for name in SAVERS:
-        remove(name)
-    for name in ("safetensors", *(name for name, _ in LOADERS.values())):
-        if not file_of(name).exists():
-            SAVERS[name](model, file_of(name))
-            sync(file_of(name))
-
-
-def loading(model, target, names=LOADERS, rounds=ROUNDS, *, cold=False, **more):
-    loaders = {name: partial(LOADERS[name][1], target, file_of(LOADERS[name][0])) for name in names} | more
-
-    def before(name):
-        clear(target)
-        if cold:
-            sync(file_of(LOADERS[name][0]), evict=True)
-        touch_free_memory(model)
-
-    return race(loaders, rounds=rounds, before=before, after=lambda *_: check(target, model))
-
-
-def copier(model, target):
-    pairs = list(zip(target.state_dict().values(), model.state_dict().values()))
-    return lambda: [a.copy_(b) for a, b in pairs]
-
-
-def fresh(model, device):
-    loaders = {"ours": partial(pc.load, "ours"), "torch": partial(torch.load, "torch", weights_only=True)}
-    if device == "cpu":  # these leave the reading to the first use
-        loaders["torch, only mapped"] = partial(loaders["torch"], mmap=True)
-        loaders["safetensors, only mapped"] = partial(safetensors.torch.load_file, "safetensors")
-    else:
-        loaders["safetensors"] = partial(safetensors.torch.load_file, "safetensors", device)
-    return race(
-        loaders,
-        rounds=ROUNDS,
-        before=lambda _: touch_free_memory(model),
-        after=lambda _, state: check(state, model),
-    )
 
 
 @case
@@ -348,10 +284,18 @@ def sharded_rank(rank):
 @case
 def gpu():
     if torch.cuda.is_available():
-        model, target, names = gpt2(device="cuda"), gpt2(device="cuda"), ["ours", "torch", "safetensors"]
-        yield Row("GPU, `save`", saving(model, names), {"torch": 3})
-        yield Row("GPU, `load_into`", loading(model, target, names), {"torch": 3, "safetensors": 1})
-        yield Row("GPU, `load`", fresh(model, "cuda"), {"torch": 3, "safetensors": 1})
+        yield from gpu_rows.rows("cuda")
+
+
+@case
+def overhead():
+    """In a new process, as the simulated device cannot be taken away again."""
+    output = subprocess.check_output([sys.executable, Path(__file__).with_name("overhead.py")], text=True)
+    for model, rates in json.loads(output).items():
+        for work, rate in rates.items():
+            yield Row(
+                f"simulated device, free copies, {model}, {work}", {"ours": rate}, above=25, unit="GB/s"
+            )
 
 
 def plot(rows, path):
@@ -382,7 +326,7 @@ if __name__ == "__main__":
     print(
         f"torch {torch.__version__}, Python {platform.python_version()}, {torch.get_num_threads()} threads, {card}\n"
     )
-    print("| work | ours | peers | our speed, against the target |\n|---|---|---|---|")
+    print(HEADER)
     rows, start = [], os.getcwd()
     for name in options.cases or CASES:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder, contextlib.ExitStack() as stack:

@@ -1,0 +1,49 @@
+"""The rows for an accelerator, beside torch, safetensors and a bare copy through pinned memory."""
+
+from functools import partial
+
+import torch
+
+import portable_ckpt as pc
+
+from harness import Row, check, clear, gpt2, race
+from races import ROUNDS, fresh, loading, remove, saving
+
+
+def rows(kind, *, rehearsal=False):
+    """A rehearsal takes every step, on a model too small for its figures to mean anything."""
+    size, rounds = ({"layers": 0, "words": 100}, 1) if rehearsal else ({}, ROUNDS)
+    model, target, names = (
+        gpt2(device=kind, **size),
+        gpt2(device=kind, **size),
+        ["ours", "torch", "safetensors"],
+    )
+    pinned = [torch.empty(t.shape, pin_memory=True).copy_(t) for t in model.state_dict().values()]
+
+    def copier(targets, sources):
+        pairs = list(zip(targets, sources))
+        return lambda: [a.copy_(b, non_blocking=True) for a, b in pairs]
+
+    yield Row("GPU, `save`", saving(model, names, rounds), {"torch": 3})
+    more = {
+        "ours, unverified": partial(pc.load_into, target, "ours", verify=False),
+        "pinned copy": copier(target.state_dict().values(), pinned),
+    }
+    yield Row(
+        "GPU, `load_into`", loading(model, target, names, rounds, **more), {"torch": 3, "safetensors": 1}
+    )
+    yield Row("GPU, `load`", fresh(model, kind, rounds), {"torch": 3, "safetensors": 1})
+
+    def after(name, future):
+        if name == "ours":
+            future.result()
+            clear(target)
+            pc.load_into(target, "ours")
+            check(target, model)
+
+    contenders = {
+        "ours": partial(pc.save_async, model, "ours"),
+        "pinned copy": copier(pinned, model.state_dict().values()),
+    }
+    figures = race(contenders, rounds=rounds, before=lambda _: remove("ours"), after=after)
+    yield Row("GPU, `save_async`, until it returns", figures, {"pinned copy": 1 / 1.2})
