@@ -7,6 +7,8 @@ nav:
   - fixes.md
   - errors.md
   - migration.md
+  - devices.md
+  - storage.md
   - resuming.md
   - loading-code.md
   - formats.md
