@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import warnings
@@ -101,11 +100,6 @@ def own_device(kind: str) -> torch.device:
 def make_current(device: torch.device) -> None:
     if device.index is not None and hasattr(backend := getattr(torch, device.type), "set_device"):
         backend.set_device(device.index)
-
-
-def as_current(device: torch.device | None) -> contextlib.AbstractContextManager[object]:
-    """Make an accelerator this thread's current one, for a block."""
-    return contextlib.nullcontext() if device is None else getattr(torch, device.type).device(device.index)
 
 
 def remap(saved: str, machine: Machine) -> torch.device:

@@ -10,8 +10,9 @@ from typing import Any
 import torch.distributed as dist
 
 from . import _compat
-from ._devices import as_current, own_device, rank_and_size
+from ._devices import CPU, own_device, rank_and_size
 from ._errors import CheckpointError, DeviceError, FormatError, MismatchError, listing
+from ._messages import Post
 
 BY_RANK = "portable_ckpt.by_rank"  # the only key of a data loader's state, if several ranks saved it
 
@@ -36,9 +37,10 @@ class Ranks:
         self.group = group
         self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
         self._speaking = threading.Lock()
-        self._device = None  # where objects are sent from, if the group takes no CPU tensors
-        if self.size > 1 and (kind := _compat.sole_device_kind(group)):
-            self._device = getattr(group, "bound_device_id", None) or own_device(kind)
+        if group is not None and self.size > 1:
+            kind = _compat.sole_device_kind(group)
+            device = (getattr(group, "bound_device_id", None) or own_device(kind)) if kind else CPU
+            self._post = Post(group, device)
 
     @property
     def is_first(self) -> bool:
@@ -51,32 +53,15 @@ class Ranks:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
-        if self.size == 1:
-            return [value]
-        values: list[Any] = [None] * self.size
-        with as_current(self._device):
-            dist.all_gather_object(values, value, self.group)
-        return values
+        return [value] if self.size == 1 else self._post.all_gather(value)
 
     def collect(self, value: Any) -> list[Any]:
         """Every rank's value on the first rank, and an empty list on the others."""
-        if self.size == 1:
-            return [value]
-        values: list[Any] = [None] * self.size if self.is_first else []
-        with as_current(self._device):
-            dist.gather_object(value, values or None, self.members[0], self.group)
-        return values
+        return [value] if self.size == 1 else self._post.gather(value)
 
     def deal(self, values: Sequence[Any]) -> Any:
         """This rank's item of the list that the first rank passes."""
-        if self.size == 1:
-            return values[0]
-        own: list[Any] = [None]
-        with as_current(self._device):
-            dist.scatter_object_list(
-                own, list(values) if self.is_first else None, self.members[0], self.group
-            )
-        return own[0]
+        return values[0] if self.size == 1 else self._post.scatter(values)
 
     def from_first(self, value: Any) -> Any:
         """The first rank's value, on every rank."""
