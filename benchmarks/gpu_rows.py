@@ -1,18 +1,21 @@
 """The rows for an accelerator, beside torch, safetensors and a bare copy through pinned memory."""
 
+import gc
+import importlib.util
 from functools import partial
+from pathlib import Path
 
 import torch
 
 import portable_ckpt as pc
 
 from harness import Row, check, clear, gpt2, race
-from races import ROUNDS, fresh, loading, remove, saving
+from races import fresh, loading, remove, saving
 
 
 def rows(kind, *, rehearsal=False):
     """A rehearsal takes every step, on a model too small for its figures to mean anything."""
-    size, rounds = ({"layers": 0, "words": 100}, 1) if rehearsal else ({}, ROUNDS)
+    size, rounds = ({"layers": 0, "words": 100}, 1) if rehearsal else ({}, 5)
     model, target, names = (
         gpt2(device=kind, **size),
         gpt2(device=kind, **size),
@@ -24,7 +27,9 @@ def rows(kind, *, rehearsal=False):
         pairs = list(zip(targets, sources))
         return lambda: [a.copy_(b, non_blocking=True) for a, b in pairs]
 
-    yield Row("GPU, `save`", saving(model, names, rounds), {"torch": 3})
+    gc.freeze()  # a collection comes before each turn
+    pc.save(model, "ours"), torch.save(model.state_dict(), "torch"), pc.save(model, "x.safetensors")
+    Path("x.safetensors").rename("safetensors")
     more = {
         "ours, unverified": partial(pc.load_into, target, "ours", verify=False),
         "pinned copy": copier(target.state_dict().values(), pinned),
@@ -32,7 +37,6 @@ def rows(kind, *, rehearsal=False):
     yield Row(
         "GPU, `load_into`", loading(model, target, names, rounds, **more), {"torch": 3, "safetensors": 1}
     )
-    yield Row("GPU, `load`", fresh(model, kind, rounds), {"torch": 3, "safetensors": 1})
 
     def after(name, future):
         if name == "ours":
@@ -45,5 +49,10 @@ def rows(kind, *, rehearsal=False):
         "ours": partial(pc.save_async, model, "ours"),
         "pinned copy": copier(pinned, model.state_dict().values()),
     }
-    figures = race(contenders, rounds=rounds, before=lambda _: remove("ours"), after=after)
+    figures = race(
+        contenders, rounds=rounds, before=lambda name: name == "ours" and remove(name), after=after
+    )
     yield Row("GPU, `save_async`, until it returns", figures, {"pinned copy": 1 / 1.2})
+    yield Row("GPU, `load`", fresh(model, kind, rounds), {"torch": 3, "safetensors": 1})
+    names = names if importlib.util.find_spec("numpy") else names[:2]  # safetensors saves through it
+    yield Row("GPU, `save`", saving(model, names, rounds), {"torch": 3})

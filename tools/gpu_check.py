@@ -35,7 +35,17 @@ for row in gpu_rows.rows(KIND, rehearsal=bool(SIMULATED)):
 
 def tests(*names):
     files = (str(ROOT / "tests" / "devices" / f"test_{name}.py") for name in names)
-    return ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files]
+    return [
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-o",
+        "faulthandler_timeout=30",
+        "-p",
+        "no:cacheprovider",
+        *files,
+    ]
 
 
 # Each with its most seconds, which come to under 8 minutes, and its arguments for Python.
@@ -44,8 +54,8 @@ STEPS = {
     "Transfers": (70, tests("bus")),
     "Placement, replicas, and awkward values": (90, tests("placement", "several_devices", "awkward")),
     "Optimizers, AMP and random state, resumed bit for bit": (40, tests("resuming")),
-    "NCCL and gloo": (150, tests("groups")),
-    "Benchmark": (100, ["-W", "ignore", "-c", BENCHMARK]),
+    "NCCL and gloo": (120, tests("groups")),
+    "Benchmark": (120, ["-W", "ignore", "-c", BENCHMARK]),
 }
 
 
@@ -64,6 +74,9 @@ def run(arguments, seconds, environment):
             verdict = "FAILED" if process.wait(seconds) else "passed"
         except subprocess.TimeoutExpired:
             verdict = "TIMED OUT"
+            process.send_signal(signal.SIGINT)  # on which pytest prints the failures so far
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(3)
         finally:
             with contextlib.suppress(ProcessLookupError):  # with the ranks that it has started
                 os.killpg(process.pid, signal.SIGKILL)

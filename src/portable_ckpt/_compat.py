@@ -296,7 +296,7 @@ def accelerator_kinds() -> list[str]:
 
 
 def sole_device_kind(group: Any) -> str | None:
-    """The kind of accelerator that a process group sends objects from, if it cannot from the CPU, as under NCCL."""
+    """The kind of accelerator whose tensors a process group takes, if it takes none of the CPU, as under NCCL."""
     kinds = [device.type for device in group._device_types]
     return kinds[0] if kinds and "cpu" not in kinds else None
 

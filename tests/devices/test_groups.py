@@ -121,7 +121,7 @@ def misuse():
     with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
         dist.all_reduce(torch.ones(1))
     with pytest.raises(dist.DistBackendError, match="Duplicate GPU"):
-        dist.all_gather_object([None, None], 1)
+        dist.all_reduce(torch.ones(1, device=KIND))  # the current device
 
 
 @counted

@@ -9,6 +9,7 @@ from torch import nn
 import portable_ckpt as pc
 
 from support import assert_same, flip_bit, refused, state_of
+from support.processes import on_ranks
 
 
 def trained(seed, kind=torch.optim.Adam, dtype=torch.float32):
@@ -92,3 +93,42 @@ def test_a_subclass_that_computes_with_its_new_state_finds_it_there():
 
     pc.load_into(target := trained(2, Summing), pc.save(trained(0, Summing)))
     assert target["optimizer"].total == 2
+
+
+def test_state_that_would_not_work_as_it_is_gets_new_tensors():
+    model = nn.Conv2d(2, 2, 2)
+    optimizer = torch.optim.Adagrad(model.parameters())  # it makes its state at once
+    model.to(memory_format=torch.channels_last)
+    with torch.inference_mode():
+        optimizer.state[model.bias]["sum"] = torch.zeros(2)
+    pc.load_into(optimizer, pc.save(optimizer))
+    assert optimizer.state[model.weight]["sum"].stride() == model.weight.stride()
+    assert not optimizer.state[model.bias]["sum"].is_inference()
+
+
+def test_state_that_is_the_learning_rate_itself_does_not_overwrite_it():
+    source, target = trained(0), trained(1)
+    source["optimizer"].state[source["model"].bias]["t"] = torch.tensor(5.0)
+    target["optimizer"].state[target["model"].bias]["t"] = rate = torch.tensor(0.5)
+    target["optimizer"].param_groups[0]["lr"] = rate
+    pc.load_into(target, pc.save(source))
+    assert (rate.item(), target["optimizer"].state[target["model"].bias]["t"]) == (pytest.approx(1e-3), 5)
+
+
+def hooked_under_zero():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    source, target = (
+        trained(seed, lambda ps: ZeroRedundancyOptimizer(ps, torch.optim.Adam)) for seed in (0, 2)
+    )
+    seen = []
+    target["optimizer"].optim.register_load_state_dict_pre_hook(
+        lambda _, state: seen.append(float(state["state"][0]["step"]))
+    )
+    pc.save(source, "x.pt", group=torch.distributed.group.WORLD)
+    pc.load_into(target, "x.pt")
+    assert seen == [1]
+
+
+def test_the_code_of_an_optimizer_inside_zero_sees_the_new_values():
+    on_ranks(1, hooked_under_zero)

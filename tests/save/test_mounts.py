@@ -144,3 +144,22 @@ def test_a_folder_that_cannot_be_put_in_place_is_kept(monkeypatch, stuck, folder
     with pytest.raises(PermissionError, match="is whole") as caught:
         save(2, "ck")
     assert (read_version("ck"), read_version(str(caught.value).split('"')[1])) == (1, 2)
+
+
+@pytest.mark.parametrize("takes_effect", [True, False], ids=["its answer is lost", "an outage"])
+def test_a_switch_that_fails_badly_loses_neither_checkpoint(monkeypatch, takes_effect):
+    def replace(old, new):
+        if new.endswith(".metadata") or failed:
+            failed.append(takes_effect and real(old, new))
+            fail(errno.EIO)
+        real(old, new)
+
+    save(1, "ck")
+    real, failed = os.replace, []
+    monkeypatch.setattr(os, "replace", replace)
+    with pytest.raises(OSError) as caught:
+        save(2, "ck")
+    if not takes_effect:
+        assert read_version("ck") == 1
+        real(str(caught.value).split('"')[1] + "/.metadata", "ck/.metadata")
+    assert read_version("ck") == 2

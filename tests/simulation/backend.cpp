@@ -49,6 +49,7 @@ static void queue_copy(const Tensor& source, const Tensor& target, bool non_bloc
   bool crosses_bus = (source.is_cpu() || target.is_cpu()) && !in_kernel;
   bool is_pageable = !from.block || !to.block;
   bool waits = number("like mps") || (crosses_bus ? !non_blocking || is_pageable : target.is_cpu());
+  TORCH_CHECK(!number("like mps") || !target.is_cpu() || uintptr_t(to.address) % 4 == 0, "Unaligned blit request");
   Tensor kept = waits || from.block ? Tensor() : source.clone();  // a kernel's result, until it lands
   if (kept.defined()) from = View(kept);
 

@@ -26,6 +26,9 @@ class Handler(servers.Handler):
     def do_HEAD(self):
         self.respond(send=False)
 
+    def do_POST(self):
+        self.answer(200)
+
     def do_GET(self):
         self.server.before_get()
         self.respond(send=True)
@@ -111,6 +114,13 @@ def test_an_object_replaced_during_a_read_is_an_error(web, write):
     web.files["/x.pt"], other = write(large()), write(large())
     web.before_get = lambda: web.sent and web.files.update({"/x.pt": other})
     assert "changed while" in str(refused(large(), f"{web.url}/x.pt", pc.FormatError))
+
+
+def test_a_server_that_stores_nothing_is_no_success(web):
+    web.files["/old.pt"] = pc.save("an older one")
+    for name in ("old", "new"):
+        with pytest.raises(OSError, match=name):
+            pc.save(torch.ones(99), f"{web.url}/{name}.pt")
 
 
 def test_an_absent_object(web):

@@ -24,10 +24,10 @@ from torch.nn.parameter import is_lazy
 from .. import _compat
 from .._errors import CheckpointError, MismatchError, listing, log, summarised
 from .._formats.opened import Kind
+from .._nests import walk_nest
 from .._ranks import Ranks
 from .._state.inventory import all_tensors
 from .._state.moving import Undo
-from .._state.optimizers import parameters_of
 from .._storage.progress import Progress
 from .._transfer.fitting import collapsed
 from .._transfer.lazy import Values
@@ -111,11 +111,9 @@ def _reuse_optimizer_state(plan: Plan, *, at_once: bool) -> None:
     jobs = [job for job in plan.present.values() if isinstance(job, OptimizerJob)]
     if jobs:
         weights = (tensor for job in plan.modules.values() for tensor in all_tensors(job.inventory.model))
-        parameters = (parameter for job in jobs for parameter in parameters_of(job.optimizer))
+        groups = (value for job in jobs for _, value in walk_nest(job.optimizer.param_groups))
         given = walk(plan.checkpoint.root) if plan.checkpoint.contents.kind is Kind.MEMORY else ()
-        others = itertools.chain(
-            weights, parameters, (node for node in given if isinstance(node, torch.Tensor))
-        )
+        others = (each for each in itertools.chain(weights, groups, given) if isinstance(each, torch.Tensor))
         reusable = unshared_state([job.optimizer for job in jobs], others)
         for job in jobs:
             job.reuse(reusable, at_once=at_once)

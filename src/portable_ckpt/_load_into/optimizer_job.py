@@ -57,7 +57,7 @@ class OptimizerJob(Job):
     ) -> None:
         self.optimizer, self.path, self.modules, self.supply = optimizer, path, modules, supply
         self.rules = rules
-        self.runs_own_code = is_callers_code(optimizer)
+        self.runs_own_code = is_callers_code(optimizer) or is_callers_code(optimizers.holder(optimizer))
         self.comparison = c = Comparison(optimizers.class_name(optimizer).rpartition(".")[2], file={"": None})
         # By a parameter's id: the parameter, its label and its saved state.
         self._states: dict[int, tuple[Tensor, str, Any]] = {}

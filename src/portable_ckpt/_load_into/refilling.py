@@ -34,6 +34,12 @@ def suits(live: Any, parameter: Tensor, dtype: torch.dtype, shape: Shape) -> boo
     """Whether a tensor of the present state is as a new one for these values would be."""
     if (live.dtype, live.shape, live.device) != (dtype, shape, parameter.device):
         return False
+    if (
+        shape == parameter.shape
+        and has_span(own := _memory(parameter))
+        and _memory(live).stride() != own.stride()
+    ):
+        return False  # a fused step pairs their elements by their places in memory
     if _compat.is_dtensor(live) and _compat.is_dtensor(parameter):
         return shape == parameter.shape and _compat.sharding_of(live) == _compat.sharding_of(parameter)
     return not _compat.is_dtensor(live) and not (_compat.is_dtensor(parameter) and shape)
@@ -56,6 +62,11 @@ def _memory(tensor: Tensor) -> Tensor:
 
 def _is_fillable(tensor: Tensor) -> bool:
     memory = _memory(tensor)
-    if type(memory) is not Tensor or tensor.requires_grad or _compat.holds_no_data(memory):
+    if (
+        type(memory) is not Tensor
+        or tensor.requires_grad
+        or memory.is_inference()
+        or _compat.holds_no_data(memory)
+    ):
         return False
     return has_span(memory) and (memory.is_contiguous() or is_dense(memory.shape, memory.stride()))

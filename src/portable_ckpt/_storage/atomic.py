@@ -113,7 +113,12 @@ def keep(finished: str, beside: str, error: OSError, path: str) -> OSError:
         where = f'"{kept}"'
     except OSError:
         kept, where = finished, f'"{finished}". Copy it before the next save removes it'
-    told = OSError(error.errno, f"{error.strerror}. The new checkpoint is whole, in {where}", path)
+    return unplaced(kept, f"The new checkpoint is whole, in {where}", error, path)
+
+
+def unplaced(kept: str, advice: str, error: OSError, path: str) -> OSError:
+    """An error after which `kept` stays, even in a scratch folder."""
+    told = OSError(error.errno, f"{error.strerror}. {advice}", path)
     vars(told)["_kept"] = kept
     return told
 

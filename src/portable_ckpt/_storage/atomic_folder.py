@@ -80,8 +80,8 @@ def replacing(path: str, naming: Naming) -> Iterator[Workplace]:
                     _merge(files, target, naming)
             except OSError as error:
                 if not os.path.exists(os.path.join(files, naming.index)):
-                    raise
-                raise atomic.keep(files, os.path.join(home, os.path.basename(target)), error, path) from error
+                    raise  # the switch may have been made
+                raise _kept(files, target, naming, error, path) from error
     finally:
         _remove_stale(target, naming)
 
@@ -129,17 +129,23 @@ def _rename(files: str, target: str) -> bool:
 def _merge(files: str, target: str, naming: Naming) -> None:
     # This folder's name tells rival saves that the files moving in are not stale.
     with atomic.scratch_folder(target, naming.save_id, 0o777):
-        moved = []
-        try:
-            for batch in ([name for name in os.listdir(files) if name != naming.index], [naming.index]):
-                for name in batch:
-                    atomic.replace(os.path.join(files, name), os.path.join(target, name))
-                    moved.append(name)
-                atomic.sync_folder(target)
-        except OSError:
-            for name in moved:  # so that the new checkpoint is whole, where it was
+        for batch in ([name for name in os.listdir(files) if name != naming.index], [naming.index]):
+            for name in batch:
+                atomic.replace(os.path.join(files, name), os.path.join(target, name))
+            atomic.sync_folder(target)
+
+
+def _kept(files: str, target: str, naming: Naming, error: OSError, path: str) -> OSError:
+    """Bring back the files that have moved in, and keep them all. Returns the error to raise."""
+    try:
+        for name in os.listdir(target) if os.path.isdir(target) else ():
+            if name.startswith(naming.save_id):
                 atomic.replace(os.path.join(target, name), os.path.join(files, name))
-            raise
+    except OSError:
+        advice = f'To finish the save, move the files of "{files}" into it, {naming.index} last, before the next save'
+        return atomic.unplaced(files, advice, error, path)
+    home = os.path.dirname(os.path.dirname(files))
+    return atomic.keep(files, os.path.join(home, os.path.basename(target)), error, path)
 
 
 def _remove_stale(target: str, naming: Naming) -> None:

@@ -82,6 +82,9 @@ def upload(url: str, options: StorageOptions, write: Callable[[int], object]) ->
         with _as_os_errors(url):
             if url.partition(":")[0] in _ATOMIC:
                 filesystem.put_file(local, path)
+                # A web server may answer any POST with success.
+                if url.startswith("http") and _fresh_info(filesystem, path)["size"] != os.path.getsize(local):
+                    raise ConnectionError("the server has not stored it")
                 return
             filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
             temporary = f"{path}.{os.urandom(6).hex()}.tmp"
@@ -105,8 +108,6 @@ def _replace(filesystem: Any, temporary: str, path: str) -> str | None:
         return "it is a folder"
     if (why := _rename(filesystem, temporary, path)) is None or not filesystem.exists(path):
         return why
-    if _has_moved(filesystem, temporary, path):  # it was the answer that failed, and not the rename
-        return None
     if _rename(filesystem, path, aside := temporary.removesuffix("tmp") + "old"):
         return why
     try:
@@ -121,11 +122,15 @@ def _replace(filesystem: Any, temporary: str, path: str) -> str | None:
 
 def _rename(filesystem: Any, old: str, new: str) -> str | None:
     """Returns why not, if it fails. The outcome is looked up, as WebHDFS refuses in silence."""
+    why = "the rename was refused"
     try:
         filesystem.mv(old, new)
-        return None if _has_moved(filesystem, old, new) else "the rename was refused"
-    except Exception as error:
-        return summarised(error)
+    except Exception as error:  # it may be only the answer that has failed
+        why = summarised(error)
+    for _ in range(_ATTEMPTS):
+        with contextlib.suppress(Exception):
+            return None if _has_moved(filesystem, old, new) else why
+    return "its rename could not be confirmed"
 
 
 def _has_moved(filesystem: Any, old: str, new: str) -> bool:

@@ -18,8 +18,15 @@ SMALL = 256 << 10  # smaller tensors are joined on the device, and cross as one
 Wait = Callable[[], object]
 
 
+def padded(nbytes: int) -> int:
+    """Each copy starts at a multiple of 16 bytes in its buffer. That suits any dtype, and MPS insists on 4."""
+    return nbytes + -nbytes % 16
+
+
 class Link:
     """One accelerator, to be used from any thread. This base class is for those without streams: it copies at once."""
+
+    joins = False  # whether small tensors cross together. Without streams there is no bus to spare.
 
     def __init__(self) -> None:
         # One thread queues at a time: MPS may abort otherwise, and each makes temporary tensors on the device.
@@ -40,6 +47,8 @@ class _Streams(Link):
 
     Each step names its device, or a thread that is new would start a context on device 0.
     """
+
+    joins = True
 
     def __init__(self, module: Any, device: torch.device) -> None:
         super().__init__()

@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import _compat
 from .._storage.threads import run_all
 from . import pieces
-from .bus import BUFFER, BUFFERS, SMALL, THREADS, Bus, Wait
+from .bus import BUFFER, BUFFERS, SMALL, THREADS, Bus, Wait, padded
 from .memory import as_buffer
 
 Part = bytes | memoryview | Tensor
@@ -86,25 +86,22 @@ def _send(loads: Sequence[_Load], bus: Bus, buffers: Iterator[Tensor | None]) ->
                     spare if (spare := next(buffers, None)) is not None else bus.links[device].buffer()
                 )
             shares[device].append((load, start, numbers))
-            start += sum(load.tensors[number].nbytes for number in numbers)
+            start += sum(padded(load.tensors[number].nbytes) for number in numbers)
     for device, own in shares.items():
-        wait = bus.links[device].queue(partial(_copy, own))
+        wait = bus.links[device].queue(partial(_copy, own, bus.links[device].joins))
         for load, _, _ in own:
             load.waits.append(wait)
 
 
-def _copy(shares: Iterable[tuple[_Load, int, list[int]]], non_blocking: bool) -> None:
-    """Copy these tensors of each load to that place in its buffer. Without streams, joining would spare no bus."""
+def _copy(shares: Iterable[tuple[_Load, int, list[int]]], joins: bool, non_blocking: bool) -> None:
+    """Copy these tensors of each load to that place in its buffer."""
     for load, end, numbers in shares:
         assert load.buffer is not None
         memory = as_buffer(load.buffer, BUFFER)
-        small = [number for number in numbers if non_blocking and load.tensors[number].nbytes < SMALL]
-        groups = [
-            small,
-            *([number] for number in numbers if not non_blocking or load.tensors[number].nbytes >= SMALL),
-        ]
-        for group in filter(None, groups):
-            sources, start = [_flat(load.tensors[number]) for number in group], end
+        small = dict.fromkeys(number for number in numbers if joins and load.tensors[number].nbytes < SMALL)
+        for group in filter(None, [list(small), *([number] for number in numbers if number not in small)]):
+            sources = [_flat(load.tensors[number]) for number in group]
+            start = end = padded(end)
             for number, source in zip(group, sources):
                 load.arrived[number] = memory[end : (end := end + source.nbytes)]
             load.buffer[start:end].copy_(torch.cat(sources) if len(group) > 1 else sources[0], non_blocking)
@@ -147,7 +144,7 @@ class Downloads:
         far = {
             at: part for at, part in enumerate(parts) if isinstance(part, Tensor) and is_on_accelerator(part)
         }
-        nbytes = sum(tensor.nbytes for tensor in far.values())
+        nbytes = sum(padded(tensor.nbytes) for tensor in far.values())
         if nbytes > self._loads[-1].room:
             self._loads.append(_Load())
         load, given = self._loads[-1], list[Part | int](parts)

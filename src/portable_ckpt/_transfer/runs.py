@@ -111,8 +111,8 @@ class Runner:
 
 
 def _to_device(uploads: Uploads, device: torch.device, load: Sequence[Run], progress: Progress) -> None:
-    with uploads.sending(device, load) as buffers:
-        for run, buffer in zip(load, buffers):
+    with uploads.sending(device, load) as places:
+        for run, buffer in places:
             run.read_into(buffer)
     progress.advance(sum(run.nbytes for run in load))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,10 +12,8 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from .bus import BUFFER, BUFFERS, SMALL, Bus, Wait
+from .bus import BUFFER, BUFFERS, SMALL, Bus, Wait, padded
 from .memory import as_buffer, as_bytes
-
-_ALIGNMENT = 16  # suits any dtype
 
 
 @dataclass(slots=True, eq=False)
@@ -41,27 +38,16 @@ P = TypeVar("P", bound=Parcel)
 
 
 def in_loads(parcels: Sequence[P]) -> list[list[P]]:
-    """Runs of parcels for one device that fit into one buffer, each in the order in which `Uploads` packs them."""
+    """Runs of parcels for one device that fit into one buffer."""
     loads: list[list[P]] = []
     room = 0
     for parcel in parcels:
-        if _space(parcel) > room:
+        if padded(parcel.nbytes) > room:
             loads.append([])
             room = BUFFER
         loads[-1].append(parcel)
-        room -= _space(parcel)
-    return [sorted(load, key=_way) for load in loads]
-
-
-def _space(parcel: Parcel) -> int:
-    return parcel.nbytes + -parcel.nbytes % _ALIGNMENT if isinstance(parcel.memory, Use) else parcel.nbytes
-
-
-_USED, _JOINED, _ALONE = range(3)
-
-
-def _way(parcel: Parcel) -> int:
-    return _USED if isinstance(parcel.memory, Use) else _JOINED if parcel.nbytes < SMALL else _ALONE
+        room -= padded(parcel.nbytes)
+    return loads
 
 
 class Uploads:
@@ -72,36 +58,57 @@ class Uploads:
         self._sent: deque[tuple[Tensor, Wait] | None] = deque([None] * BUFFERS)  # the oldest first
 
     @contextlib.contextmanager
-    def sending(self, device: torch.device, load: Sequence[Parcel]) -> Iterator[list[memoryview]]:
-        """Yield the memory to fill for each parcel of a load, and then send it."""
+    def sending(self, device: torch.device, load: Sequence[P]) -> Iterator[list[tuple[P, memoryview]]]:
+        """Yield each parcel of a load with the memory to fill for it, and then send them."""
         link = self._bus.links[device]
         if oldest := self._sent.popleft():
             buffer, wait = oldest
             wait()
         else:
             buffer = link.buffer()
-        memory, starts = as_buffer(buffer, BUFFER), itertools.accumulate(map(_space, load), initial=0)
-        yield [memory[start : start + parcel.nbytes] for parcel, start in zip(load, starts)]
-        self._sent.append((buffer, link.queue(partial(_deliver, buffer, device, load))))
+        memory, end, places, copies = as_buffer(buffer, BUFFER), 0, [], []
+        for group in _groups(load, joins=link.joins):
+            start = end = padded(end)
+            for parcel in group:
+                places.append((parcel, memory[end : end + parcel.nbytes]))
+                end += padded(parcel.nbytes) if isinstance(parcel.memory, Use) else parcel.nbytes
+            copies.append((group, start, end))
+        yield places
+        self._sent.append((buffer, link.queue(partial(_deliver, buffer, device, copies))))
 
 
-def _deliver(buffer: Tensor, device: torch.device, load: Sequence[Parcel], non_blocking: bool) -> None:
-    end = 0
-    for way, group in itertools.groupby(load, _way):
-        parcels = list(group)
-        sizes = list(map(_space, parcels))
-        data = buffer[end : (end := end + sum(sizes))]
-        places = [
-            as_bytes(each.memory, each.at, each.nbytes)
-            for each in parcels
-            if isinstance(each.memory, torch.UntypedStorage)
-        ]
-        if way == _USED:
-            for parcel, part in zip(parcels, data.to(device, non_blocking=non_blocking).split(sizes)):
-                assert isinstance(parcel.memory, Use)
-                parcel.memory.function(part)
-        elif way == _JOINED and non_blocking and len(places) > 1:  # without streams there is no bus to spare
-            torch.split_with_sizes_copy(data.to(device, non_blocking=True), sizes, out=places)
+def _groups(load: Sequence[P], *, joins: bool) -> Iterator[list[P]]:
+    """The parcels that cross in one copy."""
+    used: list[P] = []
+    small: list[P] = []
+    for parcel in load:
+        if isinstance(parcel.memory, Use):
+            used.append(parcel)
+        elif joins and parcel.nbytes < SMALL:
+            small.append(parcel)
         else:
-            for place, part in zip(places, data.split_with_sizes(sizes)):
-                place.copy_(part, non_blocking=non_blocking)
+            yield [parcel]
+    yield from filter(None, (used, small))
+
+
+def _deliver(
+    buffer: Tensor,
+    device: torch.device,
+    copies: Sequence[tuple[Sequence[Parcel], int, int]],
+    non_blocking: bool,
+) -> None:
+    for group, start, end in copies:
+        data, stored = buffer[start:end], ((each, each.memory) for each in group)
+        places = [
+            as_bytes(to, each.at, each.nbytes) for each, to in stored if isinstance(to, torch.UntypedStorage)
+        ]
+        if len(places) == 1:
+            places[0].copy_(data, non_blocking)
+        elif places:
+            sizes = [each.nbytes for each in group]
+            torch.split_with_sizes_copy(data.to(device, non_blocking=non_blocking), sizes, out=places)
+        else:
+            parts = data.to(device, non_blocking=non_blocking).split([padded(each.nbytes) for each in group])
+            for each, part in zip(group, parts):
+                assert isinstance(each.memory, Use)
+                each.memory.function(part)

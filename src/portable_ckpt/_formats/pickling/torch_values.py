@@ -200,10 +200,12 @@ def sparse(layout: Any, data: Any) -> CompositeRef:
     def assemble(*built: Tensor) -> Tensor:
         # An index outside the shape would let a later operation read or write outside the tensor.
         if layout is not torch.sparse_coo:
-            rows, columns, values = built
-            return torch.sparse_compressed_tensor(
+            # On a GPU a failed check would end its context, so the check is the CPU's.
+            rows, columns, values = (part if part.is_meta else part.cpu() for part in built)
+            tensor = torch.sparse_compressed_tensor(
                 rows, columns, values, shape, layout=layout, check_invariants=True
             )
+            return tensor.to(built[-1].device)
         flag = bool(coalesced and coalesced[0])
         return torch.sparse_coo_tensor(built[0], built[1], shape, is_coalesced=flag, check_invariants=True)
 
