@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import math
 import sys
@@ -299,6 +300,29 @@ def sole_device_kind(group: Any) -> str | None:
     """The kind of accelerator whose tensors a process group takes, if it takes none of the CPU, as under NCCL."""
     kinds = [device.type for device in group._device_types]
     return kinds[0] if kinds and "cpu" not in kinds else None
+
+
+def private_gloo(group: Any, name: str) -> Any:
+    """Collective. New connections between a group's ranks, which torch's list of groups does not know of."""
+    dist: Any = torch.distributed
+    store = dist.PrefixStore(name, dist.distributed_c10d._get_process_group_store(group))
+    return dist.ProcessGroupGloo(
+        store, dist.get_rank(group), dist.get_world_size(group), dist.default_pg_timeout
+    )
+
+
+# --- Data loaders
+
+
+def around_next_start(loader: Any, context: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+    """Have a data loader make its next iterator, and only that one, within a context."""
+    vars(loader)["_get_iterator"] = functools.partial(_start_within, loader, context)
+
+
+def _start_within(loader: Any, context: Callable[[], contextlib.AbstractContextManager[object]]) -> Any:
+    del vars(loader)["_get_iterator"]
+    with context():
+        return loader._get_iterator()
 
 
 # --- Wrappers

@@ -42,6 +42,7 @@ class FormatError(CheckpointError):
     """The file is damaged, is over a limit, or is no checkpoint."""
 
     _damaged = False  # as opposed to something that never was a checkpoint
+    _may_be_sound = False  # it is over a limit, of a later version, or being written
     _names_file = False  # inner code gives only the cause, and the file's name is added once
 
 
@@ -83,10 +84,17 @@ def truncated(missing: int | None = None, *, at_least: bool = False) -> FormatEr
     return _damage(f"it is truncated: {amount} missing. Copy or download it again.")
 
 
+def unreadable_here(cause: str) -> FormatError:
+    """For a file that another call, or another release, may well read."""
+    error = FormatError(cause)
+    error._may_be_sound = True
+    return error
+
+
 def within(error: FormatError, where: str) -> FormatError:
     """The error of one part of a checkpoint, as an error of the whole."""
     outer = FormatError(f"{where}: {error}")
-    outer._damaged = error._damaged
+    outer._damaged, outer._may_be_sound = error._damaged, error._may_be_sound
     return outer
 
 
@@ -140,3 +148,11 @@ def counted(number: int, noun: str) -> str:
 def summarised(error: BaseException) -> str:
     """One line for an error that came from code that is not ours."""
     return printable(" ".join(f"{type(error).__name__}: {error}".split()), 300)
+
+
+def as_size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 1000:
+            return f"{nbytes:,.{0 if unit == 'B' else 1}f} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:,.1f} TB"

@@ -39,6 +39,8 @@ class Limits:
 class OverLimit(FormatError):
     """A file would cost more than `Limits` allows. It may be sound."""
 
+    _may_be_sound = True
+
 
 def exceeded(limits: Limits, name: str, what: str) -> FormatError:
     value = getattr(limits, name)

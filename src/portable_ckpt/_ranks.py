@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -46,10 +48,21 @@ class Ranks:
     def is_first(self) -> bool:
         return self.rank == 0
 
-    @property
+    @functools.cached_property
     def members(self) -> list[int]:
         """The global ranks."""
         return [] if self.group is None else dist.get_process_group_ranks(self.group)
+
+    def aside(self) -> Ranks:
+        """Collective. The same ranks over connections of their own, for a thread that works beside the training."""
+        twin = copy.copy(self)
+        twin.members, twin._speaking = (
+            self.members,
+            threading.Lock(),
+        )  # the group may be destroyed before it ends
+        if self.size > 1:
+            twin._post = self._post.aside()
+        return twin
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
@@ -132,16 +145,16 @@ class Ranks:
     def _agreed_error(self, accounts: list[Any]) -> CheckpointError:
         """The error that names the ranks that failed, with this one's own cause if it is among them."""
         failed = {self.members[index]: account for index, account in enumerate(accounts) if account}
-        kind, text, report = accounts[self.rank] or next(iter(failed.values()))
+        kind, text, report, may_be_sound = accounts[self.rank] or next(iter(failed.values()))
         message = f"Failed on rank{'s' if len(failed) > 1 else ''} {listing(failed)}: {text}"
         error: CheckpointError = MismatchError(message, report) if kind is MismatchError else kind(message)
-        vars(error)["_names_file"] = True
+        vars(error).update(_names_file=True, _may_be_sound=may_be_sound)
         return error
 
 
-def _account(error: BaseException) -> tuple[type[CheckpointError], str, Any]:
+def _account(error: BaseException) -> tuple[type[CheckpointError], str, Any, bool]:
     """An error in a form that is sure to cross to other processes."""
     for kind in (MismatchError, FormatError, DeviceError, CheckpointError):
         if isinstance(error, kind):
-            return kind, str(error), getattr(error, "report", None)
-    return CheckpointError, f"{type(error).__name__}: {error}", None
+            return kind, str(error), getattr(error, "report", None), getattr(error, "_may_be_sound", False)
+    return CheckpointError, f"{type(error).__name__}: {error}", None, False

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -181,6 +181,15 @@ class CompositeRef(Ref):
     @property
     def nbytes(self) -> int:
         return stored_bytes(self.parts)
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Frozen(Ref):
+    """A parameter that was left out of a checkpoint, and its fingerprint. With no samples, none could be taken."""
+
+    position: int  # among its module's keys
+    samples: Sequence[int] = ()  # the bits of a few values
+    total: int = 0  # the sum of the bits of all
 
 
 @dataclass(frozen=True, slots=True)

@@ -105,8 +105,9 @@ def test_convert_tells_weights_from_what_lies_beside_them(run):
     torch.save([one], "list.pt")
     run("convert", "list.pt", "half.pt", "--dtype=fp16")
     assert_same(pc.load("half.pt"), [one.half()])
-    safetensors.torch.save_file({"w": one}, "lora", {"alpha": "8"})
-    assert "alpha" in run("convert", "lora", "lora.pt")
+    safetensors.torch.save_file({"w": one}, "lora", {"alpha": "8", "format": "flax"})
+    run("convert", "lora", "lora.pt")
+    assert pc.inspect("lora.pt").metadata == {"alpha": "8"}
 
 
 def layer(*names):

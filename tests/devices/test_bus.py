@@ -220,3 +220,14 @@ def test_loading_a_model_and_its_optimizer_adds_little_on_the_device(dtype, thre
     with growth("memory 0") as grown:
         pc.load_into(state, "x.pt")
     assert grown["memory 0"] < (MB if dtype is torch.float32 else 64e6)
+
+
+@pytest.mark.parametrize("saver", ["file", "background", "folder"])
+def test_a_cast_on_saving_and_the_fingerprint_of_a_frozen_base(saver):
+    model = tree(
+        weight=nn.Parameter(noise(9 * MB + 1) / 2), base=nn.Parameter(noise(999, torch.bfloat16), False)
+    )
+    options = {"dtype": torch.half, "trainable_only": True, "sharded": saver == "folder"}
+    pc.save_async(model, "x", **options).result() if saver == "background" else pc.save(model, "x", **options)
+    assert_same(pc.load("x"), {"weight": model.weight.half()})
+    assert "the same in the model" in str(pc.load_into(model.cpu(), "x"))

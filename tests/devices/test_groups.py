@@ -32,8 +32,9 @@ def resumes(make, device, /, **options):
     """Save to a file and to a folder, and check that training goes on alike from each."""
     group, state = dist.group.WORLD, make(0)
     step(state, device)
-    pc.save(state, "x.pt", group=group), pc.save(state, "x", group=group, sharded=True)
+    pending = [pc.save_async(state, path, group=group, sharded=path == "x") for path in ("x.pt", "x")]
     step(state, device)
+    assert [future.result() for future in pending] == [None, None]
     pc.save(state, "expected.pt", group=group)
     for path in ("x.pt", "x"):
         pc.load_into(state := make(1), path, group=group, **options)

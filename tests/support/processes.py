@@ -24,10 +24,15 @@ def _start(rank, size, store, folder, backend, function, args):
     dist.destroy_process_group()
 
 
+def start_method():
+    """The quickest way to a new process: a fork of one that has imported all that is slow, and done nothing."""
+    slow = ["torch._dynamo", "torchdata.stateful_dataloader", "pytest", "portable_ckpt._run.api"]
+    multiprocessing.set_forkserver_preload(slow)
+    return "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+
+
 def on_ranks(size, function, *args, backend="gloo"):
     """Call a module-level function on every rank. A failure or a hang on any rank fails the test."""
-    method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
-    multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "portable_ckpt"])
     with tempfile.TemporaryDirectory() as scratch:
         arguments = (size, os.path.join(scratch, "store"), os.getcwd(), backend, function, args)
-        torch.multiprocessing.start_processes(_start, arguments, size, start_method=method)
+        torch.multiprocessing.start_processes(_start, arguments, size, start_method=start_method())

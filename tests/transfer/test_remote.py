@@ -1,6 +1,5 @@
 """URLs, against a real S3 server and a real HTTP server, both on loopback."""
 
-import asyncio
 import contextlib
 import hashlib
 import re
@@ -14,6 +13,7 @@ import portable_ckpt as pc
 from portable_ckpt.cli import main
 
 from support import Net, assert_same, refused, scrambled, servers, specimens
+from support.s3 import serving_s3
 
 pytest.importorskip("s3fs")
 # The servers and fsspec keep connections open between calls.
@@ -133,33 +133,8 @@ def test_an_absent_object(web):
 
 @pytest.fixture(scope="module")
 def s3():
-    import fsspec.asyn
-    import s3fs
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    options = {
-        "key": "test",
-        "secret": "test",
-        "endpoint_url": endpoint,
-        "client_kwargs": {"region_name": "eu-west-1"},
-    }
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        s3fs.S3FileSystem(**options).mkdir("bucket")
+    with serving_s3() as options:
         yield options
-    # The other parts of an upload that failed are still being sent. They would go on retrying, during later tests.
-    fsspec.asyn.sync(fsspec.asyn.get_loop(), _cancel_other_tasks)
-    server.stop()
-
-
-async def _cancel_other_tasks():
-    tasks = asyncio.all_tasks() - {asyncio.current_task()}
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def test_every_verb_on_s3(s3, tmp_path):

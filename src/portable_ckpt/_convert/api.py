@@ -70,7 +70,7 @@ def convert(
         done.notes.append(f"no longer sharing memory with another tensor: {listing(output.separated)}")
     if dtype is not None:
         where = listing([named(path, "the top level") for path in found.weights]) or "the file"
-        done.notes.append(f"cast {counted(rewrite.cast_count, 'dense tensor')} of {where}")
+        done.notes.append(f"cast {counted(rewrite.caster.count, 'dense tensor')} of {where}")
     done.notes += rewrite.notes + rules.unused() + checkpoint.contents.caveats
     return done
 

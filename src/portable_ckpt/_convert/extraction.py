@@ -10,16 +10,14 @@ from typing import Any
 
 from .. import _compat
 from .._building.values import Supply, Unusable
+from .._building.weight_sets import Weights, outermost_sets
 from .._errors import CheckpointError, dotted, listing, quoted
 from .._formats.checkpoint import Checkpoint, as_tensor
 from .._formats.draft import Draft
 from .._formats.pickling import pickled_modules
-from .._load_into import find_weights
-from .._load_into.find_weights import Weights
 from .._matching.fix import key_option
 from .._matching.rules import Rules
 from .._nests import LEFT_OUT, walk_nest
-from .._state.inventory import shape_of
 from .._tree import SCALARS, Instance, KeyPath, Lazy, Ref
 
 _DEEPEST = 100  # containers below this are built whole, without Python's recursion
@@ -38,13 +36,13 @@ class Extraction:
     def __init__(self, checkpoint: Checkpoint, start: KeyPath, rules: Rules, *, only_weights: bool) -> None:
         self._checkpoint, self._start, self._supply = checkpoint, start, Supply(checkpoint)
         self.left_out = {
-            f"__metadata__.{x}": "a label in the safetensors header" for x in checkpoint.contents.labels
+            f"__metadata__.{x}": "the metadata of one member" for x in checkpoint.contents.labels
         }
         self.notes: list[str] = []
         self._done: dict[int, Any] = {}  # by the id of a node, what it has become
         self._tensors: dict[Hashable, Lazy] = {}
         self._wrapped: dict[int, bool] = {}  # by the id of each new dict of weights
-        tables = _weights_in(checkpoint, start)
+        tables = outermost_sets(checkpoint, start)
         if only_weights:
             tables = [_only(tables, start, rules, checkpoint.label)]
         self._tables = {id(checkpoint.select(table.path)): table for table in tables}
@@ -65,7 +63,11 @@ class Extraction:
             )
         for key in reversed(taken[len(start) :]):
             root = {key: root}
-        self.draft = Draft(root, checkpoint.contents.manifest.within(start), reader=checkpoint.reader)
+        manifest = checkpoint.contents.manifest.within(start)
+        if checkpoint.contents.manifest.version is None:
+            # In another tool's safetensors this names the framework that wrote them.
+            manifest.metadata = {name: text for name, text in manifest.metadata.items() if name != "format"}
+        self.draft = Draft(root, manifest, reader=checkpoint.reader)
         inside = walk_nest(root, lambda value: type(value) in (dict, list, tuple))
         self.weights = {
             path: self._wrapped[id(value)] for path, value in inside if id(value) in self._wrapped
@@ -166,44 +168,6 @@ class Extraction:
             not is_module and found.path not in self._checkpoint.contents.manifest.modules
         )
         return table
-
-
-def _weights_in(checkpoint: Checkpoint, start: KeyPath) -> list[Weights]:
-    """The sets of weights, none inside another."""
-    found = [
-        each
-        for each in find_weights.candidates(checkpoint, start)
-        if _may_be_weights(each, checkpoint, start)
-    ]
-    if checkpoint.unrecoverable:
-        raise checkpoint.unrecoverable[0]
-    largest_below: dict[KeyPath, int] = {}
-    for each in found:
-        size = find_weights.elements(each)
-        for depth in range(len(each.path)):
-            largest_below[each.path[:depth]] = max(size, largest_below.get(each.path[:depth], 0))
-    tables: dict[KeyPath, Weights] = {}
-    for each in found:  # shallowest first
-        inside = any(each.path[:depth] in tables for depth in range(len(each.path)))
-        # A dict may only have stray tensors beside the entries that hold the weights.
-        named_as_weights = any(
-            "." in key and as_tensor(value) is not None for key, value in each.table.items()
-        )
-        stray = not named_as_weights and largest_below.get(each.path, -1) >= find_weights.elements(each)
-        if not inside and not stray:
-            tables[each.path] = each
-    return list(tables.values())
-
-
-def _may_be_weights(found: Weights, checkpoint: Checkpoint, start: KeyPath) -> bool:
-    """Not an optimizer's state, nor scores and counters, such as a callback keeps."""
-    parents = (checkpoint.select(found.path[:depth]) for depth in range(len(found.path)))
-    if any("param_groups" in (checkpoint.entries(parent) or ()) for parent in parents):
-        return False
-    sized = any(shape_of(value) for value in found.table.values())
-    tensors = any(as_tensor(value) is not None for value in found.table.values())
-    named_so = any(str(key).lower().startswith("optim") for key in found.path[len(start) :])
-    return tensors and not named_so and (sized or found.path == start)
 
 
 def _only(tables: list[Weights], start: KeyPath, rules: Rules, label: str) -> Weights:

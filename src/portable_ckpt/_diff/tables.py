@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from .._building.arranging import Arrangement
+from .._building.weight_sets import Weights, candidates
 from .._formats.checkpoint import Checkpoint, as_path, as_tensor, names_of
 from .._load_into import find_weights
-from .._load_into.find_weights import Weights
 from .._matching import keys
 from .._matching.advice import Advice, advise
 from .._matching.comparison import Comparison, Hints, Mismatch
@@ -26,7 +26,7 @@ def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules, *, shell: bool
     starts = [path if checkpoint.has(path) else () for checkpoint in (a, b)]
     if path and not any(starts):
         b.select(path)
-    ours, theirs = find_weights.candidates(a, starts[0]), find_weights.candidates(b, starts[1])
+    ours, theirs = candidates(a, starts[0]), candidates(b, starts[1])
     everything = [checkpoint.tensors(start) for checkpoint, start in zip((a, b), starts)]
     sizes = [sum(as_tensor(node) is not None for node in found[0].table.values()) for found in (ours, theirs)]
     same_layout = {w.path for w in ours} & {w.path for w in theirs} - {starts[0], starts[1]}

@@ -237,4 +237,5 @@ def open_checkpoint(
             vars(located).update(
                 _names_file=True, _damaged=cause._damaged, target_changed=error.target_changed
             )
+            located._may_be_sound = cause._may_be_sound or str(cause).endswith(CHANGED)
             raise located.with_traceback(error.__traceback__) from error.__cause__

@@ -7,18 +7,27 @@ golden file for the new one to the tests. A new field that older readers may ski
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from .._errors import FormatError, damaged
-from .._tree import KeyPath
+from .. import _compat
+from .._errors import FormatError, damaged, unreadable_here
+from .._tree import Frozen, KeyPath
 from .._version import __version__
 
 VERSION = 1
 NAME = "portable_ckpt.json"
+
+
+class Milestone(NamedTuple):
+    """Where a `Run` stood when it saved a checkpoint."""
+
+    step: int
+    metrics: dict[str, float]
 
 
 @dataclass
@@ -39,6 +48,11 @@ class Manifest:
     ranks: list[int] = field(default_factory=list)  # those ranks. The tree holds the first one's values.
     # The objects that differed, and on how many ranks.
     by_rank: dict[KeyPath, int] = field(default_factory=dict)
+    frozen: dict[KeyPath, Frozen] = field(
+        default_factory=dict
+    )  # by the path of its module, and its key there
+    metadata: dict[str, str] = field(default_factory=dict)  # the caller's own
+    milestone: Milestone | None = None
 
     def adopt(self, inner: Manifest, at: KeyPath) -> None:
         """Take in the manifest of a checkpoint that has become the entry `at`."""
@@ -48,6 +62,9 @@ class Manifest:
         self.objects |= moved.objects
         self.optimizers |= moved.optimizers
         self.by_rank |= moved.by_rank
+        self.frozen |= moved.frozen
+        if not at:
+            self.metadata |= inner.metadata
 
     def within(self, start: KeyPath) -> Manifest:
         """The manifest of one entry, taken out as a checkpoint of its own."""
@@ -69,6 +86,8 @@ class Manifest:
             objects=moved(self.objects),
             optimizers=optimizers,
             by_rank=moved(self.by_rank),
+            frozen=moved(self.frozen),
+            metadata=self.metadata,
         )
 
     def encode(self) -> bytes:
@@ -88,6 +107,16 @@ class Manifest:
             record |= {"ties": self.ties, "versions": self.versions}
         if self.ranks:
             record |= {"ranks": self.ranks, "by_rank": list(self.by_rank)}
+        if self.frozen:
+            record["frozen"] = [
+                [path, x.position, str(x.dtype).removeprefix("torch."), x.shape, x.samples, x.total]
+                for path, x in self.frozen.items()
+            ]
+        if self.metadata:
+            record["metadata"] = self.metadata
+        if self.milestone:  # JSON has no NaN or infinity
+            metrics = {name: x if math.isfinite(x) else str(x) for name, x in self.milestone.metrics.items()}
+            record["run"] = {"step": self.milestone.step, "metrics": metrics}
         # A key that JSON cannot hold is written as its type's name: a repr may contain an address.
         return json.dumps(record, separators=(",", ":"), default=lambda key: type(key).__name__).encode()
 
@@ -97,7 +126,7 @@ class Manifest:
             record = json.loads(data)
             version = int(record["format_version"])
             if version > VERSION:
-                raise FormatError(
+                raise unreadable_here(
                     f"it is in format version {version}, and this release reads versions up to {VERSION}. "
                     "Upgrade portable_ckpt."
                 )
@@ -120,11 +149,30 @@ class Manifest:
                 record.get("versions"),
                 [int(rank) for rank in record.get("ranks", ())],
                 {_path(path): len(record["ranks"]) for path in record.get("by_rank", ())},
+                {_path(path): _frozen(*rest) for path, *rest in record.get("frozen", ())},
+                {name: str(text) for name, text in record.get("metadata", {}).items()},
+                _milestone(**record["run"]) if "run" in record else None,
             )
         except FormatError:
             raise
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
             raise damaged(f"its record {NAME} cannot be read") from error
+
+
+def _frozen(position: Any, dtype: Any, shape: Any, samples: Any, total: Any) -> Frozen:
+    if dtype not in _compat.DTYPES:  # of a newer torch, so that no model here has it
+        dtype, samples = "uint8", ()
+    return Frozen(
+        _compat.DTYPES[dtype],
+        tuple(map(int, shape)),
+        position=int(position),
+        samples=list(map(int, samples)),
+        total=int(total),
+    )
+
+
+def _milestone(step: Any, metrics: Any, **_: Any) -> Milestone:
+    return Milestone(int(step), {name: float(value) for name, value in metrics.items()})
 
 
 def _path(keys: Any) -> KeyPath:

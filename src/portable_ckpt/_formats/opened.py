@@ -50,7 +50,7 @@ class Contents:
     source: Source | None = None  # its bytes, out of any compression
     members: Collection[Blob] = ()  # to verify, beside the tree's own: TorchScript's code, other ranks' state
     scripts: list[KeyPath] = field(default_factory=list)  # the entries that were TorchScript modules
-    labels: Collection[str] = ()  # the names of free text that the tree has no place for
+    labels: Collection[str] = ()  # the names of its members' metadata, which has no place in the whole
     caveats: list[str] = field(default_factory=list)  # what the tree leaves out
     refusal: FormatError | None = None  # why the tree is empty, though the file is sound
     index_crc: int | None = None  # of a sharded folder's metadata, which tells one folder from another
@@ -65,7 +65,9 @@ class Contents:
         self.manifest.adopt(inner.manifest, at)
         self.members = [*self.members, *inner.members] if inner.members else self.members
         self.scripts += [(*at, *path) for path in inner.scripts]
-        self.labels = [*self.labels, *(label for label in inner.labels if label not in self.labels)]
+        self.labels = list(
+            dict.fromkeys([*self.labels, *inner.labels, *(inner.manifest.metadata if at else ())])
+        )
         self.caveats += inner.caveats
 
 

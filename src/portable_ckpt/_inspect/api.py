@@ -1,8 +1,8 @@
 """`inspect`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -11,8 +11,9 @@ import torch
 from .. import _compat
 from .._building import plain
 from .._building.values import Supply
-from .._errors import counted, listing, printable, public
+from .._errors import as_size, counted, listing, printable, public
 from .._formats.checkpoint import Checkpoint, as_tensor, names_of, open_checkpoint
+from .._formats.manifest import Manifest
 from .._formats.pickling import pickled_modules
 from .._formats.pickling.allowed import is_allowed
 from .._limits import Limits
@@ -53,6 +54,7 @@ class Summary:
         checksummed: Whether a changed value would be detected.
         torch_refusal: Why plain `torch.load` would fail on a machine with no GPU, or `None`.
         notes: What wrote it, if that is known, and anything in it that cannot be read.
+        metadata: What was passed to `save` as `metadata`, or another tool's labels in a safetensors header.
     """
 
     format: str
@@ -66,14 +68,17 @@ class Summary:
     checksummed: bool
     torch_refusal: str | None
     notes: tuple[str, ...]
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         def counts(table: Mapping[Any, int]) -> str:
             return listing([f"{name} ({count:,})".removeprefix("torch.") for name, count in table.items()])
 
         entries = [f"{key}: {text}" for key, text in self.entries.items() if str(key) not in self.tensors]
-        if len(entries) > _ROWS:
-            entries[_ROWS:] = [f"and {len(entries) - _ROWS:,} more"]
+        labels = [f"{name}: {text}" for name, text in self.metadata.items()]
+        for texts in (entries, labels):
+            if len(texts) > _ROWS:
+                texts[_ROWS:] = [f"and {len(texts) - _ROWS:,} more"]
         rows = {
             "format": [self.format],
             "checksums": ["yes" if self.checksummed else "none: a changed value cannot be detected"],
@@ -81,11 +86,12 @@ class Summary:
                 f"fails on a CPU: {self.torch_refusal}" if self.torch_refusal else "opens it on a CPU"
             ],
             "entries": entries,
-            "tensors": [f"{len(self.tensors):,}, {_size(self.nbytes)}", *self._tensor_rows()],
+            "tensors": [f"{len(self.tensors):,}, {as_size(self.nbytes)}", *self._tensor_rows()],
             "dtypes": [counts(self.dtypes)],
             "devices": [counts(self.devices)],
             "wrappers": [listing(self.wrappers)],
             "classes": [listing(self.classes, 12)],
+            "metadata": labels,
             "notes": list(self.notes),
         }
         lines = (
@@ -112,7 +118,7 @@ class Summary:
         cells = ([len(str(row[i])) for row in rows] for i in range(3))
         widths = [max((n for n in column if n <= most), default=0) for column, most in zip(cells, _WIDEST)]
         lines = [
-            f"  {printable(a, _LONGEST):<{widths[0]}}  {b:<{widths[1]}}  {c:<{widths[2]}}  {_size(n):>9}"
+            f"  {printable(a, _LONGEST):<{widths[0]}}  {b:<{widths[1]}}  {c:<{widths[2]}}  {as_size(n):>9}"
             for a, b, c, n in rows
         ]
         rest = [key for keys in list(groups.values())[2 * _ROWS :] for key in keys]
@@ -141,8 +147,8 @@ def inspect(f: Readable, *, limits: Limits | None = None, storage_options: Stora
             {} if checkpoint.unrecoverable and not tensors else checkpoint.entries(checkpoint.root) or {}
         )
         per_entry = Counter(path[0] for path in tensors if path)
-        notes = [] if contents.manifest.version is None else [f"written by {contents.manifest.written_by}"]
-        notes += [
+        notes = [
+            *_notes_on(contents.manifest),
             *contents.caveats,
             *map(str, filter(None, [contents.refusal, *checkpoint.unrecoverable[:1]])),
         ]
@@ -161,7 +167,18 @@ def inspect(f: Readable, *, limits: Limits | None = None, storage_options: Stora
             contents.checksummed,
             why_torch_refuses(checkpoint, f),
             tuple(notes),
+            MappingProxyType(contents.manifest.metadata),
         )  # fmt: skip
+
+
+def _notes_on(manifest: Manifest) -> Iterator[str]:
+    if manifest.version is not None:
+        yield f"written by {manifest.written_by}"
+    if manifest.milestone:
+        metrics = (f", {name} {value:g}" for name, value in manifest.milestone.metrics.items())
+        yield f"step {manifest.milestone.step:,} of a run{''.join(metrics)}"
+    if manifest.frozen:
+        yield f"leaves out {counted(len(manifest.frozen), 'frozen parameter')}, which the model must have already"
 
 
 def _info(ref: Any) -> TensorInfo:
@@ -201,11 +218,3 @@ def _wrappers(checkpoint: Checkpoint, keys: Mapping[str, Any]) -> tuple[str, ...
 
 def _is_plumbing(name: str) -> bool:
     return is_allowed(name) or name.startswith(("copyreg.", "builtins.object", "torch.jit._pickle."))
-
-
-def _size(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 1000:
-            return f"{nbytes:,.{0 if unit == 'B' else 1}f} {unit}"
-        nbytes /= 1000
-    return f"{nbytes:,.1f} TB"

@@ -22,7 +22,7 @@ from .._state.capture import Stateful
 from .._storage.opening import Readable
 from .._storage.progress import ProgressOption, reporting
 from .._storage.remote import StorageOptions
-from .arguments import leaves, open_any
+from .arguments import check_order, open_any
 from .commit import commit
 from .plan import Plan
 from .report_text import Wording, call_to_load
@@ -53,7 +53,7 @@ def load_into(
 
     Args:
         target: A module or any other object with `state_dict` and `load_state_dict`, or a dict of
-            them, whose names choose the file's entries.
+            them, whose names choose the file's entries. A dict may also hold tensors and generators.
         f: A path, a URL, `bytes`, a binary file or a loaded mapping.
         device: Where the whole target ends up. `None` leaves each tensor where it is, except that
             those on `meta` are made on the CPU.
@@ -88,7 +88,7 @@ def load_into(
     ranks = Ranks(group)
     with contextlib.ExitStack() as held:
         with ranks.together(), _closed_on_failure(held) as opened:
-            dict(leaves(target))  # refuse a wrong target before opening anything
+            check_order(target, f)
             rules, place = Rules(rename, ignore, adapt), _resolve(device)
             classes = list(classes) if isinstance(classes, Iterator) else classes
             call = call_to_load(

@@ -6,10 +6,11 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .. import _compat
 from .._errors import dotted, quoted
 from .._formats.checkpoint import Checkpoint, as_path, open_checkpoint
 from .._limits import Limits
@@ -17,6 +18,7 @@ from .._matching.fix import source
 from .._nests import walk_nest
 from .._opaque import Opaque
 from .._state.capture import Capture, is_stateful, peek
+from .._state.generators import Generator, is_generator
 from .._storage.opening import path_of
 from .._storage.remote import StorageOptions
 from .._tree import KeyPath
@@ -24,8 +26,10 @@ from .._tree import KeyPath
 
 def leaves(target: Any, name: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """Each object with its name, which is empty if the target is that object alone."""
-    if is_stateful(target):
+    if is_stateful(target) or (name and isinstance(target, Tensor)):
         yield name, target
+    elif is_generator(target):
+        yield name, Generator(target)
     elif isinstance(target, (Mapping, list, tuple)) and len(target) and (name or isinstance(target, Mapping)):
         for key, value in target.items() if isinstance(target, Mapping) else enumerate(target):
             yield from leaves(value, (*name, key))
@@ -41,9 +45,17 @@ def leaves(target: Any, name: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
         )
 
 
+def check_order(target: Any, f: Any) -> None:
+    """Refuse a wrong target before anything is opened."""
+    is_state_dict = hasattr(target, _compat.METADATA) or isinstance(f, nn.Module)
+    if dict(leaves(target)) and is_state_dict and not is_target(target):
+        raise TypeError("The target is a state dict. Pass the module itself, as in load_into(model, file).")
+
+
 def is_target(value: Any) -> bool:
+    """Whether it is more than a dict of tensors, which could as well be a checkpoint."""
     try:
-        return bool(dict(leaves(value)))
+        return any(not isinstance(obj, Tensor) for obj in dict(leaves(value)).values())
     except TypeError:
         return False
 
@@ -76,7 +88,7 @@ def held(
     known = {id(obj) for obj in objects.values()}
     unsearched = [(name, found[name] or (), obj) for name, obj in objects.items()]
     for name, path, obj in unsearched:
-        if not isinstance(obj, (nn.Module, Optimizer, LRScheduler)):
+        if not isinstance(obj, (nn.Module, Optimizer, LRScheduler, Tensor)):
             for at, inner in walk_nest(peek(obj)):
                 if is_stateful(inner) and id(inner) not in known:
                     known.add(id(inner))

@@ -113,7 +113,11 @@ def _reuse_optimizer_state(plan: Plan, *, at_once: bool) -> None:
         weights = (tensor for job in plan.modules.values() for tensor in all_tensors(job.inventory.model))
         groups = (value for job in jobs for _, value in walk_nest(job.optimizer.param_groups))
         given = walk(plan.checkpoint.root) if plan.checkpoint.contents.kind is Kind.MEMORY else ()
-        others = (each for each in itertools.chain(weights, groups, given) if isinstance(each, torch.Tensor))
+        others = (
+            each
+            for each in itertools.chain(weights, groups, given, plan.objects.values())
+            if isinstance(each, torch.Tensor)
+        )
         reusable = unshared_state([job.optimizer for job in jobs], others)
         for job in jobs:
             job.reuse(reusable, at_once=at_once)

@@ -2,57 +2,20 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
 
-from .. import _compat
+from .._building.weight_sets import Weights, candidates, elements
 from .._errors import MismatchError, counted
 from .._formats.checkpoint import Checkpoint, as_key, as_tensor
-from .._formats.pickling.pickled_modules import is_module
 from .._matching.comparison import Comparison
 from .._matching.fix import key_option
 from .._matching.report import Report
 from .._matching.rules import Rules, prefixes, strip
 from .._state.inventory import shape_of
-from .._tree import SCALARS, Instance, KeyPath, Shape
+from .._tree import KeyPath, Shape
 
 _LISTED = 8
 _USUAL = [(), ("model",), ("state_dict",), ("model_state_dict",)]  # where weights are no surprise
-
-
-@dataclass
-class Weights:
-    """A candidate: an entry of the checkpoint with tensors under names."""
-
-    path: KeyPath
-    table: dict[str, Any]
-    metadata: Any = None
-    from_module: bool = False  # so its versions are those of today's classes, as unpickling would find
-    rivalled: bool = False  # another candidate has some of the same keys
-    warning: str = ""  # that another may have been meant
-
-
-def candidates(checkpoint: Checkpoint, start: KeyPath) -> list[Weights]:
-    """Every candidate at or below `start`. With no tensors anywhere, `start` itself."""
-    found, fallback = [], Weights(start, {})
-    for path, node, entries in checkpoint.descend(start):
-        table, tensors = {}, False
-        for key, value in entries.items():
-            if type(key) is str:
-                as_it_is = type(value) in SCALARS or key.endswith(_compat.EXTRA_STATE)
-                tensor = None if as_it_is else as_tensor(value)
-                table[key] = value if tensor is None else tensor
-                tensors = tensors or tensor is not None or key.endswith(_compat.EXTRA_STATE)
-        attributes = node.state if isinstance(node, Instance) else getattr(node, "__dict__", None)
-        metadata = attributes.get(_compat.METADATA) if isinstance(attributes, Mapping) else None
-        if tensors:
-            whole = is_module(node) or path in checkpoint.contents.scripts
-            found.append(Weights(path, table, metadata, whole))
-        elif path == start:
-            fallback = Weights(path, table, metadata)
-    return found or [fallback]
 
 
 def choose(
@@ -65,9 +28,10 @@ def choose(
     has_hooks: bool = False,
     entry: KeyPath = (),
     shell: bool = False,
+    with_frozen: bool = False,
 ) -> Weights:
     """The only candidate that fits completely, else the only one that shares a key, else the largest."""
-    found = candidates(checkpoint, start or ())
+    found = candidates(checkpoint, start or (), with_frozen=with_frozen)
     if len(found) == 1 and not checkpoint.unrecoverable:
         return found[0]
     known = {strip(name) for name in names}
@@ -138,10 +102,6 @@ def _without_prefix(weights: Weights) -> set[tuple[str, Shape]]:
     tensors = {(strip(key), shape) for key, value in weights.table.items() if (shape := shape_of(value))}
     has_prefix = len({key.partition(".")[0] for key, _ in tensors}) == 1
     return {(key.split(".", has_prefix)[-1], shape) for key, shape in tensors}
-
-
-def elements(weights: Weights) -> int:
-    return sum(math.prod(shape_of(value) or ()) for value in weights.table.values())
 
 
 def _size(weights: Weights) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import _compat
 from .._building.arranging import Arrangement
 from .._building.values import Live, Supply, Unusable
+from .._building.weight_sets import Weights
 from .._errors import listing
 from .._libraries import asking
 from .._libraries.declared import Declared
@@ -20,14 +21,21 @@ from .._matching.comparison import Comparison, Mismatch
 from .._matching.folding import fold
 from .._matching.rules import Rules, prefixes
 from .._state.inventory import Inventory, shape_of
+from .._transfer import fingerprints
 from .._transfer.fitting import fit_scalar
 from .._transfer.views import view_key
-from .._tree import Lazy, Ref
+from .._tree import Frozen, Lazy, Ref
 from . import copy_checks, excuses
 from .copy_checks import Copy
-from .find_weights import Weights
 from .rehearsal.reach import LiveTarget
 from .rehearsal.trial import Unit
+
+_BASE_NOTES = {
+    (True, True): "and the same in the model",
+    (True, False): "and the same in the model",
+    (None, True): "and not compared, as it had or has no plain values",
+    (None, False): "and not compared, as the model has another dtype",
+}
 
 
 class ModuleMatch:
@@ -83,6 +91,7 @@ class ModuleMatch:
         for name, problem in self.arranged.problems.items():
             self.refuse(name, problem)
             c.firm[name] = "Correct the rule."
+        frozen = {name: entries.pop(name) for name, node in list(entries.items()) if type(node) is Frozen}
         for name, tensor in inventory.plain.items():
             if name in entries:
                 self._admit(self.plain_copies, name, tensor, entries.pop(name))
@@ -90,7 +99,8 @@ class ModuleMatch:
                 c.missing.append(name)
         self.units = self._match_units(entries)
         c.unexpected += entries
-        c.missing = [name for name in c.missing if name not in self.arranged.problems]
+        c.missing = [name for name in c.missing if name not in self.arranged.problems and name not in frozen]
+        self._check_base(frozen)
         self._excuse_unexpected()
         lacking = [name for name in inventory.shapes if name not in c.file or name not in c.model]
         copies = (*self.plain_copies, *self.unit_copies) if lacking or c.missing or self.on_meta else ()
@@ -154,6 +164,33 @@ class ModuleMatch:
         if problem := copy_checks.kind_problem(target, fitted):
             return self.refuse(name, problem)
         return copies.append(Copy(name, target, fitted))
+
+    def _check_base(self, frozen: Mapping[str, Frozen]) -> None:
+        """The model must already have the values of the parameters that the file leaves out."""
+        c, by_outcome = self.comparison, defaultdict(list)
+        for name, saved in frozen.items():
+            if (tensor := self.inventory.tensors.get(name)) is None:
+                c.unexpected.append(name)
+                continue
+            is_packed = tensor.dtype != saved.dtype and not (
+                tensor.is_floating_point() and saved.dtype.is_floating_point
+            )
+            if _compat.holds_no_data(tensor):
+                self.refuse(name, "was frozen and left out of the file, and has no values in the model")
+            elif shape_of(tensor) != saved.shape and not is_packed:  # quantizing may change a shape
+                self.refuse(name, "shape")
+            elif (outcome := fingerprints.is_same(saved, tensor)) is False:
+                self.refuse(
+                    name, "was frozen and left out of the file, and had other values: this is another base"
+                )
+            else:
+                by_outcome[_BASE_NOTES[outcome, tensor.dtype == saved.dtype]].append(name)
+                continue
+            c.firm[name] = "Load the base that it was trained on first."
+        c.notes += [
+            f"frozen, so not in the file, {how}: {', '.join(fold(names, 3))}"
+            for how, names in by_outcome.items()
+        ]
 
     def _match_units(self, entries: dict[str, Any]) -> list[Unit]:
         """Give each module with loading code of its own its share of `entries`, and try that code."""

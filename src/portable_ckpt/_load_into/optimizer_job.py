@@ -27,7 +27,7 @@ from .._transfer.casts import cast_problems
 from .._transfer.fitting import collapsed, localised
 from .._transfer.lazy import Values
 from .._tree import SCALARS, KeyPath, Lazy, Shape
-from . import refilling
+from . import refilling, settings
 from .copy_checks import Copy
 from .job import Guard, Job, is_callers_code
 from .optimizer_pairing import Modules, Pairing
@@ -94,6 +94,7 @@ class OptimizerJob(Job):
                 self._refuse("", problem)
             else:
                 self._match(groups, states)
+                c.notes += settings.of_optimizer(optimizer, self._options)
         except Unusable as error:
             self._refuse("", f"its state {error}")
         c.matched += not c.mismatched and not c.missing

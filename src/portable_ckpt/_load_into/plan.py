@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from .. import _compat
 from .._building.values import Supply, Unusable
+from .._building.weight_sets import Weights, candidates
 from .._errors import CheckpointError, listing
 from .._formats.checkpoint import names_of
 from .._formats.opened import Kind
@@ -25,6 +26,7 @@ from .._matching.rules import Rules
 from .._nests import map_nest, walk_nest
 from .._state import moving
 from .._state.capture import peek
+from .._state.generators import Generator
 from .._state.inventory import Inventory, all_tensors
 from .._state.randomness import RandomState
 from .._transfer.views import Footprint
@@ -37,6 +39,7 @@ from .optimizer_job import OptimizerJob
 from .optimizer_pairing import Modules
 from .rehearsal import reach
 from .stateful_job import StatefulJob
+from .tensor_job import TensorJob
 
 
 class _Absent(Job):
@@ -47,7 +50,8 @@ class _Absent(Job):
         self.elsewhere: KeyPath | None = None  # an entry of another name that would fit it
         self.comparison = Comparison(type(obj).__name__, missing=[""])
         self.comparison.notes.append(f"there is no such entry, only: {listing(siblings) or 'none'}")
-        self.comparison.required = isinstance(obj, nn.Module) and any(t.is_meta for t in all_tensors(obj))
+        tensors = all_tensors(obj) if isinstance(obj, nn.Module) else [obj] if isinstance(obj, Tensor) else []
+        self.comparison.required = any(tensor.is_meta for tensor in tensors)
 
     def advise(self) -> Advice:
         return Advice(
@@ -58,11 +62,11 @@ class _Absent(Job):
 
 def _load_order(obj: Any) -> int:
     """Optimizers need their modules placed, and the others may draw random numbers as they load."""
-    if isinstance(obj, nn.Module):
+    if isinstance(obj, (nn.Module, Tensor)):
         return 0
     if isinstance(obj, Optimizer):
         return 1
-    return 3 if isinstance(obj, RandomState) else 2
+    return 3 if isinstance(obj, (RandomState, Generator)) else 2
 
 
 def _inventory(model: nn.Module) -> Inventory:
@@ -130,6 +134,8 @@ class Plan:
             return _Absent(obj, start, checkpoint.entries(checkpoint.select(parent)) or ())
         if isinstance(obj, nn.Module):
             return self._module_job(name, obj, start)
+        if isinstance(obj, Tensor):
+            return TensorJob(obj, start or (), checkpoint.select(start or ()), self.supply)
         if isinstance(obj, Optimizer):
             found = [
                 path for path, _, entries in checkpoint.descend(start or ()) if "param_groups" in entries
@@ -152,12 +158,13 @@ class Plan:
             lambda candidate: self._compare(inventory, candidate),
             has_hooks=bool(inventory.units),
             entry=name,
+            with_frozen=True,
         )
         if self.checkpoint.contents.kind is Kind.MEMORY:
             chosen.table = map_nest(self._apart_from_target, chosen.table)
         return ModuleJob(inventory, chosen, self.rules, self.supply, self._live)
 
-    def _compare(self, inventory: Inventory, candidate: find_weights.Weights) -> Comparison:
+    def _compare(self, inventory: Inventory, candidate: Weights) -> Comparison:
         return ModuleJob(inventory, candidate, self.rules.trial(), self.supply, self._live).comparison
 
     @functools.cached_property
@@ -170,6 +177,8 @@ class Plan:
         for obj in self.objects.values():
             if isinstance(obj, nn.Module):
                 tensors += all_tensors(obj)
+            elif isinstance(obj, Tensor):
+                tensors.append(obj)
             elif not isinstance(obj, (Optimizer, RandomState)):  # these look out for themselves
                 tensors += (value for _, value in walk_nest(peek(obj)) if isinstance(value, Tensor))
         return Footprint(tensors)
@@ -223,10 +232,9 @@ class Plan:
 
     def _check_shared_parts(self) -> None:
         """Modules may share a part, such as an encoder."""
-        if len(self.modules) > 1:
-            copies = {
-                (*name, c.key): (job, c) for name, job in self.modules.items() for c in job.sound_copies()
-            }
+        jobs = {name: job for name, job in self.jobs.items() if isinstance(job, (ModuleJob, TensorJob))}
+        if len(jobs) > 1:
+            copies = {(*name, c.key): (job, c) for name, job in jobs.items() for c in job.sound_copies()}
             named = {name: copies[path] for path, name in names_of(copies).items()}
             renamed = [replace(copy, key=name) for name, (_, copy) in named.items()]
             for name, problem in copy_checks.sharing_problems(renamed, self.supply.reader).items():
@@ -251,10 +259,12 @@ class Plan:
         return report_text.report(parts, self.notes, wording, {} if extra is None else extra)
 
     @functools.cached_property
-    def _spare(self) -> list[find_weights.Weights]:
+    def _spare(self) -> list[Weights]:
         """The largest sets of weights that no object takes."""
         taken = {job.path for job in self.present.values()}
-        spare = [found for found in find_weights.candidates(self.checkpoint, ()) if found.path not in taken]
+        spare = [
+            found for found in candidates(self.checkpoint, (), with_frozen=True) if found.path not in taken
+        ]
         return sorted(spare, key=lambda found: -len(found.table))[:8]
 
     def _elsewhere(self, obj: Any) -> KeyPath | None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
+from torch.utils.data import DataLoader
 
 from .. import _compat, _devices
 from .._building.values import Supply, Unusable
@@ -19,12 +20,13 @@ from .._matching.comparison import Comparison, Mismatch
 from .._matching.report import Report
 from .._nests import LEFT_OUT, is_nest, map_nest, members, rebuilt, walk_nest
 from .._ranks import BY_RANK, own_rank_among
-from .._state import moving, optimizers, randomness
+from .._state import loaders, moving, optimizers, randomness
 from .._state.capture import is_stateful, peek
 from .._state.moving import Undo
 from .._transfer.casts import cast_problem
 from .._transfer.fitting import localised
 from .._tree import SCALARS, Instance, KeyPath
+from . import settings
 from .job import Guard, Job, is_callers_code
 from .rehearsal.reach import LiveTarget, reachable
 from .rehearsal.snapshot import CannotUndo, Snapshot
@@ -79,6 +81,8 @@ class StatefulJob(Job):
             c.notes.append(f"skipped, as the scaler {'is' if self._state else 'was'} disabled")
         elif isinstance(obj, randomness.RandomState):
             c.notes += randomness.differences(self._state)
+        elif isinstance(obj, DataLoader):
+            c.notes += loaders.caveats(obj)
 
     def _own(self, node: Any) -> Any:
         """This rank's state, if the entry lists one for each rank. Warns if the number of ranks has changed."""
@@ -133,6 +137,7 @@ class StatefulJob(Job):
             c.mismatched[""] = Mismatch(None, None, "is no scheduler's state in the file")
             return
         self._check_keys(state, current)
+        c.notes += [] if c.mismatched else settings.of_scheduler(self.obj, state)
         optimizer, rates = getattr(self.obj, "optimizer", None), state.get("_last_lr")
         if isinstance(optimizer, Optimizer) and isinstance(rates, list) and id(optimizer) not in self._loaded:
             saved, present = (
@@ -186,11 +191,15 @@ class StatefulJob(Job):
             undo.append(Snapshot([self.obj], skip=lambda t: id(t) in reloaded or weights.touches(t)).restore)
         elif hasattr(self.obj, "__dict__"):
             undo.append(partial(_set_attributes, self.obj, dict(vars(self.obj))))
+        if isinstance(self.obj, DataLoader) and (own := self.obj.generator) is not None:
+            undo.append(partial(own.set_state, own.get_state()))
         state = _placed(self._state, before, device)
         self._handed_over = True
         try:
             with guard:
-                self.obj.load_state_dict(state)
+                loaders.load(self.obj, state) if isinstance(
+                    self.obj, DataLoader
+                ) else self.obj.load_state_dict(state)
         except (CheckpointError, OSError):
             raise
         except Exception as error:

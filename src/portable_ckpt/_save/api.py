@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Mapping
 from concurrent.futures import Future
-from functools import partial
 from typing import TYPE_CHECKING, Any, overload
 
-from .._errors import CheckpointError, listing, warn
-from .._formats.draft import Output
-from .._formats.table import Format, format_for
 from .._ranks import Ranks
-from .._storage.opening import label_of, path_of
 from .._storage.progress import ProgressOption
 from .._storage.remote import StorageOptions
-from .._transfer.detaching import Room, detached
-from .._transfer.layout import FolderLayout, Layout
-from .._transfer.publishing import Writable, check_writable, identify, pinned
-from . import background, pipeline
+from .._transfer.publishing import Writable
+from .options import Options
+from .saving import Saving
 
 if TYPE_CHECKING:
+    import torch
     from torch.distributed import ProcessGroup
 
 
@@ -51,6 +46,9 @@ def save(
     pickle_modules: bool = ...,
     group: ProcessGroup | None = ...,
     sharded: bool = ...,
+    trainable_only: bool = ...,
+    dtype: torch.dtype | None = ...,
+    metadata: Mapping[str, str] | None = ...,
     progress: ProgressOption = ...,
     storage_options: StorageOptions = ...,
 ) -> None: ...
@@ -65,6 +63,9 @@ def save(  # type: ignore[misc]
     pickle_modules: bool = False,
     group: ProcessGroup | None = None,
     sharded: bool = False,
+    trainable_only: bool = False,
+    dtype: torch.dtype | None = None,
+    metadata: Mapping[str, str] | None = None,
     progress: ProgressOption = None,
     storage_options: StorageOptions = None,
 ) -> bytes | None:
@@ -82,6 +83,9 @@ def save(  # type: ignore[misc]
         group: Makes the call collective, and gathers sharded state. Without it no other rank is
             involved, so `if rank == 0: save(...)` cannot hang.
         sharded: Write a `torch.distributed.checkpoint` folder, each rank its own part.
+        trainable_only: Leave out the modules' frozen parameters. `load_into` checks that the model has them already.
+        dtype: Cast floating-point weights, but not an optimizer's state. An overflow is refused.
+        metadata: Text by name, which `inspect` shows.
         progress: `True` for a bar, or a function of the bytes `(done, total)`.
         storage_options: For fsspec, if `f` is a URL.
 
@@ -99,9 +103,16 @@ def save(  # type: ignore[misc]
         _check_torch_options(
             pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record
         )
-    _, lay_out = _capture(obj, destination, ranks, sharded, pickle_modules, pickle_protocol)
-    layout = lay_out()
-    pipeline.publish(layout, destination, ranks, progress, storage_options)
+        options = Options(
+            pickle_modules=pickle_modules,
+            sharded=sharded,
+            trainable_only=trainable_only,
+            dtype=dtype,
+            metadata=metadata,
+            progress=progress,
+            storage_options=storage_options,
+        )
+    Saving(obj, destination, ranks, options, protocol=pickle_protocol).now()
     return destination.getvalue() if f is _AS_BYTES else None  # type: ignore[union-attr]
 
 
@@ -110,6 +121,11 @@ def save_async(
     f: Writable,
     *,
     pickle_modules: bool = False,
+    group: ProcessGroup | None = None,
+    sharded: bool = False,
+    trainable_only: bool = False,
+    dtype: torch.dtype | None = None,
+    metadata: Mapping[str, str] | None = None,
     progress: ProgressOption = None,
     storage_options: StorageOptions = None,
 ) -> Future[None]:
@@ -117,7 +133,8 @@ def save_async(
 
     Saves land in the order of the calls, and finish before the process exits. At most two are
     pending: a third call waits. What cannot be pickled raises here. A failure to write reaches you
-    through the future, and is logged if you never ask.
+    through the future, and is logged if you never ask. With `group`, training's own collectives may go
+    on meanwhile, and a failure on one rank reaches every rank's future.
 
     Example:
         >>> pending = save_async(nn.Linear(2, 1), "last.pt")
@@ -125,70 +142,18 @@ def save_async(
         >>> list(load("last.pt"))
         ['weight', 'bias']
     """
-    root, lay_out = _capture(obj, f, alone := Ranks(None), False, pickle_modules, 2)
-
-    def prepare(room: Room) -> Callable[[], None]:
-        layout = detached(root, lay_out, room)  # type: ignore[arg-type]
-        return partial(
-            pipeline.publish, layout, pinned(f), alone, progress, storage_options, after_pending=False
+    ranks = Ranks(group)
+    with ranks.together():
+        options = Options(
+            pickle_modules=pickle_modules,
+            sharded=sharded,
+            trainable_only=trainable_only,
+            dtype=dtype,
+            metadata=metadata,
+            progress=progress,
+            storage_options=storage_options,
         )
-
-    return background.submit(identify(f), label_of(f), prepare)
-
-
-def _capture(
-    obj: Any, f: Any, ranks: Ranks, sharded: bool, pickle_modules: bool, protocol: int
-) -> tuple[Any, Callable[[], Layout | FolderLayout]]:
-    """The state, and a function that does all else that comes before the first byte, warnings included."""
-    with pipeline.refusals(f):
-        with ranks.together():
-            check_writable(f)
-            format = format_for(f, sharded=sharded)
-        elsewhere = _compare_requests(ranks, format, pickle_modules, f)
-        draft = pipeline.capture(obj, ranks, format, pickle_modules=pickle_modules, protocol=protocol)
-
-    def lay_out() -> Layout | FolderLayout:
-        with pipeline.refusals(f):
-            output = pipeline.lay_out(draft, format)
-        with ranks.together():  # a warning may have been made an error
-            if ranks.is_first:
-                _warn_of_losses(output, f, pickle_modules)
-                if elsewhere is not None:
-                    warn(
-                        f"A group saves one checkpoint, to {label_of(f)}. Rank {elsewhere}'s path is not written to."
-                    )
-        return output.layout
-
-    return draft.root, lay_out
-
-
-def _compare_requests(ranks: Ranks, format: Format, pickle_modules: bool, f: Any) -> int | None:
-    """Refuse ranks that were asked for different things. Returns a rank that was given another path."""
-    if ranks.size == 1:
-        return None
-    asked = format.kind.value + (" with pickle_modules" if pickle_modules else "")
-    requests = dict(zip(ranks.members, ranks.gather((asked, path_of(f)))))
-    first_asked, first_path = requests[first := ranks.members[0]]
-    for rank, (other, _) in requests.items():
-        if other != first_asked:
-            raise CheckpointError(
-                f"Rank {rank} was asked for {other}, and rank {first} for {first_asked}. Pass every rank the "
-                "same path and options."
-            )
-    return next((rank for rank, (_, path) in requests.items() if path and path != first_path), None)
-
-
-def _warn_of_losses(output: Output, f: Any, pickle_modules: bool) -> None:
-    if output.foreign and not pickle_modules:  # with it, the caller knows that loading will need classes
-        warn(
-            f"{label_of(f)} holds objects that a default load will not bring back: {listing(output.foreign)}. "
-            "Save plain data instead, or load with classes=[...]."
-        )
-    if output.separated:
-        warn(
-            f"{listing(output.separated)} in {label_of(f)} will no longer share memory with another tensor: the format "
-            "cannot express how they do, so they are stored apart."
-        )
+    return Saving(obj, f, ranks, options).in_background()
 
 
 def _check_torch_options(module: Any, protocol: int, zipfile: bool, no_byteorder: bool) -> None:

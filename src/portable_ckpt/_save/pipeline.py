@@ -1,7 +1,6 @@
 """The steps of every save: capture, then `rewrite` if anything is to change, lay out, and publish.
 
-`save` takes them in a row, alone or in a group. `save_async` publishes on another thread, and `convert`
-starts with a draft that it has read from a file.
+`Saving` takes them for live objects, and `convert` starts with a draft that it has read from a file.
 """
 
 from __future__ import annotations
@@ -23,8 +22,10 @@ from .._storage.opening import label_of, path_of
 from .._storage.progress import ProgressOption, reporting
 from .._storage.remote import StorageOptions
 from .._transfer.layout import FolderLayout, Layout
+from .._transfer.lazy import Gathered
 from .._transfer.publishing import identify, publish_file, publish_folder
-from . import background, by_rank, gathering
+from . import background, by_rank, frozen, gathering
+from .options import Options
 
 
 @contextlib.contextmanager
@@ -38,16 +39,24 @@ def refusals(f: Any) -> Iterator[None]:
         raise CheckpointError(f"Cannot save {label_of(f)}: {error} Nothing was written.") from error.__cause__
 
 
-def capture(obj: Any, ranks: Ranks, format: Format, *, pickle_modules: bool, protocol: int) -> Draft:
+def capture(obj: Any, ranks: Ranks, format: Format, options: Options, protocol: int) -> Draft:
     """Take the state of live objects, without copying a tensor. Collective."""
     with ranks.together():
-        state = Capture(obj, keep_modules=pickle_modules, in_group=ranks.group is not None)
+        state = Capture(obj, keep_modules=options.pickle_modules, in_group=ranks.group is not None)
         manifest = _manifest_of(state)
+    manifest.metadata = dict(options.metadata or {})
+    if options.trainable_only:
+        manifest.frozen = frozen.leave_out(state, ranks)
     draft = Draft(state.root, manifest, protocol, wrappers.peel, ranks)
-    if ranks.group is None:
-        return draft
-    draft.root = gathering.with_sharded_tensors(state, manifest, ranks, gathered=not format.folder)
-    return by_rank.with_own_states(draft, state.stateful)
+    if ranks.group is not None:
+        draft.root = gathering.with_sharded_tensors(state, manifest, ranks, gathered=not format.folder)
+        draft = by_rank.with_own_states(draft, state.stateful)
+    if options.dtype is not None:
+        from .casting import with_cast_weights  # it imports the readers, which a plain save does without
+
+        with ranks.together():
+            draft = with_cast_weights(draft, options.dtype)
+    return draft
 
 
 def _manifest_of(state: Capture) -> Manifest:
@@ -94,14 +103,14 @@ def publish(
         if isinstance(layout, FolderLayout):
             publish_folder(layout, path_of(f) or "", counter, ranks)
         else:
-            with ranks.together(slow=True), _gathering(layout):
+            with ranks.together(slow=True), gathering_for(layout):
                 if ranks.is_first:
                     publish_file(layout, f, counter, storage_options)
     log.debug("saved %s", label_of(f))
 
 
 @contextlib.contextmanager
-def _gathering(layout: Layout) -> Iterator[None]:
+def gathering_for(layout: Layout | FolderLayout) -> Iterator[None]:
     """The writer gathers each sharded tensor as it comes to it, and the other ranks take part here.
 
     So does the writer after a failure, or the others would wait for ever.
@@ -109,6 +118,6 @@ def _gathering(layout: Layout) -> Iterator[None]:
     try:
         yield
     finally:
-        for tensor in layout.gathered:
-            if not tensor.taken:
-                tensor.take()
+        for record in layout.records:
+            if isinstance(record.payload, Gathered) and not record.payload.taken:
+                record.payload.take()

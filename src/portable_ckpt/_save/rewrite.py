@@ -17,9 +17,8 @@ from .._formats.draft import Draft
 from .._matching import keys
 from .._matching.rules import Rules, prefixes, strip
 from .._nests import LEFT_OUT, map_nest
-from .._transfer.casts import cast_problem
-from .._transfer.lazy import cast
 from .._tree import KeyPath, Lazy
+from .casting import Caster
 
 
 class Rewrite:
@@ -33,19 +32,20 @@ class Rewrite:
         draft: The new draft.
         ignored: The paths that were left out.
         unwrapped: The dicts whose keys lost wrappers.
-        cast_count: How many tensors were cast.
+        caster: What has cast its tensors.
         notes: What was concatenated or adapted.
     """
 
     def __init__(
         self, draft: Draft, weights: Mapping[KeyPath, bool], rules: Rules, dtype: torch.dtype | None
     ) -> None:
-        self._weights, self._rules, self._dtype, self._reader = weights, rules, dtype, draft.reader
+        self._weights, self._rules, self._reader = weights, rules, draft.reader
+        self._frozen = draft.manifest.frozen
         self.ignored: list[KeyPath] = []
         self.unwrapped: list[KeyPath] = []
-        self.cast_count = 0
+        self.caster = Caster(dtype, draft.reader)
         self.notes: list[str] = []
-        self._done: dict[int, Any] = {}  # by the id of a dict or tensor, what it has become
+        self._done: dict[int, Any] = {}  # by the id of a dict, what it has become
         self._names: dict[KeyPath, dict[str, str]] = {}  # for each dict of weights, the new name of each key
         kept = map_nest(self._unless_ignored, draft.root, scalars=True) if rules.ignore else draft.root
         root = map_nest(self._rewritten, kept)
@@ -75,7 +75,7 @@ class Rewrite:
             table, self._names[path] = self._done[id(value)]
             return table
         if not self._weights and isinstance(value, Lazy) and all(type(key) is int for key in path):
-            return self._cast(dotted(path), value)
+            return self.caster.cast(dotted(path), value)
         return value
 
     def _table(self, path: KeyPath, old: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[str, str]]:
@@ -106,7 +106,7 @@ class Rewrite:
                 if key not in weights and type(key) is str and self._is_ignored(path, key):
                     continue
                 new = arranged.entries[name] if key in weights else value
-                table[name] = self._cast(name, new) if isinstance(new, Lazy) else new
+                table[name] = self.caster.cast(name, new) if isinstance(new, Lazy) else new
                 if type(key) is str and name not in arranged.changed:
                     names[key] = name
         self.notes += arranged.notes
@@ -130,20 +130,14 @@ class Rewrite:
             self.ignored.append((*path, name))
         return ignored
 
-    def _cast(self, name: str, tensor: Lazy) -> Lazy:
-        if self._dtype is None or self._dtype == tensor.dtype or not tensor.dtype.is_floating_point:
-            return tensor
-        if id(tensor) not in self._done:
-            if problem := cast_problem(tensor, self._dtype, self._reader, where="wanted"):
-                raise CheckpointError(f"{quoted(name)} {problem}.")
-            self._done[id(tensor)] = cast(tensor, self._dtype)
-        self.cast_count += 1
-        result: Lazy = self._done[id(tensor)]
-        return result
+    def _frozen_name(self, path: KeyPath) -> str | None:
+        """A parameter that was left out follows the rules too."""
+        name = self._rules.renamed(path[-1])
+        return None if self._is_ignored(path[:-1], name) else name
 
     def _new_path(self, path: KeyPath) -> KeyPath | None:
         """Where an entry or a parameter that the manifest names is now."""
         if not path or path[:-1] not in self._names:
             return path
-        name = self._names[path[:-1]].get(path[-1])
+        name = self._frozen_name(path) if path in self._frozen else self._names[path[:-1]].get(path[-1])
         return None if name is None else (*path[:-1], name)

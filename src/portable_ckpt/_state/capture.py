@@ -12,7 +12,8 @@ from .. import _compat
 from .._errors import USE_A_GROUP, CheckpointError
 from .._nests import map_nest
 from .._tree import SCALARS, KeyPath
-from . import wrappers
+from . import generators, loaders, wrappers
+from .randomness import RandomState
 
 _STATELESS = SCALARS | {dict, list, tuple, Tensor}
 
@@ -57,7 +58,13 @@ class Capture:
         self.wrappers: dict[int, list[tuple[str, str]]] = {}
         self._keep_modules, self._in_group = keep_modules, in_group
         self._states: dict[int, Any] = {}
-        self.root = self._replace(obj, ())
+        self._generators: dict[int, generators.Generator] = {}
+        self._has_loader = False
+        self.root = self._replace(obj, (), is_callers=True)
+        if self._has_loader:  # asking for its state may have drawn numbers since
+            for each in self.stateful.values():
+                if isinstance(each, (RandomState, generators.Generator)):
+                    self._states[id(each)].update(each.state_dict())
 
     @property
     def modules(self) -> dict[KeyPath, nn.Module]:
@@ -66,8 +73,17 @@ class Capture:
     def state_of(self, obj: Any) -> Any:
         return self._states[id(obj)]
 
-    def _replace(self, nest: Any, at: KeyPath) -> Any:
+    def _replace(self, nest: Any, at: KeyPath, *, is_callers: bool = False) -> Any:
+        """A generator in an object's own state stays as it is, as that object will expect one back."""
+
         def state_for(path: KeyPath, obj: Any) -> Any:
+            if (
+                is_callers
+                and type(obj) not in _STATELESS
+                and not self._keep_modules
+                and generators.is_generator(obj)
+            ):
+                obj = self._generators.setdefault(id(obj), generators.Generator(obj))
             if not is_stateful(obj) or (self._keep_modules and isinstance(obj, nn.Module)):
                 return obj
             self.stateful[(*at, *path)] = obj
@@ -85,6 +101,9 @@ class Capture:
             wrappers.refuse_fsdp1(parents)
             found = self.wrappers[id(obj)] = wrappers.describe(parents)
             return wrappers.bare_state_dict(obj) if found else obj.state_dict()
+        if isinstance(obj, DataLoader):
+            self._has_loader = True
+            return self._replace(loaders.state_of(obj), path)
         if not _compat.is_zero(obj):
             return self._replace(obj.state_dict(), path)
         if not self._in_group:

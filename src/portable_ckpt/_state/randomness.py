@@ -31,17 +31,12 @@ class RandomState:
     """
 
     def state_dict(self) -> dict[str, Any]:
-        # Builtins only, with torch's bytes as text, so that no map_location can move anything.
-        own: dict[str, Any] = {"python": random.getstate(), "torch": _as_text(torch.get_rng_state())}
-        if (numpy := sys.modules.get("numpy")) is not None:
-            own["numpy"] = _as_builtins(numpy.random.get_state(legacy=False))
+        own = host_generators()
         machine = _devices.this_machine(only_started=True)
         for kind, count in machine.counts.items():
             backend = getattr(torch, kind)
             if hasattr(backend, "get_rng_state"):
-                states = [
-                    _as_text(backend.get_rng_state(index)) for index in _own_first(kind, count, machine)
-                ]
+                states = [as_text(backend.get_rng_state(index)) for index in _own_first(kind, count, machine)]
                 own.setdefault("devices", {})[kind] = states
         return {"ranks": {_devices.rank_and_size()[0]: own}}
 
@@ -55,17 +50,12 @@ class RandomState:
             return int.from_bytes(digest[:4], "little")
 
         if saved:
-            version, words, gauss = saved["python"]
-            random.setstate((version, tuple(words), gauss))
-            torch.set_rng_state(_as_tensor(saved["torch"]))
+            set_host_generators(saved)
         else:
             random.seed(seed("python"))
             torch.default_generator.manual_seed(seed("torch"))
-        if sys.modules.get("numpy") or (
-            "numpy" in saved and "numpy" not in sys.modules and importlib.util.find_spec("numpy")
-        ):
-            generator = importlib.import_module("numpy.random")
-            generator.set_state(saved["numpy"]) if "numpy" in saved else generator.seed(seed("numpy"))
+        if "numpy" not in saved and sys.modules.get("numpy"):
+            importlib.import_module("numpy.random").seed(seed("numpy"))
         machine = _devices.this_machine()
         for kind, count in machine.counts.items():
             backend, states = getattr(torch, kind), saved.get("devices", {}).get(kind, [])
@@ -76,10 +66,27 @@ class RandomState:
                 _own_first(kind, count, machine) if hasattr(backend, "set_rng_state") else ()
             ):
                 if position < len(states):
-                    backend.set_rng_state(_as_tensor(states[position]), index)
+                    backend.set_rng_state(as_tensor(states[position]), index)
                 else:
                     fresh = torch.Generator(torch.device(kind, index)).manual_seed(seed(kind, position))
                     backend.set_rng_state(fresh.get_state(), index)
+
+
+def host_generators() -> dict[str, Any]:
+    """Their states as builtins only, with torch's bytes as text, so that no map_location can move anything."""
+    states = {"python": random.getstate(), "torch": as_text(torch.get_rng_state())}
+    if (numpy := sys.modules.get("numpy")) is not None:
+        return states | {"numpy": as_builtins(numpy.random.get_state(legacy=False))}
+    return states
+
+
+def set_host_generators(states: Mapping[str, Any]) -> None:
+    version, words, gauss = states["python"]
+    random.setstate((version, tuple(words), gauss))
+    torch.set_rng_state(as_tensor(states["torch"]))
+    has_numpy = sys.modules["numpy"] if "numpy" in sys.modules else importlib.util.find_spec("numpy")
+    if "numpy" in states and has_numpy:
+        importlib.import_module("numpy.random").set_state(states["numpy"])
 
 
 def differences(state: Any) -> list[str]:
@@ -107,15 +114,15 @@ def _own_first(kind: str, count: int, machine: _devices.Machine) -> list[int]:
     return sorted(range(count), key=lambda index: index != own)
 
 
-def _as_text(state: torch.Tensor) -> str:
+def as_text(state: torch.Tensor) -> str:
     return bytes(state.tolist()).hex()
 
 
-def _as_tensor(text: str) -> torch.Tensor:
+def as_tensor(text: str) -> torch.Tensor:
     return torch.tensor(list(bytes.fromhex(text)), dtype=torch.uint8, device="cpu")
 
 
-def _as_builtins(value: Any) -> Any:
+def as_builtins(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _as_builtins(item) for key, item in value.items()}
+        return {key: as_builtins(item) for key, item in value.items()}
     return value.tolist() if hasattr(value, "tolist") else value

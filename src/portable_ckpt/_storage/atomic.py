@@ -47,7 +47,7 @@ def replacing(path: str) -> Iterator[int]:
     temporary, descriptor = "", -1
     try:
         while descriptor < 0:
-            temporary = _temporary_name(folder)
+            temporary = temporary_name(folder)
             descriptor = _create_locked(temporary, 0o666 if old is None else 0o600)
         if whole_files.is_on_such_a_mount(descriptor):
             descriptor, closing = -1, descriptor
@@ -90,7 +90,7 @@ def _discard(descriptor: int, temporary: str) -> None:
 
 
 def takes_only_whole_files(folder: str) -> bool:
-    descriptor = _create_locked(probe := _temporary_name(folder), 0o600)
+    descriptor = _create_locked(probe := temporary_name(folder), 0o600)
     try:
         return whole_files.is_on_such_a_mount(descriptor)
     finally:
@@ -129,7 +129,7 @@ def scratch_folder(parent: str, tag: str, mode: int) -> Iterator[str]:
     folder, descriptor, kept = "", -1, ""
     try:
         while descriptor < 0:
-            os.mkdir(folder := _temporary_name(parent, tag), mode)
+            os.mkdir(folder := temporary_name(parent, tag), mode)
             with contextlib.suppress(FileExistsError, FileNotFoundError):  # it was taken for a leftover
                 descriptor = _create_locked(os.path.join(folder, _FOLDER_LOCK), 0o666)
         yield folder
@@ -151,7 +151,7 @@ def status_to_replace(target: str, path: str) -> os.stat_result | None:
     return old
 
 
-def _temporary_name(folder: str, tag: str = "") -> str:
+def temporary_name(folder: str, tag: str = "") -> str:
     """A hidden name, which is short however long the target's is."""
     return os.path.join(folder, f"{_host()}{tag}{os.urandom(6).hex()}{SUFFIX}")
 

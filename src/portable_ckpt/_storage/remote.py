@@ -49,10 +49,14 @@ def locate(url: str, options: StorageOptions) -> tuple[Any, str]:
     return filesystem, path
 
 
-def _fresh_info(filesystem: Any, path: str) -> dict[str, Any]:
+def _forget(filesystem: Any, path: str) -> None:
     """Backends answer from the listings that they remember, and not all forget the parent's when asked to."""
     filesystem.invalidate_cache(path)
     filesystem.dircache.pop(path.rstrip("/").rpartition("/")[0], None)
+
+
+def _fresh_info(filesystem: Any, path: str) -> dict[str, Any]:
+    _forget(filesystem, path)
     return dict(filesystem.info(path))
 
 
@@ -70,6 +74,34 @@ def names_in(url: str, options: StorageOptions) -> list[str] | None:
         if url.startswith("http") or _fresh_info(filesystem, path)["type"] != "directory":
             return None
         return [name.rstrip("/").rpartition("/")[2] for name in filesystem.ls(path, detail=False)]
+
+
+def listing(url: str, options: StorageOptions) -> dict[str, dict[str, Any]]:
+    """By name, the size of each entry of a folder, and whatever tells one version of it from another."""
+    filesystem, path = locate(url, options)
+    with _as_os_errors(url):
+        _forget(filesystem, path)
+        return {
+            each["name"].rstrip("/").rpartition("/")[2]: _identity(each)
+            for each in filesystem.ls(path, detail=True)
+        }
+
+
+def _identity(info: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: info[name] for name in _IDENTITY if name in info}
+
+
+def remove(url: str, options: StorageOptions) -> None:
+    filesystem, path = locate(url, options)
+    with _as_os_errors(url):
+        filesystem.rm(path)
+
+
+def rename(url: str, name: str, options: StorageOptions) -> None:
+    """Within its folder."""
+    filesystem, path = locate(url, options)
+    if why := _rename(filesystem, path, f"{path.rpartition('/')[0]}/{name}"):
+        raise OSError(f"{redacted(url)} could not be renamed ({redacted(why)}).")
 
 
 def upload(url: str, options: StorageOptions, write: Callable[[int], object]) -> None:
@@ -211,8 +243,7 @@ class RemoteSource:
 
     def _current_identity(self) -> dict[str, Any]:
         with _as_os_errors(self._url):
-            info = _fresh_info(self._filesystem, self._path)
-        return {name: info[name] for name in _IDENTITY if name in info}
+            return _identity(_fresh_info(self._filesystem, self._path))
 
     def changed(self) -> bool:
         """Whether what was fetched may be a mixture of two objects."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,9 +13,11 @@ from torch import Tensor, nn
 from .. import _compat
 from .._nests import walk_nest
 from .._storage.threads import run_all, thread_count
-from .downloads import Downloads, Part, fetch, is_on_accelerator
-from .layout import Layout, Record, parts
+from .._tree import Lazy
+from .downloads import Downloads, fetch, is_on_accelerator
+from .layout import FolderLayout, Layout, Record, parts
 from .memory import allocate, as_buffer
+from .reading import Reader
 
 _QUICK_COPY = 256 << 10  # not worth letting go of the interpreter lock
 
@@ -23,12 +26,12 @@ _QUICK_COPY = 256 << 10  # not worth letting go of the interpreter lock
 class Room:
     """The memory of one copy, to be used again: fresh memory takes longer to fault in, or to pin, than to fill."""
 
-    plain: memoryview | None = None  # for the host's tensors
+    plain: memoryview | None = None  # for the host's tensors, and those that are cast or gathered
     pinned: list[Tensor] = field(default_factory=list)  # for those of accelerators
 
 
-def detached(root: Any, lay_out: Callable[[], Layout], room: Room) -> Layout:
-    """The layout of a nest, referring to copies of its tensors in `room`, which is resized to suit.
+def detached(root: Any, lay_out: Callable[[], Layout | FolderLayout], room: Room) -> Layout | FolderLayout:
+    """The layout of a nest, made to refer to copies of its tensors in `room`, which is resized to suit.
 
     Laying out takes about as long as a bus does, so the tensors that are sure to be stored whole set off first.
     """
@@ -41,17 +44,17 @@ def detached(root: Any, lay_out: Callable[[], Layout], room: Room) -> Layout:
     with downloads.keeping(spare) as first:
         layout, on_host = lay_out(), []
         for record in layout.records:
-            if not isinstance(payload := record.payload, Tensor):
+            if not isinstance(payload := record.payload, (Tensor, Lazy)):
                 continue
             if (key := _whole_storage(payload)) in copies:
                 record.payload = copies[key]
-            elif is_on_accelerator(payload):
+            elif isinstance(payload, Tensor) and is_on_accelerator(payload):
                 record.payload = _add(payload, downloads)
             else:
                 on_host.append(record)
         with downloads.keeping(spare) as rest:
             room.pinned = first + rest
-            _copy_on_host(on_host, layout, room)
+            _copy_on_host(on_host, room)
     return layout
 
 
@@ -74,23 +77,31 @@ def _add(tensor: Tensor, downloads: Downloads) -> list[memoryview]:
     return copies
 
 
-def _copy_on_host(records: Sequence[Record], layout: Layout, room: Room) -> None:
+def _copy_on_host(records: Sequence[Record], room: Room) -> None:
     nbytes = sum(record.nbytes for record in records)
     if room.plain is None or not nbytes <= len(room.plain) <= 2 * nbytes:
         room.plain = None  # freed first, so that there are never both
         room.plain = as_buffer(allocate(nbytes), nbytes)
-    memory, tasks, position, cutter = room.plain, [], 0, Downloads()
+    memory, tasks, position, downloads, reader = room.plain, [], 0, Downloads(), Reader()
     for record in records:
         start = position
-        for part, size in parts(record.payload, cutter, layout.reader):
-            tasks.append((part, memory[position : position + size]))
-            position += size
+        for part, size in parts(record.payload, downloads, reader):
+            target = memory[position : (position := position + size)]
+            if not isinstance(record.payload, Lazy):
+                tasks.append((target, part))
+                continue
+            downloads.add(
+                partial(_copy, target), part
+            )  # it has just been cast or gathered, and should not pile up
+            if not is_on_accelerator(part) or downloads.is_laden:
+                downloads.run()
+        if isinstance(record.payload, Lazy):
+            downloads.run()
         record.payload = memory[start:position]
-    run_all(_copy, tasks, thread_count(nbytes))
+    run_all(lambda task: _copy(task[0], fetch(task[1])), tasks, thread_count(nbytes))
 
 
-def _copy(task: tuple[Part, memoryview]) -> None:
-    data, target = fetch(task[0]), task[1]
+def _copy(target: memoryview, data: memoryview) -> None:
     if len(data) < _QUICK_COPY:
         target[:] = data
     else:  # unlike `copy_`, this is safe after a fork, and unlike assignment it frees the interpreter lock

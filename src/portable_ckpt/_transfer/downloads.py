@@ -120,6 +120,11 @@ class Downloads:
     def __init__(self) -> None:
         self._loads = deque([_Load()])
 
+    @property
+    def is_laden(self) -> bool:
+        """Whether there is enough to keep a bus busy."""
+        return len(self._loads) > BUFFERS // 2
+
     def cut(self, payload: Part) -> Iterator[Part]:
         """Parts of a bounded size. If each is added before the next is cut, they fill the buffers without gaps."""
         if not isinstance(payload, Tensor) or (

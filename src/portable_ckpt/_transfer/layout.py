@@ -9,7 +9,6 @@ from .._storage.atomic_folder import Naming
 from .._storage.checksums import crc32
 from .._tree import Lazy
 from .downloads import Downloads, Part
-from .lazy import Gathered
 from .reading import Reader
 
 Payload = Part | Lazy | list[memoryview]  # a list is bytes that lie in several places
@@ -22,32 +21,30 @@ class Record:
     payload: Payload
     nbytes: int
     header: bytes = b""
-    crc_at: int | None = None  # where the header has room for the payload's CRC-32, if it is wanted
+    checked: bool = False  # whether the payload's CRC-32 is wanted
+    crc_at: int | None = None  # where the header has room for it
     crc: int = 0
 
     def seal(self, crc: int) -> bytes:
         """Note the payload's checksum, and return the finished header."""
+        self.crc = crc
         if self.crc_at is None:
             return self.header
-        self.crc = crc
         return self.header[: self.crc_at] + crc.to_bytes(4, "little") + self.header[self.crc_at + 4 :]
 
 
 @dataclass(eq=False)
 class Layout:
-    """A whole file: records back to back, then a trailer that may depend on their checksums."""
+    """A whole file: records back to back, then a trailer. That may depend on their checksums, as may its start."""
 
     records: Sequence[Record]
     trailer: Callable[[], bytes] = field(default=bytes)
     reader: Reader = field(default_factory=Reader)  # for the payloads that are lazy
+    start: Callable[[], bytes] | None = None  # what replaces its first bytes, once the checksums are known
 
     @property
     def nbytes(self) -> int:
         return sum(len(record.header) + record.nbytes for record in self.records)
-
-    @property
-    def gathered(self) -> list[Gathered]:
-        return [record.payload for record in self.records if isinstance(record.payload, Gathered)]
 
 
 @dataclass(eq=False)
@@ -56,6 +53,10 @@ class FolderLayout:
 
     files: dict[str, list[Layout]]
     naming: Naming
+
+    @property
+    def records(self) -> list[Record]:
+        return [record for layouts in self.files.values() for layout in layouts for record in layout.records]
 
 
 def parts(payload: Payload, downloads: Downloads, reader: Reader) -> Iterator[tuple[Part, int]]:

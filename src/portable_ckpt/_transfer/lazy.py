@@ -65,6 +65,24 @@ def cast(source: Lazy, dtype: torch.dtype) -> Lazy:
     return Cast(dtype, source.shape, (), source.requires_grad, source.parameter, source=source)
 
 
+@dataclass(slots=True, eq=False, kw_only=True)
+class LiveCast(Lazy):
+    """A live tensor, in this one's dtype. It is cast a piece at a time, on its own device."""
+
+    tensor: Tensor
+    tie: Hashable  # the `view_key` of the tensor
+
+    def narrow(self, dim: int, start: int, length: int) -> LiveCast:
+        part, tie = self.tensor.narrow(dim, start, length), (self.tie, dim, start, length)
+        return replace(self, shape=self._narrowed(dim, length), tensor=part, tie=tie)
+
+    def blobs(self) -> Iterable[Blob]:
+        return ()
+
+    def view_key(self) -> Hashable:
+        return self.tie, self.dtype
+
+
 def concatenate(parts: Sequence[Lazy], dim: int) -> TiledRef:
     """As `torch.cat`, for parts of one dtype. Each is read straight into its place."""
     first, tiles, end = parts[0], [], 0
@@ -106,4 +124,6 @@ def home_of(tensor: Values) -> torch.device:
     """The device that a file records for a tensor. What comes out of another file is on the CPU."""
     if not isinstance(tensor, Lazy):
         return tensor.device
+    if isinstance(tensor, LiveCast):
+        return tensor.tensor.device
     return tensor.home if isinstance(tensor, Gathered) else CPU

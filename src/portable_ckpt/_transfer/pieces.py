@@ -15,6 +15,7 @@ from .lazy import Cast, Values
 from .memory import view_storage, with_bits
 
 V = TypeVar("V", bound=Values)
+L = TypeVar("L", bound=Lazy)
 
 PIECE = 2 << 20  # bytes: small enough that a few temporaries of a wider dtype stay small too
 
@@ -66,7 +67,7 @@ def split(*tensors: V, limit: int = PIECE) -> Iterator[tuple[V, ...]]:
         yield from split(*pieces, limit=limit)
 
 
-def rows(tensor: Lazy, limit: int) -> Iterator[Lazy]:
+def rows(tensor: L, limit: int) -> Iterator[L]:
     """Cut a tensor in row-major order, as a writer needs it, whatever its order in the file."""
     if tensor.nbytes <= limit:
         yield tensor

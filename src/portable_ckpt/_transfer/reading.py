@@ -20,7 +20,7 @@ from .._storage.sources import CHANGED, FileSource, outermost
 from .._tree import Blob, Lazy, TensorRef, TiledRef, is_dense
 from . import pieces
 from .bus import BUFFER
-from .lazy import Cast, Computed, Gathered, Values
+from .lazy import Cast, Computed, Gathered, LiveCast, Values
 from .memory import allocate, as_buffer
 from .runs import Run, Runner
 from .uploads import Use
@@ -119,6 +119,10 @@ class Reader:
         """Pieces of a tensor in row-major order."""
         if isinstance(tensor, Gathered):
             yield tensor.take()
+            return
+        if isinstance(tensor, LiveCast):
+            parts = (piece.tensor for piece in pieces.rows(tensor, BUFFER // 2))
+            yield from (part.to(tensor.dtype, memory_format=torch.contiguous_format) for part in parts)
             return
         self.verify(tensor.blobs())
         self._check_budget(tensor)

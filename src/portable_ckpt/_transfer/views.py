@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
+import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter, is_lazy
 
 from .. import _compat
 from .._tree import Lazy, TensorRef, extent
-from .lazy import Cast
+from .lazy import Cast, LiveCast
 
 T = TypeVar("T")
 
@@ -41,12 +42,19 @@ def ties_in(table: Mapping[str, object]) -> dict[str, Hashable]:
     return {name: view_key(value) for name, value in table.items() if isinstance(value, (Tensor, Lazy))}
 
 
+def live_cast(tensor: Tensor, dtype: torch.dtype) -> LiveCast:
+    flags = tensor.requires_grad, isinstance(tensor, Parameter)
+    return LiveCast(dtype, tuple(tensor.shape), (), *flags, tensor=tensor.detach(), tie=view_key(tensor))
+
+
 def storage_key(tensor: Tensor | Lazy) -> Hashable:
     """Equal for tensors that lie on one storage, in memory or in a file."""
     if isinstance(tensor, Tensor):
         return _storage_of(tensor) if has_span(tensor) else id(tensor)
     if isinstance(tensor, Cast):
         return storage_key(tensor.source)
+    if isinstance(tensor, LiveCast):
+        return storage_key(tensor.tensor)
     return tensor.blob if isinstance(tensor, TensorRef) and tensor.nbytes else tensor.view_key()
 
 

@@ -40,13 +40,15 @@ def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> No
     def send_header(record: Record, checksum: Checksum) -> None:
         send(record.seal(checksum.value))
 
+    if layout.start is not None:
+        return _through_a_file(layout, send)
     downloads = Downloads()
     for record in layout.records:
         if may_change(record.payload):
-            downloads.add(partial(_through_a_file, record, send))
+            downloads.add(partial(_through_a_file, Layout([record]), send))
             continue
         cut, checksum = [part for part, _ in parts(record.payload, downloads, layout.reader)], Checksum()
-        for part in cut if record.crc_at is not None else ():
+        for part in cut if record.checked else ():
             downloads.add(checksum.add, part)
         downloads.add(partial(send_header, record, checksum))
         for part in cut:
@@ -54,13 +56,13 @@ def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> No
         if isinstance(record.payload, Lazy):  # so that only one is in memory at a time
             downloads.run()
     downloads.run()
-    send(layout.trailer())
+    return send(layout.trailer())
 
 
-def _through_a_file(record: Record, send: Callable[[bytes], None]) -> None:
-    """Send a record whose payload would not be the same if it were read twice."""
+def _through_a_file(layout: Layout, send: Callable[[bytes], None]) -> None:
+    """Send what cannot be written in order, or would not be the same if it were read twice."""
     with tempfile.TemporaryFile() as file:
-        write_to_file([Layout([record])], file.fileno(), Progress())
+        write_to_file([layout], file.fileno(), Progress())
         file.seek(0)
         for block in iter(partial(file.read, _BATCH), b""):
             send(block)
@@ -112,6 +114,8 @@ class _FileWriter:
                 pieces = ready[record] if record in ready else self._write_lazy(record, at, layout.reader)
                 self._write(record.seal(combine((piece.crc or 0, piece.nbytes) for piece in pieces)), at)
             self._write(layout.trailer(), end)
+            if layout.start is not None:
+                self._write(layout.start(), end - layout.nbytes)
 
     def _add(self, write: Callable[..., None], position: int, *given: Part) -> None:
         if any(map(is_on_accelerator, given)):
@@ -122,7 +126,7 @@ class _FileWriter:
     def _add_pieces(self, record: Record, start: int, reader: Reader) -> Iterator[_Piece]:
         position = start + len(record.header)
         for part, size in parts(record.payload, self._downloads, reader):
-            piece = _Piece(size, position, None if record.crc_at is None else 0)
+            piece = _Piece(size, position, 0 if record.checked else None)
             if isinstance(part, Tensor):  # its bytes have to be fetched, which is done once
                 self._add(partial(self._write_piece, piece), position, part)
             else:
@@ -140,7 +144,7 @@ class _FileWriter:
         pieces = []
         for piece in self._add_pieces(record, start, reader):
             pieces.append(piece)
-            if self._writes:  # rows of another file, which should not pile up in memory
+            if self._writes or self._downloads.is_laden:  # the rows should not pile up in memory
                 self._run()
         self._run()
         return pieces
@@ -148,7 +152,7 @@ class _FileWriter:
     def _write_batch(self, records: list[Record], start: int, *payloads: memoryview) -> None:
         data = bytearray()
         for record, payload in zip(records, payloads):
-            data += record.header if record.crc_at is None else record.seal(crc32(payload))
+            data += record.seal(crc32(payload)) if record.checked else record.header
             data += payload
         self._write_back(data, start)
 

@@ -16,7 +16,8 @@ from ... import _compat
 from ..._storage.atomic_folder import Naming, new_save_id
 from ..._storage.checksums import crc32
 from ..._transfer.layout import FolderLayout, Layout, Record
-from ..._transfer.lazy import Gathered
+from ..._transfer.lazy import Gathered, LiveCast
+from ..._transfer.views import live_cast
 from ..draft import Draft, Output
 from ..pickling import pickler
 from . import dcp
@@ -49,6 +50,8 @@ def lay_out(draft: Draft) -> Output:
         for item in plan.items:
             key = item.index.fqn
             value = flat.others[key] if key in flat.others else planner.resolve_data(item)
+            if key in flat.tensors and isinstance(value, Tensor) and value.dtype != flat.tensors[key].dtype:
+                value = live_cast(value, flat.tensors[key].dtype)
             chunks.append(
                 zip_of(pickler.dump(value, draft.protocol if key in flat.others else 2, draft.substitute))
             )
@@ -72,11 +75,13 @@ def lay_out(draft: Draft) -> Output:
 
 
 def _own_tensors(flat: Flat) -> dict[str, Any]:
-    """The tensors, or parts of tensors, that this rank could write."""
+    """The tensors, or parts of tensors, that this rank could write, before any cast."""
     own = {}
     for name, tensor in flat.tensors.items():
         if isinstance(tensor, Tensor):
             own[name] = _compat.data_of(tensor)
+        elif isinstance(tensor, LiveCast):
+            own[name] = tensor.tensor
         elif isinstance(tensor, Gathered) and tensor.local is not None:
             own[name] = tensor.local
     return own
@@ -88,6 +93,8 @@ def _fingerprints(flat: Flat, size: int) -> dict[str, Any]:
     for name, tensor in flat.tensors.items() if size > 1 else ():
         if isinstance(tensor, Tensor):
             found[name] = pickler.fingerprint(_compat.data_of(tensor))
+        elif isinstance(tensor, LiveCast):
+            found[name] = pickler.fingerprint(tensor.tensor)
         elif (
             isinstance(tensor, Gathered)
             and _compat.is_dtensor(part := tensor.local)
@@ -126,7 +133,9 @@ def _completed(metadata: Metadata, places: dict[Any, Any], flat: Flat, save_id: 
         aliases.setdefault(first, []).append(alias)
     for index, place in list(places.items()):
         places |= {replace(index, fqn=alias): place for alias in aliases.get(index.fqn, ())}
-    described = metadata.state_dict_metadata
+    described: dict[str, Any] = metadata.state_dict_metadata
+    for name, tensor in flat.tensors.items():
+        described[name].properties.dtype = tensor.dtype
     metadata.state_dict_metadata = {name: described[flat.aliases.get(name, name)] for name in flat.paths}
     metadata.planner_data, metadata.storage_data = flat.paths, places
     metadata.storage_meta = StorageMeta(save_id=save_id)

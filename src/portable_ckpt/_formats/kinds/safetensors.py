@@ -1,13 +1,18 @@
-"""safetensors: the length of a JSON header, the header, then each tensor's bytes. It has no checksums.
+"""safetensors: the length of a JSON header, the header, then each tensor's bytes.
 
 It cannot express ties, so as the `safetensors` package does, we store a tied tensor under its first name
 only. Our record in the header brings back the other names.
+
+It has no checksums either, so ours are a label in the header: the CRC-32 of the header, then of each tensor in the
+order of their bytes. Another tool may copy that label into a file with other values. It will not copy the spaces
+that we leave in the JSON, so the label counts only in a header that starts with those.
 """
 
 from __future__ import annotations
 
 import json
 import math
+import re
 import sys
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
@@ -19,6 +24,7 @@ from torch import Tensor
 from ... import _compat
 from ..._errors import USE_A_GROUP, CheckpointError, FormatError, damaged, quoted, truncated
 from ..._limits import exceeded
+from ..._storage.checksums import crc32
 from ..._storage.sources import Window
 from ..._transfer.layout import Layout, Record
 from ..._transfer.lazy import Values, home_of
@@ -39,7 +45,11 @@ _NAMES = {
 _DTYPES = {code: _compat.DTYPES[name] for code, name in _NAMES.items() if name in _compat.DTYPES}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _PACKED = "F4"  # torch counts pairs in the last dimension, and safetensors counts values
-_HEADER_METADATA, _OURS = "__metadata__", "portable_ckpt"
+_HEADER_METADATA, _FORMAT, _OURS = "__metadata__", "format", "portable_ckpt"
+_CHECKSUMS = "portable_ckpt.crc32"
+RESERVED = (_OURS, _CHECKSUMS)
+_OUR_START = b'{"__metadata__"   :{'
+_CHECKSUMS_AT = len(_OUR_START + f'"{_CHECKSUMS}":"'.encode())
 
 
 def matches(source: Source) -> bool:
@@ -54,6 +64,9 @@ def open_safetensors(source: Source, context: Context) -> Contents:
     if start > context.limits.pickle_bytes:
         raise exceeded(context.limits, "pickle_bytes", "its header is too large")
     text = source.read(8, start - 8)
+    is_sealed = text.startswith(_OUR_START) and _OURS.encode() in text
+    if is_sealed and text != _sealed(text, text[_CHECKSUMS_AT + 8 :]):
+        raise damaged("the checksum of its header is wrong")
     context.count(text.count(b"{") + text.count(b"["))
     try:
         header = json.loads(text, object_pairs_hook=_unique)
@@ -66,8 +79,11 @@ def open_safetensors(source: Source, context: Context) -> Contents:
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise damaged("its safetensors header is malformed") from error
 
-    end = start
-    for blob in sorted((ref.blob for ref in refs.values()), key=lambda blob: (blob.offset, blob.nbytes)):
+    end, blobs = (
+        start,
+        sorted((ref.blob for ref in refs.values()), key=lambda blob: (blob.offset, blob.nbytes)),
+    )
+    for blob in blobs:
         if blob.offset != end:
             raise damaged("its tensors overlap, or have gaps between them")
         end += blob.nbytes
@@ -79,13 +95,32 @@ def open_safetensors(source: Source, context: Context) -> Contents:
         raise damaged(
             f"it is {source.size - end:,} bytes longer than its header says, as after a text-mode transfer"
         )
-    return Contents(
-        Kind.SAFETENSORS,
-        _with_ties(refs, manifest),
-        end,
-        manifest=manifest,
-        labels=sorted(labels.keys() - {"format", _OURS}),
-    )
+    if is_sealed:
+        _give_checksums(blobs, labels.get(_CHECKSUMS))
+    elif _CHECKSUMS in labels:  # rewritten by a tool that may have renamed tensors, or stored the tied ones
+        manifest.ties = [tie for tie in manifest.ties if tie[2] in refs and tie[1] not in refs]
+    added = () if record is None or _FORMAT in manifest.metadata else (_FORMAT,)
+    manifest.metadata = {
+        name: str(value) for name, value in labels.items() if name not in (*RESERVED, *added)
+    }
+    return Contents(Kind.SAFETENSORS, _with_ties(refs, manifest), end, is_sealed, manifest)
+
+
+def _sealed(header: bytes, rest: bytes) -> bytes:
+    """The header with `rest` after its own checksum, which is of that."""
+    return header[:_CHECKSUMS_AT] + b"%08x" % crc32(rest, crc32(header[:_CHECKSUMS_AT])) + rest
+
+
+def _give_checksums(blobs: list[Blob], label: Any) -> None:
+    filled = [blob for blob in blobs if blob.nbytes]
+    if (
+        not isinstance(label, str)
+        or not re.fullmatch("[0-9a-f]*", label)
+        or len(label) != 8 + 8 * len(filled)
+    ):
+        raise damaged("its list of checksums is wrong")
+    for blob, at in zip(filled, range(8, len(label), 8)):
+        blob.crc = int(label[at : at + 8], 16)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -152,23 +187,41 @@ def lay_out(draft: Draft) -> Output:
     for name in sorted(stored, key=lambda name: -stored[name].dtype.itemsize):  # so that each is aligned
         offsets[name] = [end, end := end + stored[name].nbytes]
     devices = {name: str(home) for name, tensor in stored.items() if (home := home_of(tensor)).type != "cpu"}
-    record = replace(
-        draft.manifest, devices=devices, ties=ties, versions=getattr(state, _compat.METADATA, None)
-    )
-    header: dict[str, Any] = {_HEADER_METADATA: {"format": "pt", _OURS: record.encode().decode()}}
+    metadata = draft.manifest.metadata
+    if taken := metadata.keys() & RESERVED:
+        raise CheckpointError(
+            f"the metadata's name {quoted(min(taken))} is our own in safetensors. Choose another."
+        )
+    given = {
+        name: text for name, text in metadata.items() if name == _FORMAT
+    }  # so that a reader can tell it from ours
+    versions = getattr(state, _compat.METADATA, None)
+    record = replace(draft.manifest, devices=devices, ties=ties, versions=versions, metadata=given)
+    blank = "0" * 8 * (1 + sum(tensor.nbytes > 0 for tensor in stored.values()))
+    labels = {_CHECKSUMS: blank, _FORMAT: "pt", **metadata, _OURS: record.encode().decode()}
+    header: dict[str, Any] = {_HEADER_METADATA: labels}
     for name, tensor in stored.items():
         code, shape = _CODES[tensor.dtype], list(tensor.shape)
         shape[-1:] = [size * (2 if code == _PACKED else 1) for size in shape[-1:]]
         header[name] = {"dtype": code, "shape": shape, "data_offsets": offsets[name]}
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = (
+        json.dumps(header, separators=(",", ":"))
+        .encode()
+        .replace(_OUR_START.replace(b" ", b""), _OUR_START, 1)
+    )
     text += b" " * (-(len(text) + 8) % 64)
     payloads = [
         t.detach().resolve_conj().resolve_neg() if isinstance(t, Tensor) else t
         for t in map(stored.__getitem__, offsets)
     ]
-    records = [Record(len(text).to_bytes(8, "little") + text, 8 + len(text))]
-    records += [Record(payload, payload.nbytes) for payload in payloads]
-    return Output(Layout(records, reader=draft.reader), separated=separated)
+    records = [Record(payload, payload.nbytes, checked=True) for payload in payloads]
+
+    def start() -> bytes:
+        checksums = b"".join(b"%08x" % each.crc for each in records if each.nbytes)
+        return len(text).to_bytes(8, "little") + _sealed(text, checksums + text[_CHECKSUMS_AT + len(blank) :])
+
+    layout = Layout([Record(start(), 8 + len(text)), *records], reader=draft.reader, start=start)
+    return Output(layout, separated=separated)
 
 
 def _check(name: Any, tensor: Any) -> None:

@@ -53,7 +53,7 @@ def zip_of(pickled: Pickled, draft: Draft | None = None) -> Layout:
     for name, payload in zip(names, payloads.values()):
         nbytes = len(payload) if isinstance(payload, bytes) else payload.nbytes
         header = _header(name, nbytes, position)
-        records.append(Record(payload, nbytes, header, _CRC_AT))
+        records.append(Record(payload, nbytes, header, checked=True, crc_at=_CRC_AT))
         position += len(header) + nbytes
     return Layout(records, partial(_directory, names, records))
 

@@ -1,0 +1,62 @@
+"""torch's and numpy's `Generator`, as entries of a state. They have no `state_dict` of their own."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .randomness import as_builtins, as_tensor, as_text
+
+KEY = "portable_ckpt.generator"  # in its state, which is plain data: "numpy", or the kind of torch's device
+
+
+def is_generator(obj: object) -> bool:
+    numpy = sys.modules.get("numpy.random")
+    return isinstance(obj, torch.Generator) or (numpy is not None and isinstance(obj, numpy.Generator))
+
+
+class Generator:
+    """A generator, as an object with state."""
+
+    def __init__(self, generator: Any) -> None:
+        self.generator = generator
+
+    def state_dict(self) -> dict[str, Any]:
+        if isinstance(self.generator, torch.Generator):
+            return {KEY: self.generator.device.type, "state": as_text(self.generator.get_state())}
+        return {KEY: "numpy", "state": as_builtins(self.generator.bit_generator.state)}
+
+    def load_state_dict(self, state: Any) -> None:
+        state = Generator(state).state_dict() if is_generator(state) else state  # it was pickled whole
+        own = self.state_dict()[KEY]
+        if (saved := state.get(KEY) if isinstance(state, Mapping) else None) != own:
+            raise ValueError(
+                f"it is for {own}, and the file has {f'one for {saved}' if saved else 'no generator'} there"
+            )
+        if own == "numpy":
+            self.generator.bit_generator.state = state["state"]
+        else:
+            self.generator.set_state(as_tensor(state["state"]))
+
+
+def rebuilt(state: Any) -> Any:
+    """The generator that had a state. Anything else, or one that cannot be made here, stays as it is."""
+    if type(state) is not dict or KEY not in state:
+        return state
+    try:
+        if state[KEY] != "numpy":
+            generator: Any = torch.Generator(state[KEY])
+        else:
+            numpy = importlib.import_module("numpy.random")
+            kinds = (numpy.MT19937, numpy.PCG64, numpy.PCG64DXSM, numpy.Philox, numpy.SFC64)
+            generator = numpy.Generator(
+                {kind.__name__: kind for kind in kinds}[state["state"]["bit_generator"]]()
+            )
+        Generator(generator).load_state_dict(state)
+    except (ImportError, RuntimeError, LookupError, TypeError, ValueError, OverflowError):
+        return state
+    return generator
