@@ -79,9 +79,11 @@ def lint(session):
 
 @nox.session
 def pretrained(session):
-    """Save three pretrained models from DDP, and load them in another process. Downloads about 1 GB."""
+    """Save three pretrained models from DDP into another process, and fine-tune one. Downloads about 1 GB."""
     install(session, "pretrained")
     session.run("python", "examples/pretrained.py", *session.posargs)
+    with tempfile.TemporaryDirectory() as folder:
+        session.run("python", "examples/lora.py", folder)
 
 
 @nox.session

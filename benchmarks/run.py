@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import platform
@@ -279,6 +280,30 @@ def sharded_rank(rank):
     )
     pc.save({"`save(sharded=True)`": saves, "`load_into(verify=False)`": loads}, "figures", group=group)
     dist.destroy_process_group()
+
+
+@case
+def long_run():
+    """A folder of 10,000 checkpoints, all of which the policy keeps."""
+    state, policy = {"model": nn.Linear(8, 8)}, {"keep": 3, "keep_every": 1, "best": ("loss", "min")}
+    with mock.patch("os.fsync"), mock.patch("os.listdir", lambda _: []), pc.Run("run") as run:  # quickly
+        for step in range(10_000):
+            run.save(state, step, metrics={"loss": -step})
+
+    def resume():
+        with pc.Run("run", **policy) as run:
+            assert run.resume(state) == 9_999
+
+    yield Row("10,000 checkpoints, `Run.resume`", race({"ours": resume}, rounds=5), below=1000)
+    steps = itertools.count(10_000)
+    with pc.Run("run", **policy | {"keep_every": 2**30, "keep": 9_999}) as run:
+        contenders = {
+            "ours": lambda: run.save(state, next(steps), metrics={"loss": 0}).result(),
+            "opening them all": lambda: pc.Run("run", **policy).best,
+        }
+        yield Row(
+            "10,000 checkpoints, `Run.save` with pruning", race(contenders, rounds=3), {"opening them all": 5}
+        )
 
 
 @case

@@ -7,15 +7,12 @@ torchrun --nproc-per-node 2 examples/resume.py RUN_FOLDER --epochs 5
 import argparse
 import gc
 import os
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import portable_ckpt as pc
-
-KEEP = 3
 
 
 def train(folder, epochs, group):
@@ -30,40 +27,32 @@ def train(folder, epochs, group):
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "rng": pc.RandomState()}
 
-    done = 0
-    if saved := sorted(folder.glob("epoch-*.pt")):  # a file is there only once it is whole
-        done = pc.load_into(state, saved[-1], group=group).extra["epoch"]
-    if rank == 0:
-        print(f"Resuming after epoch {done}" if done else "Starting afresh", f"on {ranks} process(es)")
-
-    for epoch in range(done + 1, epochs + 1):
-        order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(epoch))
-        for batch in order.split(64):  # the same batches, however many ranks share them
-            mine = batch[rank::ranks]
-            loss = nn.functional.cross_entropy(model(inputs[mine].to(device)), labels[mine].to(device))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-        scheduler.step()
-        pc.save({**state, "epoch": epoch}, folder / f"epoch-{epoch:06}.pt", group=group)
+    with pc.Run(folder, keep=3, group=group) as run:
+        done = run.resume(state)
         if rank == 0:
-            print(f"epoch {epoch}: loss {loss.item():.4f}")
-            for old in sorted(folder.glob("epoch-*.pt"))[:-KEEP]:
-                old.unlink()
+            print(f"Resuming after epoch {done}" if done else "Starting afresh", f"on {ranks} process(es)")
+        for epoch in range(done + 1, epochs + 1):
+            order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(epoch))
+            for batch in order.split(64):  # the same batches, however many ranks share them
+                mine = batch[rank::ranks]
+                loss = nn.functional.cross_entropy(model(inputs[mine].to(device)), labels[mine].to(device))
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+            scheduler.step()
+            run.save(state, epoch, metrics={"loss": loss})
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("folder", type=Path, nargs="?", default=Path("run"))
+    parser.add_argument("folder", nargs="?", default="run")
     parser.add_argument("--epochs", type=int, default=5)
     options = parser.parse_args()
     if "RANK" not in os.environ:
         train(options.folder, options.epochs, None)
     else:
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
         train(options.folder, options.epochs, dist.group.WORLD)
         dist.barrier()  # or gloo may still be releasing the last collective when Python exits, and abort

@@ -17,6 +17,7 @@ __all__ = [
     "Opaque",
     "RandomState",
     "Report",
+    "Run",
     "Summary",
     "__version__",
     "diff",
@@ -37,6 +38,7 @@ if _typing.TYPE_CHECKING:
     from ._load_into.api import load_into
     from ._matching.report import Report
     from ._opaque import Opaque
+    from ._run.api import Run
     from ._save.api import save, save_async
     from ._state.randomness import RandomState
     from ._wrap.api import unwrap, wrap
@@ -47,6 +49,7 @@ else:
         "Opaque": "_opaque",
         "RandomState": "_state.randomness",
         "Report": "_matching.report",
+        "Run": "_run.api",
         "Summary": "_inspect.api",
         "diff": "_diff.api",
         "inspect": "_inspect.api",

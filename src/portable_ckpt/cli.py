@@ -143,7 +143,7 @@ def _parser() -> argparse.ArgumentParser:
             )
         return sub
 
-    command(_inspect, "show what a checkpoint holds").add_argument("file")
+    command(_inspect, "show what a checkpoint, or the folder of a Run, holds").add_argument("file")
     diff = command(_diff, "compare the keys and shapes of two checkpoints", rules=True)
     diff.add_argument("a")
     diff.add_argument("b")
@@ -171,10 +171,13 @@ def _cut(lines: list[str]) -> list[str]:
 
 def _inspect(options: argparse.Namespace) -> _Result:
     from ._inspect.api import inspect
+    from ._run import listing as run
 
     def name(dtype: Any) -> str:
         return str(dtype).removeprefix("torch.")
 
+    if rows := run.checkpoints_in(options.file, options.storage_options):
+        return _Result(_FINE, run.as_table(rows), {"checkpoints": rows})
     summary = inspect(options.file, storage_options=options.storage_options)
     data = {field.name: getattr(summary, field.name) for field in dataclasses.fields(summary)} | {
         "entries": {str(key): text for key, text in summary.entries.items()},
@@ -183,6 +186,7 @@ def _inspect(options: argparse.Namespace) -> _Result:
         },
         "dtypes": {name(dtype): count for dtype, count in summary.dtypes.items()},
         "devices": dict(summary.devices),
+        "metadata": dict(summary.metadata),
     }
     return _Result(_FINE, str(summary).splitlines(), data)
 

@@ -13,7 +13,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.distributed.device_mesh import init_device_mesh
 
 import portable_ckpt as pc
 
@@ -27,49 +26,11 @@ from support import (
     python,
     quietly,
 )
+from support.layouts import BATCH, LAYOUTS, build, step
 from support.processes import on_ranks
 
 needs_fsdp2 = pytest.mark.skipif(TORCH < (2, 6), reason="fully_shard and DTensor are public from 2.6")
-LAYOUTS = {"one": 1, "ddp": 2, "zero": 2} | ({"fsdp": 2, "tp": 2, "uneven": 3} if TORCH >= (2, 6) else {})
 KINDS = {"pt": False, "sharded": True}
-BATCH = torch.arange(24.0).view(6, 4).cos()
-
-
-def build(layout, seed=0, device="cpu"):
-    torch.manual_seed(seed)
-    with torch.device(device):
-        # Two rows on three ranks leave one rank an empty shard. The last two layers are tied.
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2), nn.Linear(2, 2), nn.Linear(2, 2))
-    model[4].weight = model[3].weight
-    mesh = init_device_mesh("cpu", (LAYOUTS[layout],)) if layout != "one" else None
-    if layout in ("ddp", "zero"):
-        model = pc.wrap(model, "cpu")
-    elif layout == "tp":
-        from torch.distributed.tensor import parallel
-
-        parallel.parallelize_module(
-            model, mesh, {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
-        )
-    elif layout != "one":
-        from torch.distributed.fsdp import fully_shard
-
-        fully_shard(model[0], mesh=mesh), fully_shard(model, mesh=mesh)
-    if layout == "zero":
-        from torch.distributed.optim import ZeroRedundancyOptimizer
-
-        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.1)
-    else:
-        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
-    return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
-
-
-def step(state):
-    state["optimizer"].zero_grad()
-    loss = (state["model"](BATCH) - 1).pow(2).mean()
-    loss.backward()
-    state["optimizer"].step(), state["scheduler"].step()
-    return loss.item()
 
 
 def world():
@@ -309,7 +270,7 @@ def test_the_example_resumes_from_python_in_torchrun_and_back():
         assert says in subprocess.check_output(
             command, text=True, env=environment(CUDA_VISIBLE_DEVICES=""), timeout=300
         )
-    assert sorted(os.listdir("run")) == [f"epoch-00000{n}.pt" for n in (3, 4, 5)]
+    assert sorted(os.listdir("run")) == [f"step-0000000{n}.pt" for n in (3, 4, 5)]
 
 
 class Average:

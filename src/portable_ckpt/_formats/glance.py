@@ -1,0 +1,31 @@
+"""Reading the manifest of one of our own checkpoints, without the cost of its tree."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from .._errors import FormatError
+from .._limits import Limits
+from .._storage.opening import Files
+from .._storage.remote import StorageOptions
+from .containers import zip_index
+from .kinds import dcp, torch_zip
+from .manifest import NAME, Manifest
+from .opened import Context
+
+
+def own_manifest(path: str, storage_options: StorageOptions) -> Manifest | None:
+    """None if it is not just as `save` leaves it. Opening it as a whole then says what it is."""
+    with contextlib.suppress(FormatError), Files(storage_options) as files:
+        if os.path.isdir(path):
+            names = os.listdir(path)
+            outlines = [name for name in names if name.endswith(dcp.OUTLINE_SUFFIX)]
+            if len(outlines) != 1 or dcp.METADATA not in names:
+                return None
+            path = os.path.join(path, outlines[0])
+        context = Context(files, Limits())
+        members, _ = zip_index.read_directory(context.open_beside(path), context)
+        if (top := torch_zip.top_folder(members)) is not None:
+            return Manifest.parse(torch_zip.Records(members, top, context).read(NAME))
+    return None

@@ -1,0 +1,1 @@
+"""`Run`: the checkpoints of one training run."""

@@ -1,0 +1,116 @@
+"""`save_async` and `Run` in a process group."""
+
+import os
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import portable_ckpt as pc
+
+from support import TORCH, assert_same, flip_bit
+from support.layouts import build, step
+from support.processes import on_ranks
+
+fully_shard = pytest.mark.skipif(TORCH < (2, 6), reason="fully_shard is newer")
+
+
+def beside_training(layouts):
+    group = dist.group.WORLD
+    for layout in layouts:
+        for sharded in (False, True):
+            state, go = build(layout), threading.Event()
+            step(state)
+            pc.save(state, "expected.pt", group=group)
+            paths = [f"{layout}{sharded}{number}" for number in range(2)]
+            options = {"group": group, "sharded": sharded, "progress": lambda *_, go=go: go.wait()}
+            pending = [pc.save_async(state, path, **options) for path in paths]
+            for number in range(6):  # its collectives go on, while the saves wait and while they end
+                step(state)
+                go.set() if number == 2 else None
+            for path, future in zip(paths, pending):
+                future.result()
+                assert_same(pc.load(path), pc.load("expected.pt"))
+
+
+@pytest.mark.parametrize("layouts", [["ddp", "zero"], pytest.param(["fsdp"], marks=fully_shard)], ids=str)
+def test_a_background_save_has_the_state_of_its_call(layouts):
+    on_ranks(2, beside_training, layouts)
+
+
+def failing():
+    def fail_on_the_last(*_):
+        assert dist.get_rank() < 2
+
+    group, state = dist.new_group([1, 2]), {"model": nn.Linear(300, 300)}
+    if dist.get_rank():  # the rank outside the group takes no part
+        pc.save_async(state, "ck", group=group, sharded=True).result()
+        with pytest.raises(pc.CheckpointError, match="rank 2: AssertionError"):
+            pc.save_async(
+                {"other": nn.Linear(9, 9)}, "ck", group=group, sharded=True, progress=fail_on_the_last
+            ).result()
+        assert list(pc.load("ck")) == ["model"]
+        with pytest.raises(pc.CheckpointError, match="rank 2"):
+            pc.save_async(state, "x.pt", group=group, dtype=1 if dist.get_rank() == 2 else None)
+
+
+def test_a_failure_on_one_rank_reaches_every_future():
+    on_ranks(3, failing)
+
+
+def agreeing():
+    rank, group = dist.get_rank(), dist.group.WORLD
+    state = {"generator": torch.Generator().manual_seed(rank), "weight": torch.ones(9)}
+    with pc.Run("run", group=group, keep=2, interval=1000 * rank, best=("loss", "min")) as run:
+        assert (run.resume(state), run.due(), run.stopping) == (0, True, False)
+        for number in (1, 2, 3, 4):
+            run.save(state, number, metrics={"loss": number * (1 - 2 * rank)})
+        with pytest.raises(pc.CheckpointError, match="Rank 1 saves step 6"):
+            run.save(state, 5 + rank)
+        with pytest.raises(pc.CheckpointError, match="has step 4"):
+            run.save(state, 4)
+    rank or flip_bit(run.latest)
+    dist.barrier()
+    with pc.Run("run", group=group) as run:
+        with pytest.raises(pc.CheckpointError):  # damage on one rank and a mismatch on the other
+            run.resume({"weight": torch.ones(9 + rank)})
+        with pytest.warns(pc.CheckpointWarning, match="from step 3"):
+            assert run.resume({"generator": (other := torch.Generator()), "weight": torch.ones(9)}) == 3
+    assert other.initial_seed() == rank
+    assert sorted(os.listdir("run")) == ["step-00000001.pt", "step-00000003.pt", "step-00000004.pt.damaged"]
+
+
+def test_the_ranks_agree():
+    on_ranks(2, agreeing)
+
+
+def slimmed():
+    group = dist.group.WORLD
+
+    def tuned(layout, seed=0):
+        state = build(layout, seed)
+        state["model"].requires_grad_(False)
+        next(layer for layer in reversed(list(state["model"].modules()))).requires_grad_(True)
+        return state["model"]
+
+    pc.save(build("one")["model"], "expected.pt", dtype=torch.half) if dist.get_rank() == 0 else None
+    for layout in ("ddp", "fsdp", "tp"):
+        for path in ("x.pt", "x.safetensors", "folder"):
+            options = {"group": group, "sharded": path == "folder"}
+            for save in (pc.save, lambda *args, **kwargs: pc.save_async(*args, **kwargs).result()):
+                save(build(layout)["model"], path, dtype=torch.half, **options)
+                assert_same(loaded := pc.load(path), pc.load("expected.pt"))
+                assert loaded["3.weight"].data_ptr() == loaded["4.weight"].data_ptr()
+            pc.save(tuned(layout), path, trainable_only=True, **options)
+            assert "0.weight" not in pc.load(path)
+            for other in ("one", "fsdp"):
+                assert "and the same" in str(pc.load_into(tuned(other), path, group=group))
+                with pytest.raises(pc.MismatchError, match="another base"):
+                    pc.load_into(tuned(other, 1), path, group=group)
+
+
+@fully_shard
+def test_casts_and_frozen_parameters_under_any_layout():
+    on_ranks(2, slimmed)
