@@ -9,6 +9,7 @@ nav:
   - migration.md
   - devices.md
   - storage.md
+  - runs.md
   - resuming.md
   - loading-code.md
   - formats.md
