@@ -14,7 +14,6 @@ from ._errors import CheckpointError, dotted, listing, summarised, warn
 from ._formats.checkpoint import Checkpoint, as_path, open_checkpoint
 from ._formats.opened import Kind
 from ._limits import Limits
-from ._nests import map_nest
 from ._opaque import WAYS_TO_TRUST
 from ._state import generators
 from ._state.moving import retarget
@@ -91,7 +90,7 @@ def load(
         builder = Builder(checkpoint, placement, Trust(classes, checkpoint.context.names, everything=trusted))
         result = builder.build(checkpoint.select(as_path(key)))
     if generators.Generator.__name__ in contents.manifest.objects.values():
-        result = map_nest(lambda _, value: generators.rebuilt(value), result)
+        result = generators.with_generators(result)
     for wrapper in builder.data_parallel:
         retarget(wrapper, placement.device_for)
     _warn_of_stand_ins(checkpoint.label, builder)

@@ -189,7 +189,7 @@ class Frozen(Ref):
 
     position: int  # among its module's keys
     samples: Sequence[int] = ()  # the bits of a few values
-    total: int = 0  # the sum of the bits of all
+    checksum: int = 0  # of the sums of all, along each dimension
 
 
 @dataclass(frozen=True, slots=True)

@@ -85,7 +85,12 @@ def entries(seed):
 
 
 def drawn(state):
-    return [torch.rand(2, generator=state["torch"]), state["numpy"].random(), state["philox"].random()]
+    return [
+        torch.rand(2, generator=state["torch"]),
+        state["numpy"].random(),
+        state["numpy"].spawn(1)[0].random(),
+        state["philox"].random(),
+    ]
 
 
 @pytest.mark.parametrize("how", ["file", "folder", "mapping"])
@@ -121,6 +126,22 @@ def test_they_are_loaded_all_or_not_at_all(wrong):
     assert_same(
         *([drawn(each), each["temperature"], each["count"], each["model"]] for each in (target, before))
     )
+
+
+def test_a_generator_under_two_names_is_one_and_a_state_dict_is_no_target():
+    loaded = pc.load(pc.save({"a": (generator := torch.Generator()), "b": [generator]}))
+    assert loaded["a"] is loaded["b"][0]
+    with pytest.raises(TypeError, match="module itself"):
+        pc.load_into({"model": nn.Linear(2, 2).state_dict(), "rng": generator}, {})
+
+
+def test_a_rate_that_a_plateau_has_lowered_is_no_setting():
+    source, target = (
+        scheduled(lambda each: lr_scheduler.ReduceLROnPlateau(each, patience=0)) for _ in range(2)
+    )
+    source["scheduler"].step(1), source["scheduler"].step(2)
+    assert "replaces" not in str(pc.load_into(target, pc.save(source)))
+    assert target["optimizer"].param_groups[0]["lr"] < 1e-3
 
 
 def test_tensors_that_are_swapped_or_tied():

@@ -343,3 +343,37 @@ def test_inspect_lists_a_runs_folder(capsys):
         True,
     )
     assert "step 1 of a run, loss 0.5" in pc.inspect("run/step-00000001.pt").notes
+
+
+@posix_only
+def test_links_are_checkpoints_that_are_never_removed():
+    filled(1, 2, folder="archive"), os.mkdir("run"), os.symlink("nowhere", "run/step-00000000.pt")
+    for name in os.listdir("archive"):
+        os.symlink(os.path.abspath(f"archive/{name}"), f"run/{name}")
+    assert resumed() == 2
+    filled(3, 4, keep=1)
+    assert (steps_in(), steps_in("archive")) == ([0, 1, 2, 4], [1, 2])
+
+
+def test_it_does_not_start_afresh_over_checkpoints_that_have_lost_their_record():
+    path = filled(1).latest
+    torch.save(pc.load(path), path), os.makedirs("run/step-00000005/notes")
+    with pytest.raises(pc.CheckpointError, match=r"step-00000005, step-00000001\.pt, which no Run wrote"):
+        resumed()
+    assert steps_in() == [1, 5]
+
+
+def test_a_damaged_best_does_not_cost_the_next_best(caplog):
+    flip_bit(filled(1).latest), filled(2, 3)
+    run = filled(4, keep=1, best=("loss", "max"))
+    assert (steps_in(), run.best.name) == ([1, 2, 4], "step-00000002.pt")
+    assert "best checkpoint is damaged" in caplog.text
+    filled(5, keep=1, best=("Loss", "max"))
+    assert "metric 'Loss'" in caplog.text
+
+
+def test_a_loop_that_never_asks_what_is_due_still_learns_of_a_signal():
+    with pc.Run("run", signals=[signal.SIGTERM]) as run:
+        signal.raise_signal(signal.SIGTERM)
+        run.save(at(1), 1)
+        assert run.stopping and not run.due()

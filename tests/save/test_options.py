@@ -57,7 +57,9 @@ def test_frozen_parameters_are_left_out_and_exactly_those_are_excused(path):
 CHANGES = {
     "one value": lambda weight: weight.view(-1)[777].add_(1e-3),
     "transposed": lambda weight: weight.copy_(weight.t().clone()),
-    "two rows swapped": lambda weight: weight.copy_(weight.roll(1, 0)),
+    "two rows swapped": lambda weight: weight[:2].copy_(weight[:2].flip(0)),
+    "two columns swapped": lambda weight: weight[:, :2].copy_(weight[:, :2].flip(1)),
+    "a row negated": lambda weight: weight[0].neg_(),
 }
 
 
@@ -94,6 +96,31 @@ def test_frozen_parameters_follow_a_fix_a_conversion_and_the_models_own_code():
     convert("x.pt", "y.safetensors", "--key=net", "--rename=model.=")
     assert pc.load_into(on_the_same_base(), "y.safetensors").ok
     assert "another base" in str(refused(tuned(1), "y.safetensors"))
+
+
+def test_neither_the_models_own_code_nor_a_tie_can_change_the_base():
+    class Scaled(nn.Linear):
+        def _load_from_state_dict(self, state, prefix, *arguments):
+            assert state.setdefault(prefix + "bias", torch.ones(2))[0] == 3
+            super()._load_from_state_dict(state, prefix, *arguments)
+
+    source, model = (tree(layer=Scaled(2, 2)) for _ in range(2))
+    for each in (source, model):
+        each.layer.bias.requires_grad_(False).fill_(3)
+    pc.load_into(model, pc.save(source, trainable_only=True))
+    assert_same(model, source)
+
+    source = copy.deepcopy(model := tied_layers())
+    source.b.weight = nn.Parameter(source.a.weight.requires_grad_(False) + 1)
+    assert "is tied to" in str(refused(model, pc.save(source, trainable_only=True)))
+
+
+def test_diff_tells_two_bases_apart():
+    source, other = tuned(), tuned()
+    other.conv.bias += 1
+    report = pc.diff(*(pc.save(each, trainable_only=True) for each in (source, other)), values=True)
+    assert list(report.mismatched) == ["conv.bias"]
+    assert "leaves out 6 frozen parameters" in str(report)
 
 
 def test_a_parameter_that_was_trained_before_it_was_frozen_is_kept():
@@ -173,7 +200,10 @@ def test_only_weights_are_cast():
     optimizer = torch.optim.Adam(model.parameters())
     model(torch.ones(2, 3, 4, 4)).sum().backward(), optimizer.step()
     for state in ({"a": model, "b": optimizer}, {"a": model.state_dict(), "b": optimizer.state_dict()}):
-        loaded = pc.load(pc.save(state | {"score": torch.tensor(0.1)}, dtype=torch.half))
+        loaded = pc.load(
+            pc.save(state | {"score": torch.tensor(0.1), "stats": {"mean": torch.ones(3)}}, dtype=torch.half)
+        )
+        assert loaded.pop("stats")["mean"].dtype is torch.float32
         assert_same(
             loaded,
             {

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from .._building.values import Supply
-from .._errors import dotted
+from .._errors import counted, dotted
 from .._formats.checkpoint import Checkpoint, as_path
 from .._limits import Limits
 from .._load_into import report_text
@@ -23,6 +23,7 @@ from .._state.capture import Capture
 from .._storage.opening import Readable
 from .._storage.remote import StorageOptions
 from .._transfer.fitting import localised
+from .._tree import Frozen, KeyPath
 from . import tables
 from .values import Comparer, Differences
 
@@ -87,6 +88,11 @@ def compare(
     match = tables.Match(ours, theirs, rules, second.reader)
     match.comparison.kind = first.label
     notes = rules.unused() + [weights.warning for weights in (ours, theirs) if weights.warning]
+    notes += [
+        f"{each.label} leaves out {counted(len(frozen), 'frozen parameter')}"
+        for each in (first, second)
+        if (frozen := each.contents.manifest.frozen)
+    ]
     advice = match.advise(ordered=first.keeps_order and second.keeps_order)
     part = report_text.Part((), match.comparison, advice, theirs.path)
     wording = report_text.Wording(second.label, call, key, sides=Sides("second", "first"))
@@ -103,7 +109,20 @@ def compare(
     if alike := ours.path[len(starts[0]) :] == theirs.path[len(starts[1]) :]:
         comparer.found.entries.clear()
     comparer.trees((), first.select(starts[0]), second.select(starts[1]), tensors=False, one_sided=alike)
+    _compare_bases(first.contents.manifest.frozen, second.contents.manifest.frozen, comparer.found)
     return report, comparer.found
+
+
+def _compare_bases(
+    first: Mapping[KeyPath, Frozen], second: Mapping[KeyPath, Frozen], found: Differences
+) -> None:
+    """The parameters that both leave out, by their fingerprints."""
+    for path in {**first, **second}:
+        a, b = first.get(path), second.get(path)
+        if a is None or b is None or a.dtype != b.dtype or not (a.samples and b.samples):
+            found.not_compared.append(dotted(path))
+        elif (a.samples, a.checksum) != (b.samples, b.checksum):
+            found.entries[dotted(path)] = "frozen, of one base", "frozen, of another"
 
 
 def _from_target(plan: Plan) -> Differences:

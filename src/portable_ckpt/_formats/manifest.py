@@ -109,7 +109,7 @@ class Manifest:
             record |= {"ranks": self.ranks, "by_rank": list(self.by_rank)}
         if self.frozen:
             record["frozen"] = [
-                [path, x.position, str(x.dtype).removeprefix("torch."), x.shape, x.samples, x.total]
+                [path, x.position, str(x.dtype).removeprefix("torch."), x.shape, x.samples, x.checksum]
                 for path, x in self.frozen.items()
             ]
         if self.metadata:
@@ -159,7 +159,7 @@ class Manifest:
             raise damaged(f"its record {NAME} cannot be read") from error
 
 
-def _frozen(position: Any, dtype: Any, shape: Any, samples: Any, total: Any) -> Frozen:
+def _frozen(position: Any, dtype: Any, shape: Any, samples: Any, checksum: Any) -> Frozen:
     if dtype not in _compat.DTYPES:  # of a newer torch, so that no model here has it
         dtype, samples = "uint8", ()
     return Frozen(
@@ -167,7 +167,7 @@ def _frozen(position: Any, dtype: Any, shape: Any, samples: Any, total: Any) -> 
         tuple(map(int, shape)),
         position=int(position),
         samples=list(map(int, samples)),
-        total=int(total),
+        checksum=int(checksum),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -47,9 +48,13 @@ def leaves(target: Any, name: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
 
 def check_order(target: Any, f: Any) -> None:
     """Refuse a wrong target before anything is opened."""
-    is_state_dict = hasattr(target, _compat.METADATA) or isinstance(f, nn.Module)
-    if dict(leaves(target)) and is_state_dict and not is_target(target):
-        raise TypeError("The target is a state dict. Pass the module itself, as in load_into(model, file).")
+    is_state_dict = any(
+        type(part) is OrderedDict and hasattr(part, _compat.METADATA) for _, part in walk_nest(target)
+    )
+    if dict(leaves(target)) and (is_state_dict or (isinstance(f, nn.Module) and not is_target(target))):
+        raise TypeError(
+            "The target is a state dict, or has one. Pass the module itself, as in load_into(model, file)."
+        )
 
 
 def is_target(value: Any) -> bool:

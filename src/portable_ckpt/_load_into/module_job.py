@@ -53,7 +53,7 @@ class ModuleJob(ModuleMatch, Job):
         return self.plain_copies
 
     def check_values(self, device: torch.device | None = None) -> None:
-        copies, reader = [*self.plain_copies, *self.unit_copies], self.supply.reader
+        copies, reader = [*self.kept, *self.plain_copies, *self.unit_copies], self.supply.reader
         casts: Counter[tuple[torch.dtype, torch.dtype]] = Counter()
         problems = {}
         cast = [copy for copy in copies if copy.values.dtype != copy.target.dtype]
@@ -109,7 +109,7 @@ class ModuleJob(ModuleMatch, Job):
         )
 
     def sound_copies(self) -> list[Copy]:
-        copies = (*self.plain_copies, *self.unit_copies)
+        copies = (*self.kept, *self.plain_copies, *self.unit_copies)
         return [copy for copy in copies if copy.key not in self.comparison.mismatched]
 
     def prepare(self, device: torch.device | None, undo: moving.Undo) -> None:

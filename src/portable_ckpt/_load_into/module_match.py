@@ -47,6 +47,7 @@ class ModuleMatch:
         plain_copies: The copies that need none of the model's code.
         units: The modules that load through code of their own.
         unit_copies: The copies which that code was seen to make, or is expected to if it has not run.
+        kept: For each frozen parameter, a copy onto itself. It is never made, but no other copy may contradict it.
         on_meta: The tensors that had no values, by name.
         left_on_meta: The names of those that are ignored.
         sees_others: Whether some of its code can see other objects of the target.
@@ -81,6 +82,7 @@ class ModuleMatch:
         c.names, c.made_from = self.names, self.arranged.made_from
         self.plain_copies: list[Copy] = []
         self.unit_copies: list[Copy] = []
+        self.kept: list[Copy] = []
         self.left_on_meta: list[str] = []
         self.side_data: dict[str, Any] = {}
         self._excused: dict[str, list[str]] = defaultdict(list)
@@ -92,6 +94,7 @@ class ModuleMatch:
             self.refuse(name, problem)
             c.firm[name] = "Correct the rule."
         frozen = {name: entries.pop(name) for name, node in list(entries.items()) if type(node) is Frozen}
+        self._check_base(frozen, entries)
         for name, tensor in inventory.plain.items():
             if name in entries:
                 self._admit(self.plain_copies, name, tensor, entries.pop(name))
@@ -100,10 +103,13 @@ class ModuleMatch:
         self.units = self._match_units(entries)
         c.unexpected += entries
         c.missing = [name for name in c.missing if name not in self.arranged.problems and name not in frozen]
-        self._check_base(frozen)
         self._excuse_unexpected()
         lacking = [name for name in inventory.shapes if name not in c.file or name not in c.model]
-        copies = (*self.plain_copies, *self.unit_copies) if lacking or c.missing or self.on_meta else ()
+        copies = (
+            (*self.kept, *self.plain_copies, *self.unit_copies)
+            if lacking or c.missing or self.on_meta
+            else ()
+        )
         views = {view_key(copy.target) for copy in copies}
         # These get new values though the file has no such key: through a tie, or the model's own code.
         filled = {
@@ -165,8 +171,8 @@ class ModuleMatch:
             return self.refuse(name, problem)
         return copies.append(Copy(name, target, fitted))
 
-    def _check_base(self, frozen: Mapping[str, Frozen]) -> None:
-        """The model must already have the values of the parameters that the file leaves out."""
+    def _check_base(self, frozen: Mapping[str, Frozen], entries: dict[str, Any]) -> None:
+        """The model must have the values that the file leaves out. Its own code gets them among the `entries`."""
         c, by_outcome = self.comparison, defaultdict(list)
         for name, saved in frozen.items():
             if (tensor := self.inventory.tensors.get(name)) is None:
@@ -185,6 +191,10 @@ class ModuleMatch:
                 )
             else:
                 by_outcome[_BASE_NOTES[outcome, tensor.dtype == saved.dtype]].append(name)
+                if name not in self.inventory.plain:
+                    entries[name] = tensor.detach()
+                elif _compat.has_memory(tensor) or _compat.is_dtensor(tensor):
+                    self.kept.append(Copy(name, tensor, tensor.detach()))
                 continue
             c.firm[name] = "Load the base that it was trained on first."
         c.notes += [

@@ -54,6 +54,8 @@ class OptimizerJob(Job):
         modules: Modules,
         rules: Rules,
         supply: Supply,
+        *,
+        scheduled: bool = False,
     ) -> None:
         self.optimizer, self.path, self.modules, self.supply = optimizer, path, modules, supply
         self.rules = rules
@@ -94,7 +96,7 @@ class OptimizerJob(Job):
                 self._refuse("", problem)
             else:
                 self._match(groups, states)
-                c.notes += settings.of_optimizer(optimizer, self._options)
+                c.notes += settings.of_optimizer(optimizer, self._options, scheduled=scheduled)
         except Unusable as error:
             self._refuse("", f"its state {error}")
         c.matched += not c.mismatched and not c.missing

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from .. import _compat
 from .._building.values import Supply, Unusable
@@ -143,7 +144,14 @@ class Plan:
             own_format = type(obj).load_state_dict is not Optimizer.load_state_dict and start not in found
             if not (own_format and start is not None):
                 path = found[0] if len(found) == 1 else start or ()
-                return OptimizerJob(obj, path, self._indexed_modules, self.rules, self.supply)
+                scheduled = any(
+                    each.optimizer is obj
+                    for each in self.objects.values()
+                    if isinstance(each, ReduceLROnPlateau)
+                )
+                return OptimizerJob(
+                    obj, path, self._indexed_modules, self.rules, self.supply, scheduled=scheduled
+                )
         return StatefulJob(
             obj, start or (), checkpoint.select(start or ()), self.supply, self._loaded, self._live
         )

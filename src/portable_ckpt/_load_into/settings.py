@@ -18,11 +18,11 @@ _SHOWN = 6
 Change = tuple[str, Any, Any]  # a name, its value in the target, and its value in the file
 
 
-def of_optimizer(optimizer: Optimizer, saved: Sequence[Mapping[str, Any]]) -> list[str]:
+def of_optimizer(optimizer: Optimizer, saved: Sequence[Mapping[str, Any]], *, scheduled: bool) -> list[str]:
     def changes() -> Iterator[Change]:
         for live, group in zip(optimizer.param_groups, saved):
             # What a scheduler changes is the state of the run, and no setting.
-            moving = {"lr"} if "initial_lr" in group else set()
+            moving = {"lr"} if scheduled or "initial_lr" in group else set()
             moving |= {"betas", "momentum"} if "base_momentum" in group else set()
             for name in [*getattr(optimizer, "defaults", ()), "max_lr"]:
                 if name in group and name in live and name not in moving:

@@ -56,7 +56,7 @@ class Run:
 
     Attributes:
         report: What the load of the last `resume` returned, or `None` if there was nothing to load.
-        stopping: Whether `due` has found that one of the `signals` has arrived, on any rank.
+        stopping: Whether `due` or `save` has found that one of the `signals` has arrived, on any rank.
 
     Example:
         >>> state = {"model": nn.Linear(2, 1)}
@@ -137,7 +137,7 @@ class Run:
             CheckpointError: `step` is not after the latest. An earlier save that has failed raises its own error.
         """
         ranks = self._ranks
-        self._raise_failures(max(ranks.gather(self._count_ended())))
+        self._confer()
         with ranks.together(slow=True):
             milestone = Milestone(step := natural("step", step, least=0), _numbers(metrics or {}))
             self._become_writer(ranks)
@@ -151,7 +151,7 @@ class Run:
         saving = Saving(state, self._shelf.folder.path_of(name), ranks, self._options, milestone=milestone)
         with ranks.together():
             self._compare_frozen(saving.draft.manifest.frozen if ranks.is_first else {})
-        future = saving.in_background(self._prune if ranks.is_first else lambda: None)
+        future = saving.in_background(partial(self._prune, name) if ranks.is_first else lambda: None)
         self._pending.append((step, future))
         self._alarm.restart()
         self._owes_a_save = False
@@ -161,14 +161,7 @@ class Run:
         """Whether to save now: `interval` has passed since the last save, or a signal has arrived since."""
         if self._alarm.is_deaf:
             raise CheckpointError("A Run handles its signals only within its `with` block.")
-        arrivals = self._alarm.arrivals
-        own = self._count_ended(), self._alarm.has_elapsed, arrivals > self._heard
-        ended, has_elapsed, is_signalled = map(max, zip(*self._ranks.gather(own)))
-        self._heard = arrivals
-        self.stopping |= is_signalled
-        self._owes_a_save |= is_signalled
-        self._raise_failures(ended)
-        return bool(has_elapsed or self._owes_a_save)
+        return self._confer() or self._owes_a_save
 
     def __enter__(self) -> Run:
         if self._is_entered:
@@ -212,8 +205,16 @@ class Run:
         path = found and self._shelf.folder.path_of(found.name)
         return path if path is None or is_url(path) else Path(path)
 
-    def _count_ended(self) -> int:
-        return sum(future.done() for _, future in self._pending)
+    def _confer(self) -> bool:
+        """Agree on the signals, and on the saves that have ended. Returns whether any rank's interval has passed."""
+        arrivals, ended = self._alarm.arrivals, sum(future.done() for _, future in self._pending)
+        everyone = self._ranks.gather((ended, self._alarm.has_elapsed, arrivals > self._heard))
+        ended, has_elapsed, is_signalled = map(max, zip(*everyone))
+        self._heard = arrivals
+        self.stopping |= is_signalled
+        self._owes_a_save |= is_signalled
+        self._raise_failures(ended)
+        return bool(has_elapsed)
 
     def _raise_failures(self, count: int) -> None:
         """Wait for so many of the pending saves, and raise the first failure."""
@@ -275,20 +276,38 @@ class Run:
     def _compare_frozen(self, frozen: dict[KeyPath, Frozen]) -> None:
         before, self._frozen = self._frozen, frozen
         if changed := [
-            dotted(path) for path, x in frozen.items() if path in before and before[path].total != x.total
+            dotted(path)
+            for path, x in frozen.items()
+            if path in before and before[path].checksum != x.checksum
         ]:
             warn(
                 f"trainable_only leaves out {listing(changed, 3)}, as frozen. They have changed since the last "
                 "save, so this run cannot be resumed. Leave the option out, or let them require a gradient."
             )
 
-    def _prune(self) -> None:
+    def _prune(self, *written: str) -> None:
         """A failure here loses nothing, so it is only logged, and the next save tries again."""
+        shelf, policy = self._shelf, self._policy
+        shelf.sound.update(written)
         try:
-            self._shelf.folder.settle()
-            if self._policy.keep and not self._policy.spares([entry.step for entry in self._shelf.entries()]):
-                for each in self._policy.surplus(self._shelf.saved()):
-                    self._shelf.remove(each.name)
+            shelf.folder.settle()
+            if policy.keep is None or policy.spares([entry.step for entry in shelf.entries()]):
+                return
+            saved = list(shelf.saved())
+            while (best := policy.best(saved)) and not shelf.is_sound(best):
+                saved.remove(best)
+            if (
+                policy.metric
+                and (seen := {name for each in saved for name in each.metrics})
+                and policy.metric not in seen
+            ):
+                log.warning(
+                    "No checkpoint has the metric %r, so none is kept as the best. They have: %s",
+                    policy.metric,
+                    listing(seen),
+                )
+            for each in policy.surplus(saved):
+                shelf.remove(each.name)
         except OSError as error:
             log.warning("Old checkpoints in %s could not be removed: %s", self._label, error)
 

@@ -21,7 +21,7 @@ class Policy:
             raise ValueError(
                 f'best is a metric and its direction, such as ("loss", "min") or ("accuracy", "max"), not {best!r}.'
             )
-        self._best = best
+        self._best, self.metric = best, best and best[0]
 
     def best(self, saved: Iterable[Saved]) -> Saved | None:
         """Of equals, the earliest."""

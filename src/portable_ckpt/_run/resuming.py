@@ -36,8 +36,8 @@ class Resumption:
                     raise
                 self._damaged[found.name] = str(error)
         with ranks.together(slow=True):
-            if found is None and self._damaged:
-                raise self._none_is_sound()
+            if found is None and (self._damaged or self._foreign):
+                raise self._none_is_sound() if self._damaged else self._none_is_ours()
             messages = (
                 [self._set_aside(name, found) for name in self._damaged] if found and ranks.is_first else []
             )
@@ -73,6 +73,12 @@ class Resumption:
             fate = f"It could not be renamed ({summarised(error)}), so a save of its step will replace it"
         return (
             f"Resumed from step {taken.step:,}, as {quoted(name)} is damaged. {fate}. {self._damaged[name]}"
+        )
+
+    def _none_is_ours(self) -> CheckpointError:
+        return CheckpointError(
+            f"{self._label} holds {listing(self._foreign, 3)}, which no Run wrote under these names. To go on "
+            "from one, use load_into, and give the Run another folder. Nothing was changed."
         )
 
     def _none_is_sound(self) -> FormatError:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import re
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-from .._errors import FormatError
+from .._errors import FormatError, log
 from .._formats.checkpoint import open_checkpoint
 from .._formats.glance import own_manifest
 from .._formats.kinds import dcp
 from .._formats.manifest import Milestone
 from .._storage.places import folder_at
 from .._storage.remote import StorageOptions
+from .._tree import blobs_in
 
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})(\.pt)?")
 
@@ -44,6 +46,7 @@ class Shelf:
     def __init__(self, path: str, storage_options: StorageOptions) -> None:
         self.folder, self._options = folder_at(path, storage_options), storage_options
         self._known: dict[str, tuple[Hashable, Milestone | FormatError | None]] = {}
+        self.sound: set[str] = set()  # the names of those that have been written or verified by this process
 
     def entries(self) -> list[Entry]:
         """The newest first."""
@@ -60,6 +63,8 @@ class Shelf:
         return found
 
     def _milestone(self, path: str, limits: Any) -> Milestone | FormatError | None:
+        if os.path.isdir(path) and (names := os.listdir(path)) and not any(map(dcp.is_part, names)):
+            return None
         try:
             if (manifest := own_manifest(path, self._options)) is None or manifest.milestone is None:
                 with open_checkpoint(path, limits, storage_options=self._options) as checkpoint:
@@ -71,10 +76,32 @@ class Shelf:
     def saved(self) -> Iterator[Saved]:
         """The checkpoints, the newest first, opened only as they are asked for. One may vanish meanwhile."""
         for entry in self.entries():
-            if isinstance(found := self.examine(entry), Saved):
+            try:
+                found = self.examine(entry)
+            except FileNotFoundError:  # a link that leads nowhere, unless it is no longer listed
+                if entry.name not in self.folder.names():
+                    raise
+                continue
+            if isinstance(found, Saved):
                 yield found
-            else:
-                self.folder.stamp(entry.name)  # a folder that has vanished would seem damaged
+            elif entry.name not in self.folder.names():  # a folder that is vanishing would seem damaged
+                raise FileNotFoundError(entry.name)
+
+    def is_sound(self, saved: Saved) -> bool:
+        """Read it all, once. One that is damaged no longer counts among the checkpoints."""
+        if saved.name not in self.sound:
+            try:
+                with open_checkpoint(
+                    self.folder.path_of(saved.name), storage_options=self._options
+                ) as checkpoint:
+                    checkpoint.reader.verify(blobs_in(checkpoint.root))
+            except FormatError as error:
+                if not error._may_be_sound:
+                    log.warning("The best checkpoint is damaged, so the next best is kept. %s", error)
+                    self._known[saved.name] = self.folder.stamp(saved.name), error.with_traceback(None)
+                    return False
+            self.sound.add(saved.name)
+        return True
 
     def set_aside(self, name: str) -> str:
         """Give a damaged checkpoint a name that is none of the run's, and return that."""

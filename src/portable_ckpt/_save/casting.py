@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -15,7 +16,7 @@ from .._building.weight_sets import outermost_sets
 from .._errors import CheckpointError, dotted, quoted
 from .._formats.checkpoint import Checkpoint
 from .._formats.draft import Draft
-from .._nests import map_nest
+from .._nests import map_nest, walk_nest
 from .._transfer.casts import cast_problem
 from .._transfer.lazy import Gathered, cast
 from .._transfer.reading import Reader
@@ -72,13 +73,20 @@ def _is_dense(value: Any) -> bool:
 
 
 def with_cast_weights(draft: Draft, dtype: torch.dtype) -> Draft:
-    """For a draft of live objects. Its weights are the modules', and those that `convert` would take for weights."""
-    tables = {each.path for each in outermost_sets(Checkpoint.in_memory(draft.root), ())}
+    """For live objects. Where no module says which are weights, they are those that `convert` would take."""
+    tables = {
+        path
+        for path, value in walk_nest(draft.root)
+        if type(value) is OrderedDict and hasattr(value, _compat.METADATA)
+    }
     tables |= draft.manifest.modules.keys()
+    tables = tables or {each.path for each in outermost_sets(Checkpoint.in_memory(draft.root), ())}
     caster = Caster(dtype, draft.reader)
 
     def change(path: KeyPath, value: Any) -> Any:
         is_weight = path[:-1] in tables if tables else all(type(key) is int for key in path)
-        return caster.cast(dotted(path), value) if is_weight else value
+        return (
+            caster.cast(dotted(path), value) if is_weight or isinstance(value, torch.nn.Parameter) else value
+        )
 
     return replace(draft, root=map_nest(change, draft.root))

@@ -57,7 +57,8 @@ class Saving:
                 pipeline.publish(
                     layout, f, aside, options.progress, options.storage_options, after_pending=False
                 )
-                then()
+                with aside.together(slow=True):
+                    then()
 
             return write
 

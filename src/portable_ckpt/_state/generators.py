@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .._nests import map_nest, walk_nest
 from .randomness import as_builtins, as_tensor, as_text
 
 KEY = "portable_ckpt.generator"  # in its state, which is plain data: "numpy", or the kind of torch's device
@@ -28,7 +29,9 @@ class Generator:
     def state_dict(self) -> dict[str, Any]:
         if isinstance(self.generator, torch.Generator):
             return {KEY: self.generator.device.type, "state": as_text(self.generator.get_state())}
-        return {KEY: "numpy", "state": as_builtins(self.generator.bit_generator.state)}
+        bits = self.generator.bit_generator
+        seeds = getattr(getattr(bits, "seed_seq", None), "state", None)  # where `spawn` gets its streams from
+        return {KEY: "numpy", "state": as_builtins(bits.state), "seeds": as_builtins(seeds)}
 
     def load_state_dict(self, state: Any) -> None:
         state = Generator(state).state_dict() if is_generator(state) else state  # it was pickled whole
@@ -38,15 +41,24 @@ class Generator:
                 f"it is for {own}, and the file has {f'one for {saved}' if saved else 'no generator'} there"
             )
         if own == "numpy":
-            self.generator.bit_generator.state = state["state"]
+            bits = self.generator.bit_generator
+            bits.state = state["state"]
+            if state["seeds"] and isinstance(bits.__getstate__(), tuple):  # from numpy 2 on
+                bits.__setstate__(
+                    (state["state"], sys.modules["numpy.random"].SeedSequence(**state["seeds"]))
+                )
         else:
             self.generator.set_state(as_tensor(state["state"]))
 
 
-def rebuilt(state: Any) -> Any:
-    """The generator that had a state. Anything else, or one that cannot be made here, stays as it is."""
-    if type(state) is not dict or KEY not in state:
-        return state
+def with_generators(root: Any) -> Any:
+    """A nest with a new generator in place of each one's state."""
+    made = {id(state): _made(state) for _, state in walk_nest(root) if type(state) is dict and KEY in state}
+    return map_nest(lambda _, value: made.get(id(value), value), root)
+
+
+def _made(state: dict[str, Any]) -> Any:
+    """One that cannot be made here stays a state."""
     try:
         if state[KEY] != "numpy":
             generator: Any = torch.Generator(state[KEY])

@@ -15,8 +15,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from .. import _compat
-from .generators import KEY, Generator
+from .generators import Generator
 from .randomness import host_generators, set_host_generators
+
+_OWN = "portable_ckpt.own_generator"
 
 
 def state_of(loader: Any) -> Any:
@@ -24,13 +26,13 @@ def state_of(loader: Any) -> Any:
     state = loader.state_dict()
     if loader.generator is None or type(state) is not dict:
         return state
-    return state | {KEY: Generator(loader.generator).state_dict()}
+    return state | {_OWN: Generator(loader.generator).state_dict()}
 
 
 def load(loader: Any, state: Any) -> None:
-    if isinstance(state, dict) and KEY in state:
+    if isinstance(state, dict) and _OWN in state:
         state = dict(state)
-        if (own := state.pop(KEY)) and loader.generator is not None:
+        if (own := state.pop(_OWN)) and loader.generator is not None:
             Generator(loader.generator).load_state_dict(own)
     loader.load_state_dict(state)
     # It is not started now: its sampler may yet be told the epoch.

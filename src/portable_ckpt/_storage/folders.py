@@ -6,7 +6,7 @@ import os
 import stat
 from pathlib import Path, PureWindowsPath
 
-from .._errors import FormatError, quoted
+from .._errors import FormatError, quoted, unreadable_here
 from .opening import is_url
 
 
@@ -26,7 +26,7 @@ def contained(folder: str, name: str) -> str:
     home = Path(os.path.realpath(folder))
     path = home / name
     if not Path(os.path.realpath(path)).is_relative_to(home) and not _in_hub_cache(home, path):
-        raise FormatError(
+        raise unreadable_here(
             f"{quoted(name)} is a link that leads outside its folder. Copy the file in instead."
         )
     try:

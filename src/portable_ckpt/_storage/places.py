@@ -22,10 +22,8 @@ class LocalFolder:
         return os.path.join(self.path, name)
 
     def names(self) -> list[str]:
-        """What it holds, but for links."""
         try:
-            with os.scandir(self.path) as entries:
-                return [entry.name for entry in entries if not entry.is_symlink()]
+            return os.listdir(self.path)
         except FileNotFoundError:
             return []
 
@@ -46,8 +44,10 @@ class LocalFolder:
         atomic.sync_folder(self.path)
 
     def remove(self, name: str, is_part: Callable[[str], bool]) -> None:
-        """Of a folder, only the files that are parts of it. If they are all that it has, it vanishes at once."""
-        if not os.path.isdir(path := self.path_of(name)):
+        """Of a folder, only its parts. If it has nothing else, it vanishes at once. A link stays."""
+        if os.path.islink(path := self.path_of(name)):
+            return None
+        if not os.path.isdir(path):
             return os.unlink(path)
         names = sorted(os.listdir(path))  # a hidden index comes first
         if all(map(is_part, names)):

@@ -99,6 +99,8 @@ def open_safetensors(source: Source, context: Context) -> Contents:
         _give_checksums(blobs, labels.get(_CHECKSUMS))
     elif _CHECKSUMS in labels:  # rewritten by a tool that may have renamed tensors, or stored the tied ones
         manifest.ties = [tie for tie in manifest.ties if tie[2] in refs and tie[1] not in refs]
+        if len(str(labels[_CHECKSUMS])) != 8 + 8 * sum(blob.nbytes > 0 for blob in blobs):
+            manifest.frozen = {}  # or that has merged the base in
     added = () if record is None or _FORMAT in manifest.metadata else (_FORMAT,)
     manifest.metadata = {
         name: str(value) for name, value in labels.items() if name not in (*RESERVED, *added)
