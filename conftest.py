@@ -23,6 +23,11 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no worker is left with them at the end."""
+    items.sort(key=lambda item: item.path.name != "test_simulation.py")
+
+
 @pytest.fixture(autouse=True)
 def _scratch_folder(tmp_path, monkeypatch, doctest_namespace):
     """Every test runs seeded, in an empty folder of its own."""

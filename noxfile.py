@@ -15,6 +15,8 @@ nox.options.default_venv_backend = "venv"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 PARALLEL = ["-n", "auto", "--maxprocesses", "4"]
+# The tests start many processes, which should neither compile everything anew nor spin on each other's cores.
+QUICK = {"PYTHONDONTWRITEBYTECODE": "", "OMP_WAIT_POLICY": "PASSIVE"}
 EXTREMES = {"3.10": "torch==2.4.0", "3.14": "torch"}
 COMPAT_PYTHONS = []
 TORCH_RELEASE = "import importlib.metadata as m; print(m.version('torch').partition('+')[0])"
@@ -41,7 +43,7 @@ def install(session, *groups):
 def tests(session):
     """Run the tests, and the examples in the docs and docstrings."""
     install(session, "test", "ecosystem")
-    session.run("python", "-m", "pytest", *(session.posargs or PARALLEL))
+    session.run("python", "-m", "pytest", *(session.posargs or PARALLEL), env=QUICK)
 
 
 @nox.session

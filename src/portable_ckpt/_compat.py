@@ -1,4 +1,4 @@
-"""Every use of a private torch name, and everything that differs between torch releases."""
+"""torch's private names, and what differs between its releases. Those of serialization are in `_torch_settings`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ._tree import extent
+from ._tree import WrapperRef, extent
 
 # --- Tensors and storages
 
@@ -25,6 +25,7 @@ LEGACY_TENSOR_CLASSES: dict[str, Any] = {
     f"{cls.__module__}.{cls.__name__}": cls for cls in torch._tensor_classes
 }
 QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
+REBUILD_SUBCLASS = torch._tensor._rebuild_from_type_v2
 REBUILD_PARAMETER = torch._utils._rebuild_parameter
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 
@@ -138,6 +139,31 @@ def data_of(tensor: Tensor) -> Tensor:
 def as_class_of(model: Tensor, data: Tensor) -> Tensor:
     """`data` as an instance of another tensor's class, without calling that class's constructor."""
     return Tensor._make_subclass(type(model), data, model.requires_grad and model.is_leaf)
+
+
+def wrapper_shell(cls: Any, ref: WrapperRef, device: torch.device) -> Tensor:
+    """An instance of a subclass, with no memory and no attributes yet."""
+    shell: Tensor = Tensor._make_wrapper_subclass(
+        cls,
+        ref.shape,
+        ref.strides,
+        ref.offset,
+        dtype=ref.dtype,
+        layout=ref.layout,
+        device=device,
+        requires_grad=ref.requires_grad,
+    )
+    return shell
+
+
+def attributes_of(tensor: Tensor) -> Any:
+    """Its `__dict__` and slots, or what its own `__getstate__` gives."""
+    return torch._utils._get_obj_state(tensor)
+
+
+def pickled_state(tensor: Tensor) -> Any:
+    """What a pickle of a subclass holds beside its shape and dtype."""
+    return tensor.__reduce_ex__(2)[1][3]
 
 
 def rebind(tensor: Tensor, data: Tensor) -> None:

@@ -11,7 +11,10 @@ import sys
 import warnings
 from collections.abc import Collection, Iterable
 from types import FrameType, ModuleType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from ._matching.report import Report
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -61,7 +64,7 @@ class MismatchError(CheckpointError):
 
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
-        self.report = report
+        self.report: Report = report
 
 
 @public

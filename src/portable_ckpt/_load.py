@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from . import _torch_settings
 from ._building.builder import Builder
 from ._building.devices import MapLocation, Placement
 from ._building.trust import Classes, Trust
-from ._errors import CheckpointError, dotted, listing, summarised, warn
+from ._errors import CheckpointError, dotted, listing, printable, summarised, warn
 from ._formats.checkpoint import Checkpoint, as_path, open_checkpoint
 from ._formats.opened import Kind
 from ._limits import Limits
@@ -30,7 +31,7 @@ def load(
     pickle_module: Any = None,
     *,
     weights_only: bool | None = True,
-    mmap: bool | None = False,
+    mmap: bool | None = None,
     key: Any = None,
     classes: Classes = (),
     verify: bool = True,
@@ -48,7 +49,7 @@ def load(
         f: A path, a URL, `bytes` or a binary file. The format is told from the content.
         map_location: As in `torch.load`, or `"auto"`. By default a tensor goes to the device that it
             was saved from, or if that is absent here, to the nearest one that is present.
-        pickle_module: For `torch.load`'s sake. Only `pickle` is accepted.
+        pickle_module: As in `torch.load`, which then reads the verified file. It needs `weights_only=False`.
         weights_only: `False` trusts the file: it may import and run anything.
         mmap: Map tensors from the file instead of reading them, where the format allows.
         key: Return only this entry, and read only its tensors. A tuple is a path.
@@ -71,8 +72,15 @@ def load(
         >>> load("last.pt", key="epoch")
         3
     """
-    text = _check_torch_options(pickle_module, pickle_load_args)
     trusted = weights_only is not None and not weights_only
+    is_foreign = pickle_module not in (pickle, None)
+    mapped = _torch_settings.maps_by_default() if mmap is None else bool(mmap)
+    _check_settings(mapped=mapped)
+    if is_foreign and (not trusted or key is not None or classes):
+        raise ValueError(
+            "pickle_module runs the file's code, so it needs weights_only=False, and no key or classes."
+        )
+    text = None if is_foreign else _check_pickle_options(pickle_load_args)
     with (
         reporting(progress, "loading") as counter,
         open_checkpoint(
@@ -80,7 +88,13 @@ def load(
         ) as checkpoint,
     ):
         checkpoint.reader.progress = counter
-        placement = Placement(checkpoint, map_location, mapped=bool(mmap))
+        if map_location is None:
+            map_location = _torch_settings.restorer(
+                lambda: {blob.device for blob in blobs_in(checkpoint.root)}
+            )
+        placement = Placement(checkpoint, map_location, mapped=mapped)
+        if is_foreign:
+            return _by_torch(checkpoint, map_location, placement, pickle_module, pickle_load_args)
         checkpoint.enter_sole_member([as_path(key)])
         contents = checkpoint.contents
         if trusted and key is None and contents.kind is Kind.TORCHSCRIPT and contents.source:
@@ -101,6 +115,35 @@ def load(
     if trusted:
         _warn_of_states(checkpoint, as_path(key))
     return result
+
+
+def _by_torch(
+    checkpoint: Checkpoint,
+    map_location: MapLocation,
+    placement: Placement,
+    module: Any,
+    options: dict[str, Any],
+) -> Any:
+    def restore(storage: Any, saved: str) -> Any:
+        if callable(map_location) and (moved := map_location(storage, saved)) is not None:
+            return moved
+        device = placement.device_for(saved)
+        return (
+            storage
+            if device.type == "cpu"
+            else torch.UntypedStorage(storage.nbytes(), device=device).copy_(storage)
+        )
+
+    if (source := checkpoint.contents.source) is None or checkpoint.contents.kind not in (
+        Kind.TORCH_ZIP,
+        Kind.TORCH_STREAM,
+    ):
+        raise ValueError(
+            f"pickle_module is for torch's own formats, and {checkpoint.label} is none. Leave it out."
+        )
+    checkpoint.reader.verify(blobs_in(checkpoint.root))
+    stream = as_stream(source)
+    return _torch_settings.LOAD(stream, restore, module, weights_only=False, mmap=False, **options)
 
 
 def _script_module(checkpoint: Checkpoint, source: Source, placement: Placement) -> Any:
@@ -131,21 +174,38 @@ def _warn_of_stand_ins(label: str, builder: Builder) -> None:
 
 
 def _warn_of_states(checkpoint: Checkpoint, path: KeyPath) -> None:
-    """A caller who passes weights_only=False may expect the module that was given to `save`."""
-    saved = [at for at in checkpoint.contents.manifest.modules if at[: len(path)] == path]
-    if saved:
+    """A caller who passes weights_only=False may expect the objects that were given to `save`."""
+    manifest = checkpoint.contents.manifest
+    if saved := [at for at in manifest.modules if at[: len(path)] == path]:
         names = listing([dotted(at) or "the model" for at in saved])
         warn(
             f"{checkpoint.label} holds only the state dict of {names}, not the module. Build the module and "
             "use load_into, or save it with pickle_modules=True."
         )
-
-
-def _check_torch_options(module: Any, options: dict[str, Any]) -> tuple[str, str] | None:
-    if module not in (pickle, None):
-        raise ValueError(
-            "pickle_module is not supported. For a file written with dill, pass weights_only=False."
+    objects = {at: name for at, name in manifest.objects.items() if at[: len(path)] == path}
+    # Beside a module, the warning above covers its optimizer and scheduler.
+    usual = {name.rpartition(".")[2] for name in objects.values() if name.startswith("torch.")}
+    kinds = [name.rpartition(".")[2] for name in objects.values() if name not in ("Generator", "RandomState")]
+    if kinds := [name for name in kinds if not saved or name not in usual]:
+        warn(
+            f"{checkpoint.label} holds only the state of a {listing(dict.fromkeys(kinds), 3)}, not the object. Use "
+            f"load_into, or save it with classes=[{printable(kinds[0])}]."
         )
+
+
+def _check_settings(*, mapped: bool) -> None:
+    if _torch_settings.skips_data():
+        raise ValueError(
+            'load does not honour skip_data. For tensors without values, pass map_location="meta".'
+        )
+    if mapped and _torch_settings.maps_shared():
+        raise ValueError(
+            "load does not honour MAP_SHARED, from set_default_mmap_options: a change to a tensor would fail the "
+            "file's checksums. Use MAP_PRIVATE, and save again."
+        )
+
+
+def _check_pickle_options(options: dict[str, Any]) -> tuple[str, str] | None:
     if not options.pop("fix_imports", True):
         raise ValueError("fix_imports=False is not supported: Python 2's names are always translated.")
     if unknown := options.keys() - {"encoding", "errors"}:

@@ -184,6 +184,19 @@ class CompositeRef(Ref):
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
+class WrapperRef(Ref):
+    """A tensor of a subclass that has no memory of its own. Its values are among its `attributes`."""
+
+    offset: int
+    layout: torch.layout
+    saved_on: str
+
+    @property
+    def nbytes(self) -> int:
+        return stored_bytes(self.attributes)
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
 class Frozen(Ref):
     """A parameter that was left out of a checkpoint, and its fingerprint. With no samples, none could be taken."""
 

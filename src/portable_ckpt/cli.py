@@ -179,7 +179,11 @@ def _inspect(options: argparse.Namespace) -> _Result:
     if rows := run.checkpoints_in(options.file, options.storage_options):
         return _Result(_FINE, run.as_table(rows), {"checkpoints": rows})
     summary = inspect(options.file, storage_options=options.storage_options)
-    data = {field.name: getattr(summary, field.name) for field in dataclasses.fields(summary)} | {
+    data = {
+        field.name: getattr(summary, field.name)
+        for field in dataclasses.fields(summary)
+        if field.name[0] != "_"
+    } | {
         "entries": {str(key): text for key, text in summary.entries.items()},
         "tensors": {
             key: info._asdict() | {"dtype": name(info.dtype)} for key, info in summary.tensors.items()

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import json
 import os
 from pathlib import Path
 
@@ -162,3 +163,16 @@ def test_ignoring_a_key_of_a_shared_dict_leaves_it_under_the_other_name(run, ign
     pc.save({"w": torch.ones(9), "a": (shared := {"k": 1}), "b": shared}, "in.pt")
     run("convert", "in.pt", "out.pt", f"--ignore={ignored}.k")
     assert (pc.load("out.pt", key=ignored), pc.load("out.pt", key=kept)) == ({}, {"k": 1})
+
+
+def test_a_result_that_plain_torch_would_refuse_is_noted(run):
+    torch.save({"w": torch.ones(1), "args": argparse.Namespace(lr=1)}, "in.pt")
+    assert "plain torch.load will refuse it" in run("convert", "in.pt", "out.pt")
+    assert "refuse" not in run("convert", "in.pt", "bare.pt", "--ignore=args")
+
+
+def test_an_index_with_long_metadata_before_its_map(run):
+    safetensors.torch.save_file({"w": torch.ones(1)}, "a.safetensors")
+    with open("model.safetensors.index.json", "w") as file:
+        json.dump({"metadata": {"log": "x" * 70_000}, "weight_map": {"w": "a.safetensors"}}, file)
+    assert "Wrote 1 tensor" in run("convert", ".", "out.pt")

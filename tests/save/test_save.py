@@ -259,9 +259,7 @@ def test_destinations(tmp_path):
             pc.save(1, wrong)
 
 
-@pytest.mark.parametrize(
-    "option", [{"pickle_module": json}, {"_use_new_zipfile_serialization": False}, {"pickle_protocol": 1}]
-)
+@pytest.mark.parametrize("option", [{"pickle_protocol": 1}, {"pickle_module": json}])
 def test_torchs_other_arguments_are_refused_by_name(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         pc.save(1, "x.pt", **option)

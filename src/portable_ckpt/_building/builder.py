@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,9 +19,22 @@ from .._formats.pickling import pickled_modules
 from .._formats.pickling.allowed import CLASS_VALUES, CONSTRUCTORS, Deferred, is_allowed
 from .._formats.pickling.stdlib_values import plain_attributes
 from .._limits import exceeded
+from .._nests import walk_nest
 from .._opaque import Opaque
 from .._transfer.pieces import view_as
-from .._tree import SCALARS, Blob, CompositeRef, Global, Instance, Ref, StorageRef, TensorRef, TiledRef, walk
+from .._tree import (
+    SCALARS,
+    Blob,
+    CompositeRef,
+    Global,
+    Instance,
+    Ref,
+    StorageRef,
+    TensorRef,
+    TiledRef,
+    WrapperRef,
+    walk,
+)
 from .devices import Placement
 from .trust import Trust, torch_layers
 
@@ -163,6 +177,8 @@ class Builder:
     def _tensor(self, ref: Ref) -> _Steps:
         if self._tensors is not None:
             return self._keep(ref, self._tensors(ref))
+        if isinstance(ref, WrapperRef):
+            return (yield from self._wrapper(ref))
         parts = (yield from self._all(ref.parts)) if isinstance(ref, CompositeRef) else ()
         tensor = self._checked(self._plain_tensor, ref, parts)
         if ref.subclass is not None and ref.subclass in self._trust:
@@ -176,6 +192,24 @@ class Builder:
             tensor = self._keep(ref, tensor)
             self._set_plain_attributes(tensor, (yield ref.attributes))
         return self._keep(ref, tensor)
+
+    def _wrapper(self, ref: WrapperRef) -> _Steps:
+        if ref.subclass is None:
+            raise damaged("a tensor of a subclass has no class")
+        state = yield ref.attributes
+        # With a part that is not built, such as its scheme, it would fail only when it is used.
+        if ref.subclass not in self._trust or any(type(part) is Opaque for part in self._walk(state)):
+            opaque = self._keep(ref, self._new_opaque(ref.subclass.dotted))
+            opaque.state = state
+            return opaque
+        # A `map_location` function has said where its parts are, and the shell must be with them.
+        parts = (part for _, part in walk_nest(state) if isinstance(part, torch.Tensor) and part.dim())
+        device = torch.device("meta")
+        if ref.saved_on != "meta":
+            device = next((part.device for part in parts), None) or self._placement.device_for(ref.saved_on)
+        tensor = self._checked(_compat.wrapper_shell, self._trust[ref.subclass], ref, device)
+        self._checked(partial(self._set_state, default=torch.Tensor.__setstate__), tensor, state)
+        return self._keep(ref, nn.Parameter(tensor, ref.requires_grad) if ref.parameter else tensor)
 
     def _set_plain_attributes(self, value: Any, attributes: Any) -> None:
         for pair in attributes.items() if isinstance(attributes, dict) else ():
@@ -213,6 +247,10 @@ class Builder:
         entry = CONSTRUCTORS.get(node.maker.dotted) if isinstance(node.maker, Global) else None
         if isinstance(entry, Deferred) and (value := (yield from self._plain(node, entry))) is not _FAILED:
             return value
+        if self._is_trusted_subclass(node):
+            return self._keep(
+                node, self._checked(_compat.REBUILD_SUBCLASS, *(yield from self._all(node.args)))
+            )
         is_module = pickled_modules.is_module(node)
         if self._trust.everything or id(node) in self._in_real_module:
             return (yield from self._trusted(node))
@@ -240,6 +278,11 @@ class Builder:
             opaque.contents = yield node.items or node.elements
         opaque.state = opaque.contents if node.state is None else (yield node.state)
         return opaque
+
+    def _is_trusted_subclass(self, node: Instance) -> bool:
+        """Whether it is a tensor that a function of its own makes, as a jagged one is, and both are trusted."""
+        is_subclass = node.class_name == "torch._tensor._rebuild_from_type_v2" and len(node.args) == 4
+        return is_subclass and all(type(each) is Global and each in self._trust for each in node.args[:2])
 
     def _plain(self, node: Instance, entry: Deferred) -> _Steps:
         extras = {"elements": node.elements, "items": node.items}

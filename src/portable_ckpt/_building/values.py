@@ -67,6 +67,11 @@ class Supply:
             builder = self.builder(tensors)
             value = builder.build(node)
             opaque = [*builder.opaque, *builder.simplified, *builder.flattened]
+        if any(
+            name.partition(".")[0] in ("builtins", "operator", "_operator", "functools") for name in opaque
+        ):
+            # Trusting `getattr` and its kin would trust everything.
+            raise Unusable("holds a method or a function: leave that out of the state when you save it")
         if opaque:
             raise Unusable(f"holds a {listing(opaque, 2)}: {WAYS_TO_TRUST.partition(',')[0]}")
         return value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import os
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -11,11 +12,13 @@ from .._errors import CheckpointError, counted, dotted, listing, quoted
 from .._formats.checkpoint import open_checkpoint
 from .._formats.draft import Draft
 from .._formats.table import format_for
+from .._inspect.api import inspect
 from .._matching.fix import shell_flag
 from .._matching.rules import Rules
 from .._nests import walk_nest
 from .._save import pipeline
 from .._save.rewrite import Rewrite
+from .._storage.opening import path_of
 from .._storage.progress import ProgressOption
 from .._storage.remote import StorageOptions
 from .._transfer.views import view_key
@@ -71,6 +74,12 @@ def convert(
     if dtype is not None:
         where = listing([named(path, "the top level") for path in found.weights]) or "the file"
         done.notes.append(f"cast {counted(rewrite.caster.count, 'dense tensor')} of {where}")
+    if (
+        not format.flat
+        and os.path.isfile(path_of(destination) or "")
+        and (why := inspect(destination).torch_refusal)
+    ):
+        done.notes.append(f"plain torch.load will refuse it: {why}")
     done.notes += rewrite.notes + rules.unused() + checkpoint.contents.caveats
     return done
 

@@ -25,6 +25,8 @@ class Draft:
     # By rank, a zip of what differs from `root`.
     own_states: Mapping[int, bytes] = field(default_factory=dict)
     reader: Reader = field(default_factory=Reader)  # for its lazy tensors
+    checksums: bool = True  # these two are for torch's zip
+    alignment: int = 64
 
 
 @dataclass
@@ -32,5 +34,6 @@ class Output:
     """A draft with every byte in its place, and what the format could not keep of it."""
 
     layout: Layout | FolderLayout
-    foreign: Collection[str] = ()  # classes that a default load leaves opaque
+    # The classes that a default load leaves opaque, each with those of the objects that it was first met in.
+    foreign: Mapping[str, Collection[type]] = field(default_factory=dict)
     separated: Collection[str] = ()  # keys that no longer share memory with another

@@ -24,7 +24,7 @@ from .._tree import SCALARS, Instance, Lazy, Ref, Shape, blobs_in, stored_bytes,
 from .plain_torch import why_torch_refuses
 
 _ROWS = 20
-_WIDEST = (52, 22, 12)  # the columns of keys, shapes and dtypes
+_WIDEST = (52, 22, 24)  # the columns of keys, shapes and dtypes
 _LONGEST = 60  # a key that is shown whole
 
 
@@ -69,6 +69,7 @@ class Summary:
     torch_refusal: str | None
     notes: tuple[str, ...]
     metadata: Mapping[str, str] = field(default_factory=dict)
+    _subclasses: Mapping[str, str] = field(default_factory=dict)  # the class of each tensor that has one
 
     def __repr__(self) -> str:
         def counts(table: Mapping[Any, int]) -> str:
@@ -104,7 +105,7 @@ class Summary:
         groups: dict[Any, list[str]] = defaultdict(list)
         digits = str.maketrans("", "", "0123456789")
         for key, info in self.tensors.items():
-            groups[key.translate(digits), info.shape, info.dtype].append(key)
+            groups[key.translate(digits), info.shape, self._subclasses.get(key, info.dtype)].append(key)
         rows = [
             (
                 fold(keys, 1)[0],
@@ -142,7 +143,8 @@ def inspect(f: Readable, *, limits: Limits | None = None, storage_options: Stora
     """
     with open_checkpoint(f, limits, storage_options=storage_options, partial=True, rewind=True) as checkpoint:
         contents, tensors = checkpoint.contents, checkpoint.tensors()
-        infos = {name: _info(tensors[path]) for path, name in names_of(tensors).items()}
+        names = names_of(tensors)
+        infos = {name: _info(tensors[path]) for path, name in names.items()}
         entries = (
             {} if checkpoint.unrecoverable and not tensors else checkpoint.entries(checkpoint.root) or {}
         )
@@ -168,6 +170,7 @@ def inspect(f: Readable, *, limits: Limits | None = None, storage_options: Stora
             why_torch_refuses(checkpoint, f),
             tuple(notes),
             MappingProxyType(contents.manifest.metadata),
+            {name: cls.name for path, name in names.items() if (cls := getattr(tensors[path], "subclass", None))},
         )  # fmt: skip
 
 

@@ -21,7 +21,7 @@ from .._state import moving
 from .._state.inventory import loose_tensors, shape_of
 from .._transfer.views import ties_in
 from .._tree import Blob, blobs_in
-from . import copy_checks
+from . import copy_checks, subclasses
 from .copy_checks import Copy
 from .job import Job
 from .module_match import ModuleMatch
@@ -50,10 +50,13 @@ class ModuleJob(ModuleMatch, Job):
         return blobs_in([unit.entries for unit in self.units])
 
     def reads(self) -> Iterable[Copy]:
-        return self.plain_copies
+        return (*self.plain_copies, *self.inner_copies)
 
     def check_values(self, device: torch.device | None = None) -> None:
-        copies, reader = [*self.kept, *self.plain_copies, *self.unit_copies], self.supply.reader
+        copies, reader = (
+            [*self.kept, *self.inner_copies, *self.plain_copies, *self.unit_copies],
+            self.supply.reader,
+        )
         casts: Counter[tuple[torch.dtype, torch.dtype]] = Counter()
         problems = {}
         cast = [copy for copy in copies if copy.values.dtype != copy.target.dtype]
@@ -125,6 +128,8 @@ class ModuleJob(ModuleMatch, Job):
             self.live.moved()
 
     def overwrites(self) -> Iterator[Copy | Unit]:
+        for name, saved in self.wrappers.items():  # a move has given them other parts
+            yield from subclasses.inner_copies(name, self.inventory.tensors[name], saved)
         due = defaultdict(list)  # by how many plain tensors come before them
         for unit in self.units:
             due[self.inventory.positions[unit.prefix]].append(unit)

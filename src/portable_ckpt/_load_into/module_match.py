@@ -13,7 +13,7 @@ from .. import _compat
 from .._building.arranging import Arrangement
 from .._building.values import Live, Supply, Unusable
 from .._building.weight_sets import Weights
-from .._errors import listing
+from .._errors import listing, printable
 from .._libraries import asking
 from .._libraries.declared import Declared
 from .._matching import keys
@@ -24,8 +24,8 @@ from .._state.inventory import Inventory, shape_of
 from .._transfer import fingerprints
 from .._transfer.fitting import fit_scalar
 from .._transfer.views import view_key
-from .._tree import Frozen, Lazy, Ref
-from . import copy_checks, excuses
+from .._tree import Frozen, Lazy, Ref, WrapperRef
+from . import copy_checks, excuses, subclasses
 from .copy_checks import Copy
 from .rehearsal.reach import LiveTarget
 from .rehearsal.trial import Unit
@@ -48,6 +48,8 @@ class ModuleMatch:
         units: The modules that load through code of their own.
         unit_copies: The copies which that code was seen to make, or is expected to if it has not run.
         kept: For each frozen parameter, a copy onto itself. It is never made, but no other copy may contradict it.
+        wrappers: What the file has for each tensor subclass that is filled part by part.
+        inner_copies: The copies into such parts, as they are before any move.
         on_meta: The tensors that had no values, by name.
         left_on_meta: The names of those that are ignored.
         sees_others: Whether some of its code can see other objects of the target.
@@ -83,6 +85,8 @@ class ModuleMatch:
         self.plain_copies: list[Copy] = []
         self.unit_copies: list[Copy] = []
         self.kept: list[Copy] = []
+        self.wrappers: dict[str, Any] = {}
+        self.inner_copies: list[Copy] = []
         self.left_on_meta: list[str] = []
         self.side_data: dict[str, Any] = {}
         self._excused: dict[str, list[str]] = defaultdict(list)
@@ -110,7 +114,9 @@ class ModuleMatch:
             if lacking or c.missing or self.on_meta
             else ()
         )
-        views = {view_key(copy.target) for copy in copies}
+        views = {view_key(copy.target) for copy in copies} | {
+            view_key(inventory.tensors[name]) for name in self.wrappers
+        }
         # These get new values though the file has no such key: through a tie, or the model's own code.
         filled = {
             name
@@ -157,6 +163,13 @@ class ModuleMatch:
 
     def _admit(self, copies: list[Copy], name: str, target: Tensor, node: Any) -> None:
         """Plan one copy, or record why it cannot be made."""
+        if subclasses.is_wrapper(target) and (isinstance(node, WrapperRef) or subclasses.is_wrapper(node)):
+            return self._admit_parts(name, target, node, is_plain=copies is self.plain_copies)
+        if isinstance(node, WrapperRef) and node.subclass and _compat.has_memory(target):
+            self.comparison.firm[name] = "Quantize or convert the model as the saved one was, and load again."
+            return self.refuse(
+                name, f"is a {printable(node.subclass.name)} in the file, and a plain tensor in the model"
+            )
         try:
             values = node if _has_values(node) else self.supply.materialise(node)
         except Unusable as error:
@@ -170,6 +183,17 @@ class ModuleMatch:
         if problem := copy_checks.kind_problem(target, fitted):
             return self.refuse(name, problem)
         return copies.append(Copy(name, target, fitted))
+
+    def _admit_parts(self, name: str, target: Tensor, node: Any, *, is_plain: bool) -> None:
+        try:
+            copies = subclasses.inner_copies(name, target, node)
+        except Unusable as error:
+            self.comparison.firm[name] = "Quantize or convert the model as the saved one was, and load again."
+            return self.refuse(name, str(error))
+        if is_plain:
+            self.wrappers[name] = node
+        self.inner_copies += copies
+        return None
 
     def _check_base(self, frozen: Mapping[str, Frozen], entries: dict[str, Any]) -> None:
         """The model must have the values that the file leaves out. Its own code gets them among the `entries`."""

@@ -106,6 +106,7 @@ class Plan:
         # A wrapper of an optimizer stands for the one that a scheduler knows.
         wrapped = (getattr(obj, "optimizer", obj) for obj in objects if isinstance(obj, Optimizer))
         self._loaded = set(map(id, (*objects, *wrapped)))
+        self._on_plateau = {id(obj.optimizer) for obj in objects if isinstance(obj, ReduceLROnPlateau)}
         self.jobs: dict[KeyPath, Job] = {}
         self.modules: dict[KeyPath, ModuleJob] = {}
         for name in sorted(self.objects, key=lambda name: _load_order(self.objects[name])):
@@ -144,11 +145,7 @@ class Plan:
             own_format = type(obj).load_state_dict is not Optimizer.load_state_dict and start not in found
             if not (own_format and start is not None):
                 path = found[0] if len(found) == 1 else start or ()
-                scheduled = any(
-                    each.optimizer is obj
-                    for each in self.objects.values()
-                    if isinstance(each, ReduceLROnPlateau)
-                )
+                scheduled = id(obj) in self._on_plateau
                 return OptimizerJob(
                     obj, path, self._indexed_modules, self.rules, self.supply, scheduled=scheduled
                 )

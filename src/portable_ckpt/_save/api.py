@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, overload
 
@@ -12,6 +12,7 @@ from .._ranks import Ranks
 from .._storage.progress import ProgressOption
 from .._storage.remote import StorageOptions
 from .._transfer.publishing import Writable
+from . import by_torch
 from .options import Options
 from .saving import Saving
 
@@ -32,7 +33,18 @@ _AS_BYTES: Any = _Omitted()
 
 @overload
 def save(
-    obj: Any, *, pickle_modules: bool = ..., progress: ProgressOption = ..., **torch_options: Any
+    obj: Any,
+    *,
+    pickle_module: Any = ...,
+    pickle_protocol: int = ...,
+    _use_new_zipfile_serialization: bool = ...,
+    _disable_byteorder_record: bool = ...,
+    pickle_modules: bool = ...,
+    classes: Collection[type] = ...,
+    trainable_only: bool = ...,
+    dtype: torch.dtype | None = ...,
+    metadata: Mapping[str, str] | None = ...,
+    progress: ProgressOption = ...,
 ) -> bytes: ...
 @overload
 def save(
@@ -44,6 +56,7 @@ def save(
     _disable_byteorder_record: bool = ...,
     *,
     pickle_modules: bool = ...,
+    classes: Collection[type] = ...,
     group: ProcessGroup | None = ...,
     sharded: bool = ...,
     trainable_only: bool = ...,
@@ -52,7 +65,7 @@ def save(
     progress: ProgressOption = ...,
     storage_options: StorageOptions = ...,
 ) -> None: ...
-def save(  # type: ignore[misc]
+def save(
     obj: Any,
     f: Writable = _AS_BYTES,
     pickle_module: Any = pickle,
@@ -61,6 +74,7 @@ def save(  # type: ignore[misc]
     _disable_byteorder_record: bool = False,
     *,
     pickle_modules: bool = False,
+    classes: Collection[type] = (),
     group: ProcessGroup | None = None,
     sharded: bool = False,
     trainable_only: bool = False,
@@ -77,9 +91,10 @@ def save(  # type: ignore[misc]
             `load_state_dict` as its state. Nothing in `obj` is moved or changed.
         f: A path, a URL or a binary file. Leave it out to get the checkpoint as `bytes`. A path that ends
             in `.safetensors` gets that format.
-        pickle_module: For `torch.save`'s sake. Only `pickle` is accepted.
+        pickle_module: As in `torch.save`. With another than `pickle`, torch makes the file's bytes.
         pickle_protocol: 2 to 5. Plain `torch.load` reads only 2 without running code.
         pickle_modules: Pickle modules whole, as `torch.save` does, but without their wrappers.
+        classes: Pickle the objects of these classes whole, though they have a state dict.
         group: Makes the call collective, and gathers sharded state. Without it no other rank is
             involved, so `if rank == 0: save(...)` cannot hang.
         sharded: Write a `torch.distributed.checkpoint` folder, each rank its own part.
@@ -100,11 +115,11 @@ def save(  # type: ignore[misc]
     ranks = Ranks(group)
     destination = io.BytesIO() if f is _AS_BYTES and group is None and not sharded else f
     with ranks.together():
-        _check_torch_options(
-            pickle_module, pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record
-        )
+        if pickle_protocol not in (2, 3, 4, 5, -1):
+            raise ValueError(f"pickle_protocol must be 2, 3, 4 or 5, not {pickle_protocol!r}.")
         options = Options(
             pickle_modules=pickle_modules,
+            classes=classes,
             sharded=sharded,
             trainable_only=trainable_only,
             dtype=dtype,
@@ -112,7 +127,12 @@ def save(  # type: ignore[misc]
             progress=progress,
             storage_options=storage_options,
         )
-    Saving(obj, destination, ranks, options, protocol=pickle_protocol).now()
+    layout = _use_new_zipfile_serialization, _disable_byteorder_record
+    if reason := by_torch.reason_for(pickle_module, *layout):
+        arguments = pickle_module or pickle, pickle_protocol, *layout
+        by_torch.save(obj, destination, options, reason, *arguments, in_group=group is not None)
+    else:
+        Saving(obj, destination, ranks, options, protocol=pickle_protocol).now()
     return destination.getvalue() if f is _AS_BYTES else None  # type: ignore[union-attr]
 
 
@@ -121,6 +141,7 @@ def save_async(
     f: Writable,
     *,
     pickle_modules: bool = False,
+    classes: Collection[type] = (),
     group: ProcessGroup | None = None,
     sharded: bool = False,
     trainable_only: bool = False,
@@ -146,6 +167,7 @@ def save_async(
     with ranks.together():
         options = Options(
             pickle_modules=pickle_modules,
+            classes=classes,
             sharded=sharded,
             trainable_only=trainable_only,
             dtype=dtype,
@@ -154,16 +176,3 @@ def save_async(
             storage_options=storage_options,
         )
     return Saving(obj, f, ranks, options).in_background()
-
-
-def _check_torch_options(module: Any, protocol: int, zipfile: bool, no_byteorder: bool) -> None:
-    if module not in (pickle, None):
-        raise ValueError("pickle_module is not supported: checkpoints are written with the standard pickle.")
-    if protocol not in (2, 3, 4, 5, -1):
-        raise ValueError(f"pickle_protocol must be 2, 3, 4 or 5, not {protocol!r}.")
-    if not zipfile:
-        raise ValueError(
-            "_use_new_zipfile_serialization=False is not supported: that format has no checksums."
-        )
-    if no_byteorder:
-        raise ValueError("_disable_byteorder_record=True is not supported: the file would not be portable.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +16,7 @@ class Options:
     """The options that `save`, `save_async` and `Run` share. They are checked when this is made."""
 
     pickle_modules: bool = False
+    classes: Collection[type] = ()
     sharded: bool = False
     trainable_only: bool = False
     dtype: torch.dtype | None = None
@@ -24,6 +25,10 @@ class Options:
     storage_options: StorageOptions = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.classes, Collection) or not all(
+            isinstance(each, type) for each in self.classes
+        ):
+            raise TypeError(f"classes is a list of classes, not {self.classes!r:.60}.")
         if self.dtype is not None and not (
             isinstance(self.dtype, torch.dtype) and self.dtype.is_floating_point
         ):
@@ -39,6 +44,11 @@ class Options:
                 raise TypeError(
                     f"metadata holds text under text, not {name!r}: {text!r:.60}. Use str() or json.dumps()."
                 )
+
+    @property
+    def whole(self) -> tuple[type, ...]:
+        """The classes whose objects are pickled, though they have a state dict."""
+        return (*self.classes, *([torch.nn.Module] if self.pickle_modules else []))
 
     def __str__(self) -> str:
         """Those that all ranks must agree on, beside the format."""

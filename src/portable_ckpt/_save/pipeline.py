@@ -42,7 +42,7 @@ def refusals(f: Any) -> Iterator[None]:
 def capture(obj: Any, ranks: Ranks, format: Format, options: Options, protocol: int) -> Draft:
     """Take the state of live objects, without copying a tensor. Collective."""
     with ranks.together():
-        state = Capture(obj, keep_modules=options.pickle_modules, in_group=ranks.group is not None)
+        state = Capture(obj, whole=options.whole, in_group=ranks.group is not None)
         manifest = _manifest_of(state)
     manifest.metadata = dict(options.metadata or {})
     if options.trainable_only:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from .. import _torch_settings
 from .._errors import CheckpointError, listing, warn
 from .._formats.draft import Output
 from .._formats.manifest import Milestone
@@ -36,10 +37,22 @@ class Saving:
         with pipeline.refusals(f):
             with ranks.together():
                 check_writable(f)
+                if _torch_settings.skips_data():
+                    raise CheckpointError(
+                        "skip_data is honoured only by a plain save, without other options."
+                    )
+                if not 0 < _torch_settings.alignment() <= 1 << 15:
+                    raise CheckpointError(
+                        "torch's storage_alignment must be at most 32,768, to fit a zip's header."
+                    )
                 self._format = format_for(f, sharded=options.sharded)
             self._elsewhere = _compare_requests(ranks, self._format, options, f)
             self.draft = pipeline.capture(obj, ranks, self._format, options, protocol)
         self.draft.manifest.milestone = milestone
+        self.draft.alignment = _torch_settings.alignment()
+        self.draft.checksums = (
+            milestone is not None or _torch_settings.wants_checksums()
+        )  # a run depends on them
 
     def now(self) -> None:
         pipeline.publish(
@@ -81,7 +94,7 @@ class Saving:
             output = pipeline.lay_out(self.draft, self._format)
         with self._ranks.together():  # a warning may have been made an error
             if self._ranks.is_first:
-                _warn_of_losses(output, self._f, self._options.pickle_modules)
+                _warn_of_losses(output, self._f, self._options)
                 if self._elsewhere is not None:
                     warn(
                         f"A group saves one checkpoint, to {label_of(self._f)}. Rank {self._elsewhere}'s path is "
@@ -106,10 +119,15 @@ def _compare_requests(ranks: Ranks, format: Format, options: Options, f: Any) ->
     return next((rank for rank, (_, path) in requests.items() if path and path != first_path), None)
 
 
-def _warn_of_losses(output: Output, f: Any, pickle_modules: bool) -> None:
-    if output.foreign and not pickle_modules:  # with it, the caller knows that loading will need classes
+def _warn_of_losses(output: Output, f: Any, options: Options) -> None:
+    foreign = [
+        name
+        for name, outer in output.foreign.items()
+        if not any(issubclass(cls, options.whole) for cls in outer)
+    ]
+    if foreign and not options.pickle_modules:  # with it, the caller knows that loading will need classes
         warn(
-            f"{label_of(f)} holds objects that a default load will not bring back: {listing(output.foreign)}. "
+            f"{label_of(f)} holds objects that a default load will not bring back: {listing(foreign)}. "
             "Save plain data instead, or load with classes=[...]."
         )
     if output.separated:

@@ -47,16 +47,18 @@ def peek(obj: Stateful) -> Any:
 class Capture:
     """A nest with the state of each stateful object in that object's place. The original is not changed.
 
+    Objects of the classes `whole` stay as they are. So do generators, if modules do.
+
     Attributes:
         root: The new nest.
         stateful: The objects that were replaced, by their paths.
         wrappers: By the id of each module, where it had wrappers, and their classes.
     """
 
-    def __init__(self, obj: Any, *, keep_modules: bool = False, in_group: bool = False) -> None:
+    def __init__(self, obj: Any, *, whole: tuple[type, ...] = (), in_group: bool = False) -> None:
         self.stateful: dict[KeyPath, Any] = {}
         self.wrappers: dict[int, list[tuple[str, str]]] = {}
-        self._keep_modules, self._in_group = keep_modules, in_group
+        self._whole, self._in_group = whole, in_group
         self._states: dict[int, Any] = {}
         self._generators: dict[int, generators.Generator] = {}
         self._has_loader = False
@@ -80,11 +82,12 @@ class Capture:
             if (
                 is_callers
                 and type(obj) not in _STATELESS
-                and not self._keep_modules
+                and not isinstance(obj, self._whole)
+                and nn.Module not in self._whole
                 and generators.is_generator(obj)
             ):
                 obj = self._generators.setdefault(id(obj), generators.Generator(obj))
-            if not is_stateful(obj) or (self._keep_modules and isinstance(obj, nn.Module)):
+            if not is_stateful(obj) or isinstance(obj, self._whole):
                 return obj
             self.stateful[(*at, *path)] = obj
             if id(obj) not in self._states:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import IO, Any
 
 from .._errors import CheckpointError
@@ -46,20 +47,41 @@ def exists(f: str, storage_options: remote.StorageOptions) -> bool:
 
 
 def publish_file(layout: Layout, f: Any, progress: Progress, storage_options: remote.StorageOptions) -> None:
-    path = path_of(f)
     progress.expect(layout.nbytes)
-    if path is None:
-        write_to_stream(layout, f, progress)
+    to_file = partial(write_to_file, [layout], progress=progress)
+    _publish(f, to_file, partial(write_to_stream, layout, progress=progress), storage_options)
+
+
+def publish_stream(
+    write: Callable[[IO[bytes]], None], f: Any, storage_options: remote.StorageOptions
+) -> None:
+    """For a file that is written in order, by code that is not ours."""
+
+    def to_file(descriptor: int) -> None:
+        with open(descriptor, "wb", closefd=False) as stream:
+            write(stream)
+
+    _publish(f, to_file, write, storage_options)
+
+
+def _publish(
+    f: Any,
+    to_file: Callable[[int], None],
+    to_stream: Callable[[IO[bytes]], None],
+    storage_options: remote.StorageOptions,
+) -> None:
+    if (path := path_of(f)) is None:
+        to_stream(f)
         if hasattr(f, "flush"):
             f.flush()
     elif is_url(path):
-        remote.upload(path, storage_options, lambda descriptor: write_to_file([layout], descriptor, progress))
+        remote.upload(path, storage_options, to_file)
     elif atomic.is_replaceable(path):
         with atomic.replacing(path) as descriptor:
-            write_to_file([layout], descriptor, progress)
+            to_file(descriptor)
     else:
         with open(path, "wb") as stream:
-            write_to_stream(layout, stream, progress)
+            to_stream(stream)
 
 
 def publish_folder(layout: FolderLayout, path: str, progress: Progress, ranks: Ranks) -> None:

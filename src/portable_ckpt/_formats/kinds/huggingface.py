@@ -26,9 +26,9 @@ WEIGHT_FILES = [
 
 
 def matches(source: Source) -> bool:
-    return source.read(0, 64).removeprefix(b"\xef\xbb\xbf").lstrip()[
-        :1
-    ] == b"{" and b'"weight_map"' in source.read(0, 1 << 16)
+    is_json = source.read(0, 64).removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
+    # A safetensors file may start with that byte too, as a part of its header's length.
+    return is_json and b"\0" not in source.read(0, 8) and b'"weight_map"' in source.read(0, 1 << 26)
 
 
 def open_index(source: Source, context: Context, open_shard: Callable[[str], Contents]) -> Contents:

@@ -39,6 +39,8 @@ def open_stream(source: Source, context: Context) -> Contents:
         if key not in storages:
             blob = Blob(source, 0, numel * dtype.itemsize, device=torch_values.device_tag(location))
             storages[key] = StorageRef(blob, dtype, numel)
+        if not numel and not storages[key].numel:  # torch lets an empty storage be seen as several dtypes
+            return StorageRef(storages[key].blob, dtype, 0)
         if window and window[0] is not None:
             return part_of(storages[key], *window[0][1:])
         return storages[key]

@@ -9,6 +9,7 @@ from typing import Any
 from ..._errors import FormatError, damaged, quoted, truncated
 from ..._ranks import own_rank_among
 from ..._storage.sources import Window, as_stream
+from ..._torch_settings import default_byte_order
 from ..._tree import Blob, Instance, KeyPath, Source, StorageRef
 from .. import manifest
 from ..containers import zip_index
@@ -32,7 +33,7 @@ class Records:
             for name, blob in members.items() if optional not in self else ():
                 if len(name) == size and not name.startswith((top + "data/", top + "tensors/")):
                     blob.locate()
-        order = self.read("byteorder") if "byteorder" in self else b"little"
+        order = self.read("byteorder") if "byteorder" in self else default_byte_order().encode()
         if order not in (b"little", b"big"):
             raise damaged("its byte order is neither little nor big")
         self.big_endian = order == b"big"
@@ -132,7 +133,9 @@ def open_records(records: Records, state_at: KeyPath = ()) -> Contents:
                 root = _with_value(root, (*state_at, *path), value)
         except (LookupError, TypeError, ValueError, RecursionError) as error:
             raise damaged("a rank's own state has no place in it") from error
-    checksummed = records.blob(PICKLE).crc is not None
+    checksummed = records.blob(PICKLE).crc is not None and (
+        ours is not None or not _drop_blank_checksums(records)
+    )
     readable = all(
         name.startswith(records.top) and getattr(blob, "method", 0) in (0, 8)
         for name, blob in records.members.items()
@@ -147,6 +150,20 @@ def open_records(records: Records, state_at: KeyPath = ()) -> Contents:
         packing=packing,
         members=others.values(),
     )
+
+
+def _drop_blank_checksums(records: Records) -> bool:
+    """Under `skip_data` torch leaves room for the tensors, for another tool to fill, and gives them no checksums."""
+    data = [
+        blob
+        for name, blob in records.members.items()
+        if name.startswith(records.top + "data/") and blob.nbytes
+    ]
+    if not data or any(blob.crc for blob in data):
+        return False
+    for blob in data:
+        blob.crc = None
+    return True
 
 
 def _with_value(node: Any, path: KeyPath, value: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 import sys
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from ..._devices import CPU
 from ..._transfer.layout import Layout, Record
@@ -18,12 +18,9 @@ from ..pickling.pickler import Pickled
 from . import torch_zip
 
 _TOP = b"archive/"
-_ALIGNMENT = 64
 _ZIP64 = 45  # the version of the zip specification that has 64-bit sizes
 _EPOCH = 0x21  # 1 January 1980, the earliest date that a zip can hold
 _CRC_AT = 14  # in a member's header
-# An extra field of each size, as torch writes it.
-_PADDINGS = [struct.pack(f"<2sH{size}x", b"FB", size) for size in range(_ALIGNMENT)]
 
 
 def lay_out(draft: Draft) -> Output:
@@ -50,19 +47,26 @@ def zip_of(pickled: Pickled, draft: Draft | None = None) -> Layout:
     }
     names = [_TOP + name.encode() for name in payloads]
     records, position = [], 0
+    checked, alignment = (draft.checksums, draft.alignment) if draft else (Draft.checksums, Draft.alignment)
     for name, payload in zip(names, payloads.values()):
         nbytes = len(payload) if isinstance(payload, bytes) else payload.nbytes
-        header = _header(name, nbytes, position)
-        records.append(Record(payload, nbytes, header, checked=True, crc_at=_CRC_AT))
+        header = _header(name, nbytes, position, alignment)
+        records.append(Record(payload, nbytes, header, checked=checked, crc_at=_CRC_AT))
         position += len(header) + nbytes
     return Layout(records, partial(_directory, names, records))
 
 
-def _header(name: bytes, nbytes: int, position: int) -> bytes:
+@cache
+def _padding(size: int) -> bytes:
+    """An extra field of this size, as torch writes it."""
+    return struct.pack(f"<2sH{size}x", b"FB", size)
+
+
+def _header(name: bytes, nbytes: int, position: int, alignment: int) -> bytes:
     size, extra = nbytes, b""
     if nbytes >= zips.OVERFLOW:
         size, extra = zips.OVERFLOW, struct.pack("<HHQQ", 1, 16, nbytes, nbytes)
-    extra += _PADDINGS[-(position + zips.LOCAL.size + len(name) + len(extra) + 4) % _ALIGNMENT]
+    extra += _padding(-(position + zips.LOCAL.size + len(name) + len(extra) + 4) % alignment)
     fixed = zips.LOCAL.pack(zips.LOCAL_MAGIC, _ZIP64, 0, 0, 0, _EPOCH, 0, size, size, len(name), len(extra))
     return fixed + name + extra
 

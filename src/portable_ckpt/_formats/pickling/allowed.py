@@ -59,6 +59,7 @@ CONSTRUCTORS: dict[str, Eager | Deferred] = {
     "torch._utils._rebuild_nested_tensor": Eager(torch_values.nested),
     "torch._utils._rebuild_meta_tensor_no_storage": Eager(torch_values.meta),
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": Eager(torch_values.from_cpu_tensor),
+    "torch._utils._rebuild_wrapper_subclass": Eager(torch_values.wrapper),
     "torch._utils._rebuild_parameter": Eager(torch_values.parameter),
     "torch._utils._rebuild_parameter_with_state": Eager(torch_values.parameter),
     "torch._tensor._rebuild_from_type": Eager(_from_type),

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ... import _compat
 from ..._errors import USE_A_GROUP, CheckpointError, dotted, listing, printable, quoted, summarised
+from ..._nests import walk_nest
 from ..._opaque import WAYS_TO_TRUST, Opaque
 from ..._transfer.layout import checksum_of
 from ..._transfer.lazy import Values, home_of
@@ -48,7 +49,7 @@ class Pickled:
 
     data: bytes
     storages: list[Stored]
-    foreign: dict[str, None] = field(default_factory=dict)  # classes that a default load leaves opaque
+    foreign: dict[str, list[type]] = field(default_factory=dict)  # as in `Output`
     separated: list[str] = field(default_factory=list)  # keys that no longer share their storage
 
 
@@ -98,7 +99,7 @@ class _Pickler(pickle._Pickler):
         self._write_large_bytes = functools.partial(_write_large, self.chunks)
         self.substitute = substitute
         self.packer = Packer()
-        self.foreign: dict[str, None] = {}
+        self.foreign: dict[str, list[type]] = {}
         self.separated: list[str] = []
         self.dataless: list[str] = []
         self._trail: list[Any] = []
@@ -159,7 +160,7 @@ class _Pickler(pickle._Pickler):
     def save_global(self, obj: Any, name: str | None = None) -> None:
         full = f"{pickle.whichmodule(obj, name or obj.__qualname__)}.{name or obj.__qualname__}"  # type: ignore[attr-defined]
         if not is_allowed(full) and not full.startswith("copyreg."):
-            self.foreign[full] = None
+            self.foreign.setdefault(full, list(map(type, self._trail)))
         super().save_global(obj, name)  # type: ignore[misc]
 
     def _shared(self, spelling: bytes) -> bytes:
@@ -222,7 +223,7 @@ class _Pickler(pickle._Pickler):
                 f"{quoted(self.key())} is sharded across processes, and this one holds only a part of it. "
                 f"{USE_A_GROUP}"
             )
-        if _compat.holds_no_data(tensor):
+        if _compat.holds_no_data(tensor) and not _is_a_shell(tensor):
             self._add_dataless()
         elif _compat.is_out_of_reach(tensor) and type(tensor) is Tensor and not vars(tensor):
             self._save_dense(tensor.detach().cpu(), tensor)
@@ -261,6 +262,14 @@ class _Pickler(pickle._Pickler):
         if conj or neg:
             self.save({name: True for name, on in (("conj", conj), ("neg", neg)) if on})
         self.chunks.append(opcodes.CALL_WITH_MARKED + self._remember(original))
+
+
+def _is_a_shell(tensor: Tensor) -> bool:
+    """Whether it is a subclass that keeps its values in its attributes, where they are looked at in their turn."""
+    is_subclass = type(tensor) is not Tensor and not isinstance(tensor, nn.Parameter)
+    return is_subclass and any(
+        isinstance(value, Tensor) for _, value in walk_nest(_compat.attributes_of(tensor))
+    )
 
 
 def _write_large(chunks: list[bytes | Use], header: bytes, data: Any) -> None:

@@ -13,7 +13,18 @@ from torch import Tensor
 from ... import _compat
 from ..._errors import damaged
 from ..._storage.sources import BytesSource
-from ..._tree import Blob, CompositeRef, Global, Ref, Shape, StorageRef, TensorRef, extent
+from ..._tree import (
+    Blob,
+    CompositeRef,
+    Global,
+    Instance,
+    Ref,
+    Shape,
+    StorageRef,
+    TensorRef,
+    WrapperRef,
+    extent,
+)
 
 _MAX_DIMENSIONS = 64
 _MAX_INDEX = (1 << 63) - 1
@@ -152,6 +163,28 @@ def set_state(ref: Ref, state: Any) -> None:
         if member.name != "parameter":
             setattr(ref, member.name, getattr(data, member.name))
     ref.requires_grad = len(state) == 5 and bool(state[3])
+
+
+def wrapper(
+    cls: Any, dtype: Any, shape: Any, strides: Any, offset: Any, layout: Any, device: Any, requires_grad: Any
+) -> Any:
+    """The shell of a subclass, which is of use only as `subclassed` then gives it its attributes."""
+    if not (type(cls) is Global and type(dtype) is torch.dtype and type(layout) is torch.layout):
+        return NotImplemented
+    shape, strides = sizes(shape), sizes(strides)
+    _span(shape, strides)
+    parts = device.args if type(device) is Instance else ()
+    saved_on = ":".join(str(part) for part in parts[:2] if type(part) in (str, int)) or "cpu"
+    return WrapperRef(
+        dtype,
+        shape,
+        strides,
+        bool(requires_grad),
+        subclass=cls,
+        offset=index(offset),
+        layout=layout,
+        saved_on=saved_on,
+    )
 
 
 def subclassed(ref: Any, cls: Any, state: Any) -> Any:

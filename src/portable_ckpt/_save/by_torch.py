@@ -1,0 +1,53 @@
+"""Saves whose bytes only torch can make. They still get our capture, and replace a file atomically."""
+
+from __future__ import annotations
+
+import pickle
+from typing import IO, Any
+
+from torch import nn
+
+from .. import _torch_settings
+from .._formats.opened import Kind
+from .._formats.table import format_for
+from .._nests import map_nest
+from .._state import wrappers
+from .._state.capture import Capture
+from .._storage.progress import reporting
+from .._transfer.publishing import check_writable, identify, publish_stream
+from . import background, pipeline
+from .options import Options
+
+
+def reason_for(module: Any, zipfile: bool, no_byteorder: bool) -> str | None:
+    """The argument or setting that needs torch's own encoding, if there is one."""
+    if module is not None and not hasattr(module, "Pickler"):
+        raise ValueError(f"pickle_module is a module with a Pickler, such as dill, not {module!r:.60}.")
+    reasons = {
+        "pickle_module": module not in (pickle, None),
+        "_use_new_zipfile_serialization=False": not zipfile,
+        "_disable_byteorder_record=True": no_byteorder,
+        "skip_data": _torch_settings.skips_data(),
+    }
+    return next(filter(reasons.get, reasons), None)
+
+
+def save(obj: Any, f: Any, options: Options, reason: str, *arguments: Any, in_group: bool) -> None:
+    """`arguments` are those of `torch.save` after the file."""
+    ours = {name: getattr(options, name) for name in ("sharded", "trainable_only", "dtype", "metadata")}
+    check_writable(f)
+    ours |= {"group": in_group, "a path of another format": format_for(f).kind is not Kind.TORCH_ZIP}
+    if other := next(filter(ours.get, ours), None):
+        raise ValueError(
+            f"{reason} leaves the encoding to torch, so it cannot go with {other}. Leave one out."
+        )
+    with pipeline.refusals(f):
+        state = Capture(obj, whole=options.whole).root
+    state = map_nest(lambda _, value: wrappers.peel(value) if isinstance(value, nn.Module) else value, state)
+
+    def write(stream: IO[bytes]) -> None:
+        _torch_settings.SAVE(state, stream, *arguments)
+
+    background.wait_for(lambda: identify(f))
+    with reporting(options.progress, "saving"):
+        publish_stream(write, f, options.storage_options)

@@ -1,0 +1,136 @@
+"""Tensors whose values lie in other tensors: torchao's quantized weights, and their like."""
+
+import pytest
+import torch
+from torch import nn
+
+import portable_ckpt as pc
+
+from support import TORCH, assert_same, flip_bit, quietly, tree
+from support.awkward import Wrapper
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::UserWarning", "ignore::FutureWarning"
+)
+
+
+def wrapped(seed, block=4):
+    torch.manual_seed(seed)
+    weight = Wrapper(Wrapper(torch.randn(3)))
+    weight.scheme = range(block)
+    model = tree(layer=nn.Linear(2, 2))
+    model.register_buffer("weight", weight)
+    model.state_dict = lambda: {**nn.Module.state_dict(model, keep_vars=True)}
+    return model
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_the_inner_tensors_are_filled_in_place_with_no_trust(sharded):
+    source, model = wrapped(0), wrapped(1)
+    inner = model.weight.inner.inner
+    pc.save(source, "x", sharded=sharded)
+    assert pc.load_into(model, "x").ok
+    assert model.weight.inner.inner is inner
+    assert_same(inner, source.weight.inner.inner)
+    assert [row.split()[:3] for row in str(pc.inspect("x")).splitlines() if " weight " in row] == [
+        ["weight", "(3,)", "Wrapper"]
+    ]
+
+
+def test_anything_else_that_differs_is_a_mismatch_that_no_fix_ignores():
+    pc.save(wrapped(0), "x.pt")
+    plain = tree(layer=nn.Linear(2, 2), weight=torch.ones(3))
+    for model, cause in ((wrapped(1, 8), "has the scheme range"), (plain, "is a Wrapper in the file")):
+        with pytest.raises(pc.MismatchError, match=cause) as caught:
+            pc.load_into(model, "x.pt")
+        assert caught.value.report.fix is None
+    flip_bit("x.pt")
+    with pytest.raises(pc.FormatError):
+        pc.load_into(model := wrapped(1), "x.pt")
+    assert_same(model.weight.inner.inner, wrapped(1).weight.inner.inner)
+
+
+def test_load_builds_it_only_if_its_class_is_trusted():
+    saved = pc.save({"x": Wrapper(torch.ones(2))})
+    assert type(pc.load(saved)["x"]) is pc.Opaque
+    loaded = pc.load(saved, classes=[Wrapper])["x"]
+    assert (type(loaded), loaded.shape, loaded.inner.tolist()) == (Wrapper, (2,), [1, 1])
+
+
+class Shell(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+def test_a_shell_on_meta_with_its_data_in_an_attribute():
+    shell = torch.empty(2, device="meta").as_subclass(Shell)
+    shell.held = torch.ones(2)
+    assert pc.load(pc.save(shell), classes=[Shell]).held.tolist() == [1, 1]
+    shell.held = shell.held.to("meta")
+    with pytest.raises(pc.CheckpointError, match="no data"):
+        pc.save(shell)
+
+
+@pytest.mark.skipif(TORCH < (2, 6), reason="torch could not pickle them")
+def test_a_jagged_tensor():
+    import torch._dynamo  # with which torch lists what they need as safe
+
+    rows = [torch.randn(2, 3), torch.randn(4, 3)]
+    loaded = pc.load(pc.save(torch.nested.nested_tensor(rows, layout=torch.jagged)))
+    assert_same(list(loaded.unbind()), rows)
+
+
+def quantized(scheme, seed, size=32):
+    ao = quietly(pytest.importorskip, "torchao.quantization")
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(256, 128, dtype=torch.bfloat16))
+    if scheme == "nf4":
+        model[0].weight = nn.Parameter(ao.to_nf4(model[0].weight.data, size, 16), requires_grad=False)
+    else:
+        configs = {
+            "int8": lambda: ao.Int8WeightOnlyConfig(granularity=ao.PerGroup(size)),
+            "int4": lambda: ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(size)),
+            "float8": ao.Float8WeightOnlyConfig,
+        }
+        ao.quantize_(model, configs[scheme]())
+    return model
+
+
+def values_of(model):
+    weight = model[0].weight
+    return weight.get_original_weight() if hasattr(weight, "get_original_weight") else weight.dequantize()
+
+
+@pytest.mark.parametrize("how", ["torch", "file", "folder", "mapping"])
+@pytest.mark.parametrize("scheme", ["int8", "int4", "float8", "nf4"])
+def test_torchaos_weights(scheme, how):
+    source, model = quantized(scheme, 0), quantized(scheme, 1)
+    torch.save(source.state_dict(), "x") if how == "torch" else pc.save(source, "x", sharded=how == "folder")
+    saved = pc.load("x") if how == "mapping" else "x"
+    assert pc.load_into(model, saved).ok
+    assert_same(values_of(model), values_of(source))
+    assert type(pc.load("x")["0.weight"]) is type(source[0].weight)
+    if scheme != "float8":
+        with pytest.raises(pc.MismatchError, match="in the file, and"):
+            pc.load_into(quantized(scheme, 1, 64), saved)
+
+
+@pytest.mark.parametrize("name", ["AdamW8bit", "AdamW4bit"])
+def test_torchaos_low_bit_optimizers(name):
+    def make(seed):
+        torch.manual_seed(seed)
+        model = nn.Linear(64, 64)
+        return {
+            "model": model,
+            "optimizer": getattr(pytest.importorskip("torchao.optim"), name)(model.parameters()),
+        }
+
+    def step(state):
+        state["optimizer"].zero_grad()
+        state["model"](torch.ones(64)).square().sum().backward()
+        with torch.compiler.set_stance("force_eager"):
+            state["optimizer"].step()
+
+    step(source := make(0))
+    pc.load_into(target := make(1), pc.save(source))
+    step(source), step(target)
+    assert_same(target["model"], source["model"])
