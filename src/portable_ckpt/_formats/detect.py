@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from typing import Any
 
 from .._errors import FormatError, listing
@@ -15,7 +16,17 @@ from .._tree import Ref, Source, walk
 from . import diagnosis, table
 from .containers import compression, tar_index, zip_index
 from .containers.directory import Directory
-from .kinds import archive, dcp, folder, huggingface, plain_pickle, torch_archive, torch_stream, torch_zip
+from .kinds import (
+    archive,
+    dcp,
+    folder,
+    huggingface,
+    plain_pickle,
+    torch_archive,
+    torch_stream,
+    torch_zip,
+    zero,
+)
 from .opened import Contents, Context, Kind, Members
 
 
@@ -25,6 +36,8 @@ def open_file(f: Any, context: Context) -> Contents:
         known = [name for name in huggingface.WEIGHT_FILES if name in names]
         if dcp.matches(members := Directory(path, names, context)) and (dcp.METADATA in names or not known):
             return dcp.open_folder(members, context)
+        if not known and zero.matches(names):
+            return zero.open_folder(names, context, partial(_open_part, path, context))
         if not known:
             raise FormatError(f"it is a folder. Pass one of the files in it: {listing(names, 12)}.")
         f = path = contained(path, known[0])
@@ -40,16 +53,20 @@ def open_file(f: Any, context: Context) -> Contents:
     if path is None:
         raise FormatError("it is an index of shards, which lie beside it. Pass its path, or its folder's.")
     home = os.path.dirname(path) or os.curdir
-    return huggingface.open_index(
-        source,
-        context,
-        lambda name: _open(context.open_beside(contained(home, name)), context, outermost=False),
-    )
+    return huggingface.open_index(source, context, partial(_open_part, home, context))
+
+
+def _open_part(home: str, context: Context, name: str) -> Contents:
+    """One of the files that make up a checkpoint."""
+    return _open(context.open_beside(contained(home, name)), context, outermost=False)
 
 
 def _open_folder(path: str, context: Context) -> Contents:
     if dcp.matches(members := dcp.held_open(path, context)):
         return dcp.open_folder(members, context)
+    step = zero.latest_in(path) or path
+    if zero.matches(names := os.listdir(step)):
+        return zero.open_folder(names, context, partial(_open_part, step, context))
     if not torch_archive.matches(members := folder.unzipped_members(path, context)):
         raise folder.refusal(path, _looks_loadable)
     contents = torch_archive.open_archive(members, context)

@@ -30,6 +30,7 @@ class Kind(enum.Enum):
     PICKLE = "pickle"
     SAFETENSORS = "safetensors"
     SHARDED = "sharded folder"
+    ZERO = "DeepSpeed ZeRO folder"
     INDEX = "index of shards"
     ARCHIVE = "archive of checkpoints"
     MEMORY = "memory"  # no file, but live objects
