@@ -176,3 +176,17 @@ def test_an_index_with_long_metadata_before_its_map(run):
     with open("model.safetensors.index.json", "w") as file:
         json.dump({"metadata": {"log": "x" * 70_000}, "weight_map": {"w": "a.safetensors"}}, file)
     assert "Wrote 1 tensor" in run("convert", ".", "out.pt")
+
+
+@pytest.mark.parametrize("out", ["out.pt", "out.safetensors"])
+@pytest.mark.parametrize("contents", [{}, {"lr": 0.1, "inner": b"weights"}, {"lr": 0.1, "net": print}])
+def test_writing_nothing_is_an_error(run, contents, out):
+    torch.save(contents, "in.pt")
+    run("convert", "in.pt", out, status=2)
+    assert not os.path.exists(out)
+
+
+def test_settings_alone_convert(run):
+    torch.save(settings := {"last_epoch": 3, "base_lrs": [0.1]}, "in.pt")
+    run("convert", "in.pt", "out.pt")
+    assert pc.load("out.pt") == settings

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from .._errors import CheckpointError, counted, dotted, listing, quoted
-from .._formats.checkpoint import open_checkpoint
+from .._formats.checkpoint import as_tensor, open_checkpoint
 from .._formats.draft import Draft
 from .._formats.table import format_for
 from .._inspect.api import inspect
@@ -56,6 +56,7 @@ def convert(
             if rewrite.notes:
                 _refuse_optimizers(rewrite.draft)
             draft = _flat(rewrite.draft, next(iter(found.weights)), done) if format.flat else rewrite.draft
+            _refuse_empty(draft, source, done.left_out)
             output = pipeline.lay_out(draft, format)
         pipeline.publish(
             output.layout, destination, draft.ranks, progress, storage_options, label="converting"
@@ -82,6 +83,20 @@ def convert(
         done.notes.append(f"plain torch.load will refuse it: {why}")
     done.notes += rewrite.notes + rules.unused() + checkpoint.contents.caveats
     return done
+
+
+def _refuse_empty(draft: Draft, source: str, left_out: dict[str, str]) -> None:
+    """A script that converts a file, and then deletes it, must not take this for success."""
+    values = [value for _, value in walk_nest(draft.root, scalars=True)]
+    # Settings alone, such as a scheduler's, are a checkpoint. Bytes may be weights in another pickle.
+    if all(as_tensor(value) is None for value in values) and (
+        len(values) == 1 or left_out or bytes in map(type, values)
+    ):
+        why = f" Left out: {listing([f'{name} ({why})' for name, why in left_out.items()], 3)}."
+        raise CheckpointError(
+            f"no tensor of {quoted(source)} would be in it.{why if left_out else ''} "
+            "Run `portable-ckpt inspect` on that file to see what it holds."
+        )
 
 
 def _refuse_optimizers(draft: Draft) -> None:
