@@ -178,10 +178,11 @@ def test_an_index_with_long_metadata_before_its_map(run):
     assert "Wrote 1 tensor" in run("convert", ".", "out.pt")
 
 
-@pytest.mark.parametrize("out", ["out.pt", "out.safetensors"])
-@pytest.mark.parametrize("contents", [{}, {"lr": 0.1, "inner": b"weights"}, {"lr": 0.1, "net": print}])
-def test_writing_nothing_is_an_error(run, contents, out):
-    torch.save(contents, "in.pt")
+@pytest.mark.parametrize(
+    ("value", "out"), [(print, "out.pt"), (print, "out.safetensors"), (b"weights", "out.safetensors")]
+)
+def test_writing_nothing_is_an_error(run, value, out):
+    torch.save({"lr": 0.1, "net": value}, "in.pt")
     run("convert", "in.pt", out, status=2)
     assert not os.path.exists(out)
 

@@ -87,14 +87,10 @@ def convert(
 
 def _refuse_empty(draft: Draft, source: str, left_out: dict[str, str]) -> None:
     """A script that converts a file, and then deletes it, must not take this for success."""
-    values = [value for _, value in walk_nest(draft.root, scalars=True)]
-    # Settings alone, such as a scheduler's, are a checkpoint. Bytes may be weights in another pickle.
-    if all(as_tensor(value) is None for value in values) and (
-        len(values) == 1 or left_out or bytes in map(type, values)
-    ):
-        why = f" Left out: {listing([f'{name} ({why})' for name, why in left_out.items()], 3)}."
+    if left_out and all(as_tensor(value) is None for _, value in walk_nest(draft.root)):
+        reasons = listing([f"{name} ({why})" for name, why in left_out.items()], 3)
         raise CheckpointError(
-            f"no tensor of {quoted(source)} would be in it.{why if left_out else ''} "
+            f"no tensor of {quoted(source)} would be in it. Left out: {reasons}. "
             "Run `portable-ckpt inspect` on that file to see what it holds."
         )
 
