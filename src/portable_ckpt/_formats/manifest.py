@@ -114,9 +114,8 @@ class Manifest:
             ]
         if self.metadata:
             record["metadata"] = self.metadata
-        if self.milestone:  # JSON has no NaN or infinity
-            metrics = {name: x if math.isfinite(x) else str(x) for name, x in self.milestone.metrics.items()}
-            record["run"] = {"step": self.milestone.step, "metrics": metrics}
+        if self.milestone:
+            record["run"] = {"step": self.milestone.step, "metrics": json_metrics(self.milestone.metrics)}
         # A key that JSON cannot hold is written as its type's name: a repr may contain an address.
         return json.dumps(record, separators=(",", ":"), default=lambda key: type(key).__name__).encode()
 
@@ -157,6 +156,11 @@ class Manifest:
             raise
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
             raise damaged(f"its record {NAME} cannot be read") from error
+
+
+def json_metrics(metrics: dict[str, float]) -> dict[str, float | str]:
+    """JSON has no NaN or infinity, so those become text."""
+    return {name: x if math.isfinite(x) else str(x) for name, x in metrics.items()}
 
 
 def _frozen(position: Any, dtype: Any, shape: Any, samples: Any, checksum: Any) -> Frozen:

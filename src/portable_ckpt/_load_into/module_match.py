@@ -30,6 +30,7 @@ from .copy_checks import Copy
 from .rehearsal.reach import LiveTarget
 from .rehearsal.trial import Unit
 
+_CONVERT_FIRST = "Quantize or convert the model as the saved one was, and load again."
 _BASE_NOTES = {
     (True, True): "and the same in the model",
     (True, False): "and the same in the model",
@@ -166,7 +167,7 @@ class ModuleMatch:
         if subclasses.is_wrapper(target) and (isinstance(node, WrapperRef) or subclasses.is_wrapper(node)):
             return self._admit_parts(name, target, node, is_plain=copies is self.plain_copies)
         if isinstance(node, WrapperRef) and node.subclass and _compat.has_memory(target):
-            self.comparison.firm[name] = "Quantize or convert the model as the saved one was, and load again."
+            self.comparison.firm[name] = _CONVERT_FIRST
             return self.refuse(
                 name, f"is a {printable(node.subclass.name)} in the file, and a plain tensor in the model"
             )
@@ -188,7 +189,7 @@ class ModuleMatch:
         try:
             copies = subclasses.inner_copies(name, target, node)
         except Unusable as error:
-            self.comparison.firm[name] = "Quantize or convert the model as the saved one was, and load again."
+            self.comparison.firm[name] = _CONVERT_FIRST
             return self.refuse(name, str(error))
         if is_plain:
             self.wrappers[name] = node

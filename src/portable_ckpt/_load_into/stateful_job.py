@@ -197,9 +197,10 @@ class StatefulJob(Job):
         self._handed_over = True
         try:
             with guard:
-                loaders.load(self.obj, state) if isinstance(
-                    self.obj, DataLoader
-                ) else self.obj.load_state_dict(state)
+                if isinstance(self.obj, DataLoader):
+                    loaders.load(self.obj, state)
+                else:
+                    self.obj.load_state_dict(state)
         except (CheckpointError, OSError):
             raise
         except Exception as error:

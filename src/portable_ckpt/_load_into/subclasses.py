@@ -74,12 +74,10 @@ def _within(live: Any, saved: Any, at: KeyPath, own: set[int]) -> Iterator[Any]:
         for key in {**ours, **theirs}:
             if key not in _INCIDENTAL:
                 yield from _within(ours.get(key), theirs.get(key), (*at, key), own)
-    elif (
-        not isinstance(live, torch.device)
-        and not _equal(_as_tree(live), saved)
-        and not _equal(_as_tree(live), _as_tree(saved))
-    ):
-        raise _differs(at, saved, live)
+    elif not isinstance(live, torch.device):
+        tree = _as_tree(live)
+        if not _equal(tree, saved) and not _equal(tree, _as_tree(saved)):
+            raise _differs(at, saved, live)
 
 
 def _as_tree(value: Any) -> Any:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from typing import Any
 
 from .._errors import FormatError, as_size, printable
+from .._formats.manifest import json_metrics
 from .._storage.opening import path_of
 from .._storage.remote import StorageOptions
 from .shelf import Saved, Shelf
@@ -29,7 +29,7 @@ def checkpoints_in(folder: str, storage_options: StorageOptions) -> list[dict[st
                     {
                         **entry._asdict(),
                         "nbytes": shelf.folder.size(entry.name),
-                        "metrics": {name: x if math.isfinite(x) else str(x) for name, x in metrics.items()},
+                        "metrics": json_metrics(metrics),
                         "error": str(found) if isinstance(found, FormatError) else None,
                     }
                 )

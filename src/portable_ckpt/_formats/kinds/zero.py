@@ -65,7 +65,7 @@ def open_folder(names: Collection[str], context: Context, open_part: Callable[[s
 
     try:
         shares = _shares(names, part)
-        if _STAGE_3_GROUPS in shares[0]:
+        if sharded := _STAGE_3_GROUPS in shares[0]:
             models = [part(f"zero_pp_rank_{rank}_{_MODEL}") for rank in range(len(shares))]
             pieces = _stage_3(models, shares)
         else:
@@ -76,7 +76,7 @@ def open_folder(names: Collection[str], context: Context, open_part: Callable[[s
         if models[0].get("mp_world_size", 1) != 1:
             raise _unsupported("tensor")
         weights = {name: _unflattened(name, shape, spans, context) for name, shape, spans in pieces}
-        state, absent = _state_dict(models[0], weights, sharded=_STAGE_3_GROUPS in shares[0])
+        state, absent = _state_dict(models[0], weights, sharded=sharded)
     except FormatError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError) as error:
