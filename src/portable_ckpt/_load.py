@@ -95,7 +95,7 @@ def load(
         placement = Placement(checkpoint, map_location, mapped=mapped)
         if is_foreign:
             return _by_torch(checkpoint, map_location, placement, pickle_module, pickle_load_args)
-        checkpoint.enter_sole_member([as_path(key)])
+        checkpoint.enter([as_path(key)])
         contents = checkpoint.contents
         if trusted and key is None and contents.kind is Kind.TORCHSCRIPT and contents.source:
             return _script_module(checkpoint, contents.source, placement)

@@ -138,6 +138,10 @@ class Tile:
     sizes: Shape
     open: Callable[[], Lazy]  # finding its bytes may take a read
 
+    @classmethod
+    def of(cls, offsets: Shape, values: Lazy) -> Tile:
+        return cls(offsets, values.shape, lambda: values)
+
     def narrow(self, dim: int, start: int, length: int) -> Tile | None:
         """Its share of a slice of the whole, placed within that slice."""
         low, high = max(start, self.offsets[dim]), min(start + length, self.offsets[dim] + self.sizes[dim])

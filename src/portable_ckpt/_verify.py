@@ -24,6 +24,8 @@ class Verified:
 
 def verify(f: str, *, finite: bool, progress: ProgressOption, storage_options: StorageOptions) -> Verified:
     with open_checkpoint(f, storage_options=storage_options) as checkpoint:
+        checkpoint.widen(checkpoint.contents.beside)
+        checkpoint.open_embedded()
         supply, tensors = Supply(checkpoint), checkpoint.tensors()
         blobs = blobs_in(checkpoint.root) | set(checkpoint.contents.members)
         with reporting(progress, "verifying") as counter, supply.reader.reporting(counter):
@@ -37,16 +39,14 @@ def verify(f: str, *, finite: bool, progress: ProgressOption, storage_options: S
                 count = sum(int((~piece.isfinite()).sum()) for (piece,) in numbers((supply, ref)))
                 if inexact and count:
                     not_finite[name] = count
-        return Verified(
-            len(tensors), checkpoint.contents.checksummed, not_finite, checkpoint.contents.caveats
-        )
+        return Verified(len(tensors), checkpoint.contents.checksummed, not_finite, checkpoint.contents.notes)
 
 
 def spelled_key(files: list[str], key: KeyPath, storage_options: StorageOptions) -> KeyPath | None:
     """A key from the command line, with numbers where the files have them."""
     for f in files if any(str(part).isdecimal() for part in key) else ():
         with open_checkpoint(f, storage_options=storage_options) as checkpoint:
-            checkpoint.enter_sole_member([key])
+            checkpoint.enter([key])
             if checkpoint.has(path := checkpoint.spelled(key)):
                 return path
     return key or None

@@ -19,7 +19,6 @@ from portable_ckpt.cli import main
 DATA = Path(__file__).parents[1] / "data" / "zero"
 SHARE = "bf16_zero_pp_rank_{}_mp_rank_00_optim_states.pt"
 
-pytestmark = pytest.mark.filterwarnings("ignore:Not all of")
 each_stage = pytest.mark.parametrize("stage", ["stage1", "stage2", "stage3"])
 
 
@@ -45,8 +44,7 @@ def copy_of(stage, tmp_path):
 @each_stage
 @pytest.mark.parametrize("inner", ["", "global_step2"])
 def test_load_equals_deepspeeds_own_result(stage, inner):
-    with pytest.warns(UserWarning, match="optimizer's and the trainer's state are left out"):
-        state = pc.load(DATA / stage / inner)
+    state = pc.load(DATA / stage / inner)
     assert_deepspeeds(state, stage)
     assert list(state) == list(net().state_dict())
     assert state["2.weight"].data_ptr() == state["3.weight"].data_ptr()
@@ -77,6 +75,7 @@ def test_inspect_lists_what_was_not_read(tmp_path, capsys):
     assert main(["inspect", str(tmp_path / "step")]) == 0
     shown = capsys.readouterr().out
     assert "DeepSpeed ZeRO folder" in shown and "notes.txt" in shown
+    assert "optimizer's and the trainer's state are left out" in shown
 
 
 @each_stage

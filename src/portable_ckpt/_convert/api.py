@@ -47,7 +47,8 @@ def convert(
 ) -> Converted:
     format = format_for(destination)
     with open_checkpoint(source, storage_options=storage_options) as checkpoint:
-        checkpoint.enter_sole_member([key])
+        checkpoint.enter([key])
+        checkpoint.open_embedded()
         start = checkpoint.spelled(key)
         found = Extraction(checkpoint, start, rules, only_weights=format.flat)
         done = Converted(0, found.left_out, found.notes)
@@ -81,7 +82,7 @@ def convert(
         and (why := inspect(destination).torch_refusal)
     ):
         done.notes.append(f"plain torch.load will refuse it: {why}")
-    done.notes += rewrite.notes + rules.unused() + checkpoint.contents.caveats
+    done.notes += rewrite.notes + rules.unused() + checkpoint.contents.notes
     return done
 
 

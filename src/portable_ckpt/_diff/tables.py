@@ -22,7 +22,8 @@ def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules, *, shell: bool
     path = as_path(key)
     for checkpoint, other in ((a, b), (b, a)):
         entries = other.root if isinstance(other.root, dict) else ()
-        checkpoint.enter_sole_member([path] if path else [(name,) for name in entries])
+        checkpoint.enter([path] if path else [(name,) for name in entries])
+        checkpoint.open_embedded()
     starts = [path if checkpoint.has(path) else () for checkpoint in (a, b)]
     if path and not any(starts):
         b.select(path)

@@ -51,15 +51,40 @@ class Checkpoint:
     @property
     def keeps_order(self) -> bool:
         """Whether its format has keys in the order that they were saved in."""
-        return self.contents.kind not in (Kind.SAFETENSORS, Kind.INDEX, Kind.SHARDED)
+        return self.contents.kind not in (
+            Kind.SAFETENSORS,
+            Kind.INDEX,
+            Kind.SHARDED,
+            Kind.PIPELINE,
+            Kind.EXPORTED,
+        )
 
-    def enter_sole_member(self, paths: Iterable[KeyPath]) -> None:
-        """Make an archive of one checkpoint stand for it, if the caller asks for entries that only it can have."""
-        inner, names = self.contents.sole_member, {path[0] for path in paths if path}
-        if inner is not None and names and not names & self.root.keys():
-            outer = self.contents
-            self.contents = replace(inner, caveats=outer.caveats, checksummed=outer.checksummed)
-            self.root = inner.root
+    def enter(self, paths: Iterable[KeyPath]) -> None:
+        """Take the view that has the entries which the caller asks for, if this one has none of them.
+
+        An archive of one checkpoint then stands for that, and a trainer's folder for more than its weights.
+        """
+        outer, names = self.contents, {path[0] for path in paths if path}
+        if (
+            names
+            and (outer.sole_member or outer.beside or outer.facts)
+            and not any(self.has((x,)) for x in names)
+        ):
+            if (inner := outer.sole_member) is None:
+                self.widen(names)
+            else:
+                self.contents = replace(inner, caveats=outer.caveats, checksummed=outer.checksummed)
+                self.root = inner.root
+
+    def widen(self, needed: Collection[Any]) -> None:
+        """Make a trainer's folder a dict of all its entries."""
+        if self.contents.beside or self.contents.facts:
+            self.contents = self.contents.whole(needed)
+            self.root = self.contents.root
+
+    def open_embedded(self) -> None:
+        """For a caller who wants weights, even from within bytes."""
+        detect.open_embedded(self.contents, self.context)
 
     def state_dict(self, module: Instance) -> OrderedDict[str, Any]:
         if id(module) not in self._flattened:

@@ -2,76 +2,128 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 from functools import partial
 from typing import Any
 
-from .._errors import FormatError, listing
+from .. import _compat
+from .._errors import FormatError, dotted, listing
 from .._limits import OverLimit
+from .._nests import members as members_of
 from .._storage import remote
-from .._storage.folders import contained
 from .._storage.opening import is_url, path_of
-from .._storage.sources import ClosedFile
+from .._storage.sources import BytesSource, ClosedFile
 from .._tree import Ref, Source, walk
 from . import diagnosis, table
 from .containers import compression, tar_index, zip_index
 from .containers.directory import Directory
+from .folder import Folder
 from .kinds import (
     archive,
     dcp,
-    folder,
+    dcp_shards,
     huggingface,
+    per_rank,
     plain_pickle,
     torch_archive,
     torch_stream,
     torch_zip,
-    zero,
+    unzipped,
 )
-from .opened import Contents, Context, Kind, Members
+from .opened import Contents, Context, Kind, Members, check_structure
+
+_MOST_LISTED = 200
 
 
 def open_file(f: Any, context: Context) -> Contents:
     path = path_of(f)
-    if path and is_url(path) and (names := remote.names_in(path, context.files.storage_options)) is not None:
-        known = [name for name in huggingface.WEIGHT_FILES if name in names]
-        if dcp.matches(members := Directory(path, names, context)) and (dcp.METADATA in names or not known):
-            return dcp.open_folder(members, context)
-        if not known and zero.matches(names):
-            return zero.open_folder(names, context, partial(_open_part, path, context))
-        if not known:
-            raise FormatError(f"it is a folder. Pass one of the files in it: {listing(names, 12)}.")
-        f = path = contained(path, known[0])
-    elif path is not None and os.path.isdir(path):
-        inner = None if os.path.isfile(os.path.join(path, dcp.METADATA)) else folder.weights_file(path)
-        if inner is None:
-            return _open_folder(path, context)
-        f = path = inner
+    if path and (folder := _folder_at(path, context)) is not None:
+        return _open_folder(path, folder)
     source = context.open_beside(f)
     dcp.refuse_lone_part(path or "")
     if not huggingface.matches(source):
-        return _open(source, context, outermost=True)
+        contents = _open(source, context, outermost=True)
+        if any(kind.is_part(os.path.basename(path or "")) for kind in (dcp_shards, per_rank)):
+            contents.caveats.append("it is one rank's part of a checkpoint: pass its folder for the whole")
+        return contents
     if path is None:
         raise FormatError("it is an index of shards, which lie beside it. Pass its path, or its folder's.")
-    home = os.path.dirname(path) or os.curdir
-    return huggingface.open_index(source, context, partial(_open_part, home, context))
+    home = Folder(Directory(os.path.dirname(path) or os.curdir, (), context), context, _opener(context))
+    return huggingface.open_index(source, context, lambda name: home.recognise(home.source(name)))
 
 
-def _open_part(home: str, context: Context, name: str) -> Contents:
-    """One of the files that make up a checkpoint."""
-    return _open(context.open_beside(contained(home, name)), context, outermost=False)
+def _opener(context: Context) -> partial[Contents]:
+    return partial(_open, context=context, outermost=True)
 
 
-def _open_folder(path: str, context: Context) -> Contents:
-    if dcp.matches(members := dcp.held_open(path, context)):
-        return dcp.open_folder(members, context)
-    step = zero.latest_in(path) or path
-    if zero.matches(names := os.listdir(step)):
-        return zero.open_folder(names, context, partial(_open_part, step, context))
-    if not torch_archive.matches(members := folder.unzipped_members(path, context)):
-        raise folder.refusal(path, _looks_loadable)
-    contents = torch_archive.open_archive(members, context)
+def _folder_at(path: str, context: Context) -> Folder | None:
+    def directory(names: list[str]) -> Directory:
+        return Directory(path, names, context, followed=[huggingface.weights_file(names) or ""])
+
+    if is_url(path):
+        names = remote.names_in(path, context.files.storage_options)
+        files = None if names is None else directory(names)
+    else:
+        files = dcp.held_open(path, directory) if os.path.isdir(path) else None
+    if files is None:
+        return None
+    return Folder(
+        files, context, _opener(context), lambda name: _folder_at(f"{path.rstrip('/')}/{name}", context)
+    )
+
+
+def _open_folder(path: str, folder: Folder) -> Contents:
+    if format := table.format_of(folder, "folder"):
+        contents = format.open(folder)
+        in_archive = contents.unread
+        contents.unread = lambda: [*in_archive(), *folder.unread()]
+        return contents
+    if is_url(path):
+        raise FormatError(f"it is a folder. Pass one of the files in it: {listing(list(folder), 12)}.")
+    if not torch_archive.matches(members := unzipped.unzipped_members(path, folder.context)):
+        raise _refusal(path, folder)
+    contents = torch_archive.open_archive(members, folder.context)
     contents.packing.append("unzipped")
     return contents
+
+
+def _refusal(path: str, folder: Folder) -> FormatError:
+    """Say what in a local folder, or one level down, might be meant."""
+    names, found = [], []
+    for name in itertools.islice(folder, _MOST_LISTED):
+        inner = folder.inner(name) if os.access(os.path.join(path, name), os.R_OK) else None
+        if inner is not None and table.format_of(inner, "folder"):
+            found.append(name)
+            continue
+        files = (
+            [name] if inner is None else [f"{name}/{each}" for each in itertools.islice(inner, _MOST_LISTED)]
+        )
+        names += files
+        found += [file for file in files if _looks_loadable(os.path.join(path, file))]
+    if found:
+        return FormatError(f"it is a folder. Pass one of the checkpoints in it: {listing(found, 12)}.")
+    return FormatError(f"it is a folder with no checkpoint in it. It holds: {listing(names) or 'nothing'}.")
+
+
+def open_embedded(contents: Contents, context: Context) -> None:
+    """In a file with no tensors, open the checkpoints that it holds as bytes, as a pickle of skorch's does."""
+    if contents.manifest.version is not None or any(isinstance(node, Ref) for node in walk(contents.root)):
+        return
+    for node in [node for node in walk(contents.root) if isinstance(node, (dict, list))]:
+        for key, value in list(members_of(node)):
+            if (
+                type(value) is bytes
+                and b"_rebuild_" in value
+                and not dotted([key]).endswith(_compat.EXTRA_STATE)
+            ):
+                context.budget.spend(len(value), "shared data")
+                with contextlib.suppress(FormatError):  # bytes may be anything
+                    if inner := _recognise(BytesSource(value), context, outermost=False):
+                        check_structure(inner.root, context.limits)
+                        node[key] = inner.root
+                        contents.remarks.append(f"the bytes of {listing([key])} are read as a checkpoint")
 
 
 def _open(source: Source, context: Context, *, outermost: bool) -> Contents:
@@ -87,11 +139,11 @@ def _open(source: Source, context: Context, *, outermost: bool) -> Contents:
 def _recognise(source: Source, context: Context, *, outermost: bool, packed: bool = False) -> Contents | None:
     """Open a source, or give None if it is no checkpoint. Only the outermost may be an archive of others."""
     contents: Contents | None = None
-    if format := table.format_of(source, members=False):
+    if format := table.format_of(source, "file"):
         contents = format.open(source, context)
     elif listed := _list_members(source, context):
         kind, members, end = listed
-        if (format := table.format_of(members, members=True)) and not format.folder:
+        if format := table.format_of(members, "members"):
             contents = format.open(members, context)
         elif outermost:  # a folder may lie at any depth, and beside other checkpoints
             contents = _open_archive(kind, members, context)
@@ -144,11 +196,13 @@ def _open_archive(kind: str, members: Members, context: Context) -> Contents:
 
 
 def _looks_loadable(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
     try:
         head = (source := ClosedFile(path)).read(0, 1024)
         packed = (
             head.startswith(zip_index.LOCAL_MAGIC) or tar_index.matches(head) or compression.kind_of(head)
         )
-        return bool(packed or table.format_of(source, members=False))
+        return bool(packed or table.format_of(source, "file"))
     except (OSError, FormatError):
         return False

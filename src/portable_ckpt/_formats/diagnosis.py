@@ -35,6 +35,7 @@ _SIGNATURES = [
     ),
     (rb"\x28\xb5\x2f\xfd", f"compressed with zstd. {_UNPACK}"),
     (rb"\x04\x22\x4d\x18", f"compressed with lz4. {_UNPACK}"),
+    (rb"\]\0\0", f"compressed with LZMA, as joblib may write. {_UNPACK}"),
     (rb"7z\xbc\xaf|Rar!", f"a 7z or RAR archive. {_UNPACK}"),
     (
         rb"\0{64}",
@@ -89,10 +90,6 @@ def of_archive(names: Collection[str]) -> FormatError | None:
     short = {name.partition("/")[2] for name in names}
     if names and all(name.endswith(".npy") for name in names):
         return FormatError(f"it is a numpy .npz file. {_NUMPY}")
-    if "archive_format" in short or "serialized_exported_program.json" in names:
-        return FormatError(
-            "it is a torch.export program. If you trust it, use torch.export.load(f).state_dict."
-        )
     if ".data/extern_modules" in short:
         return FormatError(
             "it is a torch.package, which holds code. If you trust it, use torch.package.PackageImporter."

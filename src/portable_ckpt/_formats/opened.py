@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._errors import FormatError
+from .._errors import FormatError, listing, quoted
 from .._limits import Budget, Limits, exceeded
 from .._storage.opening import Files
-from .._tree import SCALARS, Blob, Global, Instance, KeyPath, Source, TensorRef, children
+from .._tree import SCALARS, Blob, Global, Instance, KeyPath, Source, TensorRef, children, walk
 from .manifest import Manifest
 
 _STEPS_PER_OBJECT = 6  # a tensor takes about 30 opcodes and 6 objects
@@ -31,6 +32,9 @@ class Kind(enum.Enum):
     SAFETENSORS = "safetensors"
     SHARDED = "sharded folder"
     ZERO = "DeepSpeed ZeRO folder"
+    PER_RANK = "one file for each rank"
+    PIPELINE = "diffusers pipeline"
+    EXPORTED = "torch.export archive"
     INDEX = "index of shards"
     ARCHIVE = "archive of checkpoints"
     MEMORY = "memory"  # no file, but live objects
@@ -53,6 +57,11 @@ class Contents:
     scripts: list[KeyPath] = field(default_factory=list)  # the entries that were TorchScript modules
     labels: Collection[str] = ()  # the names of its members' metadata, which has no place in the whole
     caveats: list[str] = field(default_factory=list)  # what the tree leaves out
+    remarks: list[str] = field(default_factory=list)  # the same, where no caller expects it in the tree
+    unread: Callable[[], Collection[str]] = tuple  # the files that nothing has been taken from
+    # Of a trainer's folder, whose tree is only the weights: how to open each other entry, and the step.
+    beside: dict[str, Callable[[], Contents]] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
     refusal: FormatError | None = None  # why the tree is empty, though the file is sound
     index_crc: int | None = None  # of a sharded folder's metadata, which tells one folder from another
     sole_member: Contents | None = None  # of an archive that holds just one checkpoint
@@ -60,6 +69,32 @@ class Contents:
     @property
     def description(self) -> str:
         return ", ".join([self.title or self.kind.value, *self.packing])
+
+    @property
+    def notes(self) -> list[str]:
+        """All that it leaves out."""
+        notes = [*self.caveats, *self.remarks]
+        if self.beside:
+            notes.append(f"beside the weights, key= or a dict target can take: {listing(self.beside, 12)}")
+        return notes + [f"not read: {listing(unread, 12)}" for unread in [self.unread()] if unread]
+
+    def whole(self, needed: Collection[Any]) -> Contents:
+        """A trainer's folder as a dict of all its entries. Only a `needed` one raises if it cannot be read."""
+        whole = Contents(self.kind, {}, checksummed=True, title=self.description, unread=self.unread)
+        for name, open_entry in {"model": lambda: self, **self.beside}.items():
+            try:
+                entry = open_entry()
+            except FormatError as error:
+                if name in needed:
+                    raise
+                whole.caveats.append(f"its entry {quoted(name)} is left out ({error})")
+                continue
+            whole.root[name] = entry.root
+            whole.checksummed &= entry.checksummed
+            whole.adopt(entry, (name,))
+        whole.root |= self.facts
+        whole.index_crc = self.index_crc
+        return whole
 
     def adopt(self, inner: Contents, at: KeyPath) -> None:
         """Take in all that is known about a checkpoint that has become the entry `at` of this one."""
@@ -70,6 +105,7 @@ class Contents:
             dict.fromkeys([*self.labels, *inner.labels, *(inner.manifest.metadata if at else ())])
         )
         self.caveats += inner.caveats
+        self.remarks += inner.remarks
 
 
 class Context:
@@ -92,6 +128,15 @@ class Context:
         source = self.files.open(f)
         self.budget.grow(source.size)
         return source
+
+    @contextlib.contextmanager
+    def only_names_of(self, kept: Callable[[], Any]) -> Iterator[None]:
+        """Forget the classes that the block comes across, which are the format's own, but for those in a tree."""
+        known = set(self.names)
+        yield
+        known.update(x for node in walk(kept()) if isinstance(x := getattr(node, "subclass", node), Global))
+        for name in self.names.keys() - known:
+            del self.names[name]
 
     def count(self, objects: int) -> None:
         self.objects_left -= objects

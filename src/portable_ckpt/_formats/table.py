@@ -4,27 +4,62 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from .._errors import CheckpointError
 from .._storage.opening import is_url, path_of
 from .draft import Draft, Output
-from .kinds import dcp, plain_pickle, safetensors, torch_archive, torch_stream, torch_tar, torch_zip_writer
-from .opened import Contents, Context, Kind
+from .kinds import (
+    dcp,
+    dcp_shards,
+    diffusers,
+    exported,
+    huggingface,
+    lightning,
+    per_rank,
+    plain_pickle,
+    safetensors,
+    torch_archive,
+    torch_stream,
+    torch_tar,
+    torch_zip_writer,
+    trainer,
+    zero,
+)
+from .opened import Contents, Kind
+
+Reads = Literal["file", "members", "folder"]
 
 
 @dataclass(frozen=True)
 class Format:
-    """One row of the table. `matches` and `open` take a file's `Source`, or for `of_members`, `Members`."""
+    """One row of the table.
 
-    kind: Kind
+    `matches` and `open` take a file's `Source`, the `Members` of a zip or a tar, or a `Folder`, as `reads` says.
+    For the first two, `open` takes the `Context` as well.
+    """
+
+    reads: Reads
     matches: Callable[[Any], bool]
-    open: Callable[[Any, Context], Contents]
-    of_members: bool = False  # it is several files: in a zip, a tar or a folder
+    open: Callable[..., Contents]
     lay_out: Callable[[Draft], Output] | None = None
     suffixes: tuple[str, ...] = ()  # the endings of a path that ask for it to be written
     flat: bool = False  # it holds one dict of dense tensors, and nothing else
-    folder: bool = False  # it is written as a folder, by all ranks, and `lay_out` is collective
+
+    @property
+    def folder(self) -> bool:
+        """Whether it is written as a folder, by all ranks, so that `lay_out` is collective."""
+        return self.reads == "folder"
+
+    @property
+    def written_as(self) -> str:
+        return (
+            Kind.SHARDED.value
+            if self.folder
+            else self.suffixes[0][1:]
+            if self.suffixes
+            else Kind.TORCH_ZIP.value
+        )
 
 
 def _lay_out_folder(draft: Draft) -> Output:
@@ -33,38 +68,38 @@ def _lay_out_folder(draft: Draft) -> Output:
     return dcp_writer.lay_out(draft)
 
 
-_TORCH_ZIP = Format(
-    Kind.TORCH_ZIP,
-    torch_archive.matches,
-    torch_archive.open_archive,
-    of_members=True,
-    lay_out=torch_zip_writer.lay_out,
-)
-_SHARDED = Format(
-    Kind.SHARDED, dcp.matches, dcp.open_folder, of_members=True, lay_out=_lay_out_folder, folder=True
-)
+TORCH_ZIP = Format("members", torch_archive.matches, torch_archive.open_archive, torch_zip_writer.lay_out)
+_SHARDED = Format("folder", dcp.matches, dcp.open_folder, _lay_out_folder)
 
 # In the order in which they are tried. safetensors starts with a length, which may look like any signature.
 FORMATS = [
     Format(
-        Kind.SAFETENSORS,
+        "file",
         safetensors.matches,
         safetensors.open_safetensors,
-        lay_out=safetensors.lay_out,
-        suffixes=(".safetensors",),
+        safetensors.lay_out,
+        (".safetensors",),
         flat=True,
     ),
-    Format(Kind.TORCH_STREAM, torch_stream.matches, torch_stream.open_stream),
-    Format(Kind.PICKLE, plain_pickle.matches, plain_pickle.open_pickle),
-    Format(Kind.TORCH_TAR, torch_tar.matches, torch_tar.open_tar, of_members=True),
-    _TORCH_ZIP,
+    Format("file", torch_stream.matches, torch_stream.open_stream),
+    Format("file", plain_pickle.matches, plain_pickle.open_pickle),
+    Format("members", torch_tar.matches, torch_tar.open_tar),
+    TORCH_ZIP,
+    Format("members", exported.matches, exported.open_archive),
+    Format("folder", lightning.matches, lightning.open_folder),
     _SHARDED,
+    Format("folder", trainer.matches, trainer.open_folder),
+    Format("folder", huggingface.matches_folder, huggingface.open_folder),
+    Format("folder", dcp_shards.matches, dcp_shards.open_folder),
+    Format("folder", zero.matches, zero.open_folder),
+    Format("folder", per_rank.matches, per_rank.open_folder),
+    Format("folder", diffusers.matches, diffusers.open_folder),
 ]
 
 
-def format_of(found: Any, *, members: bool) -> Format | None:
-    """The format of a source or of some members, told from their content."""
-    return next((each for each in FORMATS if each.of_members == members and each.matches(found)), None)
+def format_of(found: Any, reads: Reads) -> Format | None:
+    """The format of a source, of some members or of a folder."""
+    return next((each for each in FORMATS if each.reads == reads and each.matches(found)), None)
 
 
 def format_for(f: Any, *, sharded: bool = False) -> Format:
@@ -73,11 +108,11 @@ def format_for(f: Any, *, sharded: bool = False) -> Format:
     name = (path.partition("?")[0] if is_url(path) else path).rstrip("/").lower()
     asked = next((each for each in FORMATS if name.endswith(each.suffixes)), None)
     if not sharded:
-        return asked or _TORCH_ZIP
+        return asked or TORCH_ZIP
     if not path or is_url(path):
         raise CheckpointError("sharded=True writes a folder, so it needs a path that every rank can reach.")
     if asked is not None:
         raise CheckpointError(
-            f"its name asks for one {asked.kind.value} file, and sharded=True for a folder. Choose one of them."
+            f"its name asks for one {asked.written_as} file, and sharded=True for a folder. Choose one of them."
         )
     return _SHARDED

@@ -142,6 +142,7 @@ def inspect(f: Readable, *, limits: Limits | None = None, storage_options: Stora
         ({'model': 'Linear, 2 tensors', 'epoch': '3'}, (1, 2))
     """
     with open_checkpoint(f, limits, storage_options=storage_options, partial=True, rewind=True) as checkpoint:
+        checkpoint.open_embedded()
         contents, tensors = checkpoint.contents, checkpoint.tensors()
         names = names_of(tensors)
         infos = {name: _info(tensors[path]) for path, name in names.items()}
@@ -151,7 +152,7 @@ def inspect(f: Readable, *, limits: Limits | None = None, storage_options: Stora
         per_entry = Counter(path[0] for path in tensors if path)
         notes = [
             *_notes_on(contents.manifest),
-            *contents.caveats,
+            *contents.notes,
             *map(str, filter(None, [contents.refusal, *checkpoint.unrecoverable[:1]])),
         ]
         return Summary(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -65,7 +65,7 @@ def is_target(value: Any) -> bool:
         return False
 
 
-def starts(names: Collection[KeyPath], key: Any, checkpoint: Checkpoint) -> dict[KeyPath, KeyPath | None]:
+def starts(names: Mapping[KeyPath, Any], key: Any, checkpoint: Checkpoint) -> dict[KeyPath, KeyPath | None]:
     """Where to look for each object's state. None: anywhere."""
     chosen = {as_path(name): as_path(path) for name, path in key.items()} if isinstance(key, Mapping) else {}
     present = {name[:depth] for name in names for depth in range(len(name) + 1)}
@@ -80,7 +80,11 @@ def starts(names: Collection[KeyPath], key: Any, checkpoint: Checkpoint) -> dict
     for name in names:
         depth = next((depth for depth in range(len(name), -1, -1) if name[:depth] in chosen), None)
         found[name] = (name or None) if depth is None else (*chosen[name[:depth]], *name[depth:])
-    checkpoint.enter_sole_member(path for path in found.values() if path)
+    checkpoint.enter(path for path in found.values() if path)
+    if isinstance(names.get(()), Optimizer) and key is None:
+        checkpoint.widen(["optimizer"])
+    if all(isinstance(obj, (nn.Module, Optimizer)) for obj in names.values()):  # any other may want the bytes
+        checkpoint.open_embedded()
     for path in chosen.values():
         checkpoint.select(path)  # a wrong key= is an error of its own
     return found

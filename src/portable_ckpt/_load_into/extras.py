@@ -19,7 +19,7 @@ _LARGEST = 8_000_000  # bytes of tensors in an entry that is read without being 
 def read_extra(supply: Supply, taken: Mapping[KeyPath, Mapping[str, Any]], file: str) -> Extra:
     """`taken` holds the entries that were loaded, each with the side data that lay among its weights."""
     checkpoint, builder = supply.checkpoint, supply.builder()
-    entries = {}
+    entries = dict(checkpoint.contents.facts)
     for key, node in _rest(checkpoint, checkpoint.root, taken).items():
         nbytes = 0 if type(node) in SCALARS else stored_bytes(node)
         if nbytes > _LARGEST:

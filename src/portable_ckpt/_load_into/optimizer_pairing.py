@@ -99,7 +99,7 @@ class Modules:
                 if name in tensors:
                     order.setdefault(id(tensors[name]), at)
             live = [order[id(p)] for p in job.inventory.model.parameters() if id(p) in order]
-            self._orders[job] = {} if live == sorted(live) else order
+            self._orders[job] = order if job.supply.checkpoint.keeps_order and live != sorted(live) else {}
         return self._orders[job]
 
 

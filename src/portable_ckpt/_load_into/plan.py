@@ -99,6 +99,7 @@ class Plan:
         self.supply, self.rules, self.checkpoint = supply, rules, supply.checkpoint
         self.objects = dict(arguments.leaves(target))
         starts = arguments.starts(self.objects, key, self.checkpoint)
+        supply.review_trust()
         for name, path, inner in list(arguments.held(self.objects, starts)):
             self.objects[name], starts[name] = inner, path
         objects = self.objects.values()

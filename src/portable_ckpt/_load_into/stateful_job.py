@@ -16,6 +16,7 @@ from .. import _compat, _devices
 from .._building.values import Supply, Unusable
 from .._errors import CheckpointError, MismatchError, dotted, listing, quoted, summarised
 from .._formats.pickling import pickler
+from .._libraries import random_states
 from .._matching.comparison import Comparison, Mismatch
 from .._matching.report import Report
 from .._nests import LEFT_OUT, is_nest, map_nest, members, rebuilt, walk_nest
@@ -58,6 +59,8 @@ class StatefulJob(Job):
         self._inner: list[StatefulJob] = []
         self._skipped = self._handed_over = False
         current, node = peek(obj), self._own(node)
+        if isinstance(obj, randomness.RandomState):
+            node = random_states.translated(node, supply.checkpoint)
         if isinstance(node, Instance) and isinstance(current, Mapping):  # it was pickled whole
             node = {k: v for k, v in (supply.checkpoint.entries(node) or {}).items() if k in current} or node
         # The containers that lead to a live object or a function, which the load must leave in place.

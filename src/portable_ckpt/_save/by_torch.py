@@ -8,8 +8,7 @@ from typing import IO, Any
 from torch import nn
 
 from .. import _torch_settings
-from .._formats.opened import Kind
-from .._formats.table import format_for
+from .._formats.table import TORCH_ZIP, format_for
 from .._nests import map_nest
 from .._state import wrappers
 from .._state.capture import Capture
@@ -36,7 +35,7 @@ def save(obj: Any, f: Any, options: Options, reason: str, *arguments: Any, in_gr
     """`arguments` are those of `torch.save` after the file."""
     ours = {name: getattr(options, name) for name in ("sharded", "trainable_only", "dtype", "metadata")}
     check_writable(f)
-    ours |= {"group": in_group, "a path of another format": format_for(f).kind is not Kind.TORCH_ZIP}
+    ours |= {"group": in_group, "a path of another format": format_for(f) is not TORCH_ZIP}
     if other := next(filter(ours.get, ours), None):
         raise ValueError(
             f"{reason} leaves the encoding to torch, so it cannot go with {other}. Leave one out."

@@ -107,7 +107,7 @@ def _compare_requests(ranks: Ranks, format: Format, options: Options, f: Any) ->
     """Refuse ranks that were asked for different things. Returns a rank that was given another path."""
     if ranks.size == 1:
         return None
-    asked = format.kind.value + str(options)
+    asked = format.written_as + str(options)
     requests = dict(zip(ranks.members, ranks.gather((asked, path_of(f)))))
     first_asked, first_path = requests[first := ranks.members[0]]
     for rank, (other, _) in requests.items():

@@ -91,7 +91,7 @@ def concatenate(parts: Sequence[Lazy], dim: int) -> TiledRef:
         if others[0] != others[1]:
             raise ValueError(f"{part.dtype} {part.shape} cannot be joined to {first.dtype} {first.shape}")
         offsets = tuple(end if axis == dim else 0 for axis in range(len(part.shape)))
-        tiles.append(Tile(offsets, part.shape, partial(lambda opened: opened, part)))
+        tiles.append(Tile.of(offsets, part))
         end += part.shape[dim]
     return TiledRef(first.dtype, (*first.shape[:dim], end, *first.shape[dim + 1 :]), tiles=tuple(tiles))
 

@@ -1,4 +1,4 @@
-"""Decompressing gzip, bzip2, xz and the members of a zip: in bounded steps, within the file's budget."""
+"""Decompressing gzip, zlib, bzip2, xz, zstd and the members of a zip: in bounded steps, within the file's budget."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..._errors import damaged, truncated
+from ..._errors import damaged, import_extra, truncated
 from ..._limits import Budget
+from ..._storage.sources import as_stream
 from ..._tree import Source
 from ..opened import Context
 
 _STEP = 1 << 20
-_KINDS: dict[str, tuple[bytes, Callable[[], Any]]] = {
+_KINDS: dict[str, tuple[bytes | tuple[bytes, ...], Callable[[], Any]]] = {
     "gzip": (b"\x1f\x8b\x08", lambda: Inflater(31)),
     "bzip2": (b"BZh", bz2.BZ2Decompressor),
+    "zlib": ((b"x\x01", b"x^", b"x\x9c", b"x\xda"), lambda: Inflater(15)),  # joblib's default
     "xz": (b"\xfd7zXZ\0", lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ, memlimit=1 << 30)),
 }
 
@@ -32,12 +34,27 @@ def decompress(source: Source, kind: str, context: Context) -> tuple[Source, int
 
     def chunks() -> Iterator[bytes]:
         nonlocal position
-        while source.read(position, len(magic)) == magic:  # parallel compressors write many streams
+        while source.read(position, 8).startswith(magic):  # parallel compressors write many streams
             stream = Decompression(decompressor(), source, position, context.budget)
             yield from stream
             position = stream.position
 
     return context.files.spool.add(chunks()), position
+
+
+def decompress_zstd(source: Source, context: Context) -> Source:
+    zstandard = import_extra("zstandard", "zstd", "A compressed sharded folder")
+
+    def chunks() -> Iterator[bytes]:
+        stream = zstandard.ZstdDecompressor().stream_reader(as_stream(source), read_across_frames=True)
+        try:
+            while chunk := stream.read(_STEP):
+                context.budget.spend(len(chunk), "its compressed data")
+                yield chunk
+        except zstandard.ZstdError as error:
+            raise damaged(f"its compressed data is invalid ({error})") from error
+
+    return context.files.spool.add(chunks())
 
 
 class Inflater:

@@ -11,8 +11,9 @@ from ..._storage.sources import Window
 from ..._transfer.reading import ChecksumError, Reader
 from ..._tree import Blob, Source
 from .. import diagnosis
+from ..folder import Folder, reading
 from ..opened import Contents, Context, Kind, Members
-from . import dcp, huggingface
+from . import dcp, huggingface, lightning, torch_zip
 
 # Names decide nothing but whether skipping a member is worth a word.
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".tar", ".zip", ".tgz", ".tar.gz")
@@ -30,7 +31,9 @@ def open_archive(
         raise refusal
     contents = Contents(Kind.ARCHIVE, {}, title=f"{kind} of checkpoints")
     members = {name: blob for name, blob in members.items() if atomic.SUFFIX not in name}  # a killed save's
-    folders = _take_sharded_folders(members, context, contents.caveats)
+    unread: list[str] = []
+    contents.unread = lambda: unread
+    folders = _take_sharded_folders(members, context, contents, unread)
     found = dict(folders)
     indexes: dict[str, Source] = {}
     for name, blob in members.items():
@@ -54,6 +57,8 @@ def open_archive(
         elif inner or reason or (name.endswith(_CHECKPOINT_SUFFIXES) and not is_junk(name)):
             why = inner.refusal if inner else reason or "it is no checkpoint, or is an archive itself"
             contents.caveats.append(f"its member {quoted(name)} is left out ({why})")
+        elif not is_junk(name):
+            unread.append(name)
     for name, index in indexes.items():
         found[name] = huggingface.open_index(index, context, _taking(found, posixpath.dirname(name)))
     if not found:
@@ -65,6 +70,7 @@ def open_archive(
         (folder,) = found.values()
         folder.packing.append(f"in a {kind}")
         folder.caveats += contents.caveats
+        folder.unread = contents.unread
         return folder
     contents.checksummed = all(inner.checksummed for inner in found.values())
     for name, inner in found.items():
@@ -75,7 +81,7 @@ def open_archive(
 
 
 def _take_sharded_folders(
-    members: dict[str, Blob], context: Context, caveats: list[str]
+    members: dict[str, Blob], context: Context, contents: Contents, unread: list[str]
 ) -> dict[str, Contents]:
     """Open each sharded folder, by its name, and remove its files from `members`."""
     folders: dict[str, dict[str, Blob]] = {
@@ -84,17 +90,21 @@ def _take_sharded_folders(
         if name.endswith(dcp.CHUNKS_SUFFIX) and not is_junk(name)
     }
     for name in list(members):
-        folder, file = posixpath.split(name)
-        if folder in folders:
-            folders[folder][file] = members.pop(name)
-            if file.endswith(_CHECKPOINT_SUFFIXES) and not dcp.is_part(file) and not is_junk(name):
-                caveats.append(f"its member {quoted(name)} is left out, being no part of the sharded folder")
+        parent, file = posixpath.split(name)
+        if parent in folders:
+            folders[parent][file] = members.pop(name)
     found = {}
-    for folder, files in folders.items():
-        try:
-            found[folder or "."] = dcp.open_folder(files, context)
-        except FormatError as error:
-            raise within(error, f"in its folder {quoted(folder or '.')}") from error.__cause__
+    for name, files in folders.items():
+        folder = Folder(files, context, lambda source: torch_zip.open_nested(source, context))
+        with reading(name or ".", "folder"):
+            found[name or "."] = (lightning if lightning.matches(folder) else dcp).open_folder(folder)
+        others = [posixpath.join(name, file) for file in folder.unread() if not dcp.is_part(file)]
+        unread += others
+        contents.caveats += [
+            f"its member {quoted(other)} is left out, being no part of the sharded folder"
+            for other in others
+            if other.endswith(_CHECKPOINT_SUFFIXES) and not is_junk(other)
+        ]
     return found
 
 

@@ -1,7 +1,7 @@
 """A folder of `torch.distributed.checkpoint`: `.metadata`, and files of small torch zips, one for each chunk.
 
 torch's own reader runs code from `.metadata` and from every value that is no tensor, and checks no checksum.
-Here both go through our unpickler, and each chunk's zip is opened, and checked, only when it is needed.
+Here both go through our unpickler, and each chunk is opened, and checked, only when it is needed.
 
 The format flattens nesting and loses integer keys, so our own folders add an outline: an ordinary checkpoint
 of the whole object, with a marker in place of each tensor, and with the details of those that are more than
@@ -16,7 +16,8 @@ import io
 import math
 import os
 import re
-from collections.abc import Callable, Hashable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -24,201 +25,217 @@ import torch
 from ... import _nests
 from ..._errors import FormatError, damaged, quoted
 from ..._limits import exceeded
+from ..._ranks import own_rank_among
 from ..._storage.checksums import crc32
-from ..._storage.sources import Window, stamp_of
-from ..._tree import Instance, Source, TensorRef, Tile, TiledRef, walk
-from ..containers import zip_index
+from ..._storage.sources import stamp_of
+from ..._tree import Shape, TensorRef, Tile, TiledRef, WrapperRef, walk
 from ..containers.directory import Directory
-from ..opened import Contents, Context, Kind, Members, check_structure
+from ..folder import Folder, missing
+from ..opened import Contents, Context, Kind, check_structure
 from ..pickling import torch_values
 from ..pickling.unpickler import Unpickler
-from . import torch_zip
+from ..tiling import check_cover, joined_subclass, unjoinable
+from . import huggingface, torch_zip
+from .dcp_chunks import Chunks, Place
 
 METADATA = ".metadata"
 MARKER = "portable_ckpt.tensor"
 OUTLINE_SUFFIX = ".outline.pt"
 CHUNKS_SUFFIX = ".distcp"
-_TORCHS_FILE = re.compile(r"__\d+_\d+\.distcp")
+_TORCHS_FILE = re.compile(r"__(\d{1,9})(_\d+\.distcp|\.metadata)")
 OUR_FILE = re.compile(r"([0-9a-f]{12})(_\d+\.distcp|\.outline\.pt)")  # the id makes names unique to one save
-
 
 _MOST_HELD_OPEN = 64  # more would be too many opens for a shared file system, from every rank of a large run
 
 
-def matches(members: Members) -> bool:
-    return METADATA in members or any(name.endswith(CHUNKS_SUFFIX) and "/" not in name for name in members)
+def matches(folder: Folder) -> bool:
+    has_chunks = any(name.endswith(CHUNKS_SUFFIX) for name in folder)
+    return METADATA in folder or (has_chunks and not huggingface.matches_folder(folder))
 
 
 def is_part(name: str) -> bool:
     """Whether a file's name is that of a part of a sharded folder."""
-    return name.endswith(CHUNKS_SUFFIX) or name == METADATA or OUR_FILE.fullmatch(name) is not None
+    return name.endswith(CHUNKS_SUFFIX) or _is_known_part(name)
+
+
+def _is_known_part(name: str) -> bool:
+    return bool(name == METADATA or OUR_FILE.fullmatch(name) or _TORCHS_FILE.fullmatch(name))
 
 
 def refuse_lone_part(path: str) -> None:
     """A file of chunks would pass for its first chunk, and the outline for a checkpoint of markers."""
-    name = os.path.basename(path)
-    if name == METADATA or OUR_FILE.fullmatch(name) or _TORCHS_FILE.fullmatch(name):
+    if _is_known_part(os.path.basename(path)):
         raise FormatError("it is only one file of a sharded folder. Pass the folder.")
 
 
-def held_open(path: str, context: Context) -> Members:
+def held_open(path: str, directory: Callable[[list[str]], Directory]) -> Directory:
     """A local folder's files of one moment, opened so that a save which replaces them disturbs no reader."""
     index = os.path.join(path, METADATA)
     while os.path.isfile(index):
         before = stamp_of(index)
-        folder = Directory(path, os.listdir(path), context)
-        parts = [name for name in folder if is_part(name)]
+        files = directory(os.listdir(path))
+        parts = [name for name in files if is_part(name)]
         for name in parts if len(parts) <= _MOST_HELD_OPEN else ():
             with contextlib.suppress(OSError, FormatError):  # raised again if the file is really needed
-                folder[name]
-        if stamp_of(index) == before and METADATA in folder:
-            return folder
-    return Directory(path, [name for name in os.listdir(path) if name != METADATA], context)
+                files[name]
+        if stamp_of(index) == before and METADATA in files:
+            return files
+    return directory([name for name in os.listdir(path) if name != METADATA])
 
 
-def open_folder(members: Members, context: Context) -> Contents:
-    if METADATA not in members:
-        raise FormatError(
-            f"it holds the chunks of a sharded folder, but not its hidden file {METADATA}. `cp FOLDER/*` leaves "
-            "that out: copy the folder itself. Otherwise, its save never finished."
-        )
-
-    @functools.cache
-    def file(name: str) -> Source:
-        try:
-            return Window(*members[name].locate(), members[name].nbytes)
-        except (KeyError, FileNotFoundError):
-            raise FormatError(
-                f"its file {quoted(name)} is missing, or the folder was replaced while it was read."
-            ) from None
-
-    def stored(info: dict[str, Any]) -> Contents:
-        if info.get("transform_descriptors"):
-            raise FormatError(
-                "it was written through an extension, such as compression, that is not supported."
-            )
-        source, start, size = (
-            file(info["relative_path"]),
-            torch_values.index(info["offset"]),
-            torch_values.index(info["length"]),
-        )
-        torch_values.require(
-            start + size <= source.size, f"its file {quoted(info['relative_path'])} is too short"
-        )
-        return torch_zip.open_nested(Window(source, start, size), context)
-
-    data = zip_index.read_whole(members[METADATA], METADATA, context)
-    known = dict(context.names)
-    metadata = Unpickler(io.BytesIO(data), len(data), context).load()
-    context.names = known  # the format's own classes say nothing about the checkpoint
-    check_structure(metadata, context.limits)
+def open_folder(folder: Folder) -> Contents:
+    context, files = folder.context, _metadata_files(folder)
+    texts = {rank: folder.read(name) for rank, name in files.items()}
+    crc, own = crc32(b"".join(texts.values())), own_rank_among(list(files))
     try:
-        places = {_index(key.state): info.state for key, info in metadata.state["storage_data"].items()}
-        items = metadata.state["state_dict_metadata"]
-        tilings: dict[Hashable, tuple[Tile, ...]] = {}
-        refs = {
-            name: _tiled(name, item, places, stored, tilings, context)
-            for name, item in items.items()
-            if item.state
-        }
-        names = [info["relative_path"] for info in places.values()]
+        index = _Index(folder, [texts[rank] for rank in sorted(texts, key=lambda rank: rank != own)])
+        names = list(index.chunks.files)
         if not names:  # no chunk names the save. Newer folders have its id in their metadata, too.
-            ours = [name for name in members if OUR_FILE.fullmatch(name)]
-            names = [name for name in ours if name[:12].encode() in data] or ours
-        saves = {found[1] for name in names if (found := OUR_FILE.fullmatch(name))}
-        if saves:
-            return _ours(
-                torch_zip.open_nested(file(min(saves) + OUTLINE_SUFFIX), context, ("state",)),
-                refs,
-                crc32(data),
-            )
-        paths = metadata.state.get("planner_data") or {}
+            ours = [name for name in folder if OUR_FILE.fullmatch(name)]
+            names = [name for name in ours if name[:12].encode() in texts[own]] or ours
+        refs = {name: index.tensor(name) for name, item in index.items.items() if item}
+        if saves := {found[1] for name in names if (found := OUR_FILE.fullmatch(name))}:
+            folder.will_read(name for name in folder if name.startswith(min(saves)))
+            outline = index.chunks.file(min(saves) + OUTLINE_SUFFIX)
+            return _ours(torch_zip.open_nested(outline, context, ("state",)), refs, crc)
         root: dict[Any, Any] = {}
-        for name in items:
-            _place(
-                root,
-                paths.get(name, (name,)),
-                refs[name] if name in refs else stored(places[name, None]).root,
-                context,
-            )
+        for name in index.items:
+            value = _as_saved(refs[name]) if name in refs else index.chunks.value(index.places[name, None])
+            _place(root, index.paths.get(name, (name,)), value, context)
     except FormatError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise damaged(f"its {METADATA} is malformed") from error
     # Its chunks' checksums are checked, but its metadata has none.
-    return Contents(Kind.SHARDED, root, index_crc=crc32(data))
+    contents = Contents(Kind.SHARDED, root, index_crc=crc)
+    if len(files) > 1:
+        contents.remarks.append(f"where several ranks saved one value, that of rank {own} is taken")
+    return contents
 
 
-def _index(state: dict[str, Any]) -> tuple[str, tuple[int, ...] | None]:
+def _metadata_files(folder: Folder) -> dict[int, str]:
+    """With `use_collectives=False` each rank writes one of its own."""
+    if METADATA in folder:
+        return {0: METADATA}
+    found = [match for name in folder if (match := _TORCHS_FILE.fullmatch(name))]
+    if not any(match[2] == METADATA for match in found):
+        raise FormatError(
+            f"it holds the chunks of a sharded folder, but not its hidden file {METADATA}. `cp FOLDER/*` leaves "
+            "that out: copy the folder itself. Otherwise, its save never finished."
+        )
+    files = {}
+    for rank in range(max(int(match[1]) for match in found) + 1):
+        files[rank] = f"__{rank}{METADATA}"
+        if files[rank] not in folder:
+            raise missing(files[rank])
+    return files
+
+
+class _Index:
+    """What the metadata says, of all ranks together. Where several have one chunk, the first text's counts.
+
+    Attributes:
+        items: By name, the description of each tensor, and nothing for each other value.
+        places: Where each chunk lies, by its name and its offsets.
+        paths: Where each name belongs in the nest.
+    """
+
+    def __init__(self, folder: Folder, texts: Iterable[bytes]) -> None:
+        self._context = context = folder.context
+        self.items: dict[str, Any] = {}
+        self.places: dict[tuple[str, Shape | None], Place] = {}
+        self.paths: dict[str, Any] = {}
+        self._described: dict[str, dict[Shape, Shape]] = defaultdict(dict)  # each chunk's offsets and sizes
+        # By where they lie. Tensors that share them are tied.
+        self._tilings: dict[Hashable, tuple[Tile, ...]] = {}
+        self._hint = ""
+        everywhere: list[Place] = []
+        for count, text in enumerate(texts, 1):
+            with context.only_names_of(lambda: None):
+                metadata = Unpickler(io.BytesIO(text), len(text), context).load()
+            check_structure(metadata, context.limits)
+            places = {_key(key.state): info.state for key, info in metadata.state["storage_data"].items()}
+            everywhere += places.values()
+            self._add(metadata.state["state_dict_metadata"], places)
+            self.paths = (metadata.state.get("planner_data") or {}) | self.paths
+            if METADATA not in folder:
+                self._hint = f", as when the files of rank {count} are missing"
+        self.chunks = Chunks(folder, everywhere)
+
+    def _add(self, items: dict[str, Any], places: dict[Any, Place]) -> None:
+        for name, item in items.items():
+            first = self.items.setdefault(name, item.state)
+            if not item.state and not first:
+                self.places.setdefault((name, None), places[name, None])
+            elif item.state and first and item.state["size"] == first["size"]:
+                self._context.count(len(item.state["chunks"]))
+                for chunk in item.state["chunks"]:
+                    offsets, sizes = (torch_values.sizes(chunk.state[each]) for each in ("offsets", "sizes"))
+                    if math.prod(sizes):  # uneven sharding leaves some ranks nothing
+                        self._described[name].setdefault(offsets, sizes)
+                        self.places.setdefault((name, offsets), places[name, offsets])
+
+    def tensor(self, name: str) -> TiledRef:
+        properties = self.items[name]["properties"].state
+        dtype = properties[0] if isinstance(properties, tuple) else properties["dtype"]
+        torch_values.require(type(dtype) is torch.dtype, "a tensor has no dtype")
+        shape, described = torch_values.sizes(self.items[name]["size"]), self._described[name]
+        places = {offsets: self.places[name, offsets] for offsets in described}
+        tiles = [
+            Tile(offsets, sizes, _Chunk(self.chunks, name, places[offsets], sizes, dtype))
+            for offsets, sizes in described.items()
+        ]
+        check_cover(name, shape, tiles, self._context, self._hint)
+        stored_size = sum(torch_values.index(place["length"]) for place in places.values())
+        self._context.budget.check(math.prod(shape) * dtype.itemsize - stored_size, "a tensor")
+        # All the tensors of a safetensors file have one offset, so there only their names tell them apart.
+        is_bare = stored_size == math.prod(shape) * dtype.itemsize
+        where = tuple(
+            (at, described[at], each["relative_path"], each["offset"]) for at, each in places.items()
+        )
+        tied = self._tilings.setdefault((where, dtype, name if is_bare else None), tuple(tiles))
+        return TiledRef(dtype, shape, tiles=tied)
+
+
+def _key(state: dict[str, Any]) -> tuple[str, Shape | None]:
     torch_values.require(type(state["fqn"]) is str, "a chunk has no name")
     return state["fqn"], None if state.get("offset") is None else torch_values.sizes(state["offset"])
 
 
-def _tiled(
-    name: str,
-    item: Instance,
-    places: dict[Any, Any],
-    stored: Callable[[Any], Contents],
-    tilings: dict[Hashable, tuple[Tile, ...]],
-    context: Context,
-) -> TiledRef:
-    """`tilings` holds the tiles of the earlier tensors, by where they lie. Tensors that share them are tied."""
-    properties = item.state["properties"].state
-    dtype = properties[0] if isinstance(properties, tuple) else properties["dtype"]
-    torch_values.require(type(dtype) is torch.dtype, "a tensor has no dtype")
-    shape, tiles, stored_size = torch_values.sizes(item.state["size"]), [], 0
+class _Chunk:
+    """One block of a tensor, opened when it is first needed. Calling it gives its values."""
 
-    def chunk(info: dict[str, Any], sizes: tuple[int, ...]) -> TensorRef:
+    def __init__(self, chunks: Chunks, name: str, place: Place, sizes: Shape, dtype: torch.dtype) -> None:
+        self._chunks, self._name, self._place, self._sizes, self._dtype = chunks, name, place, sizes, dtype
+
+    @functools.cached_property
+    def saved(self) -> TensorRef | WrapperRef:
         try:
-            ref = stored(info).root
+            ref = self._chunks.tensor(self._name, self._place, self._sizes, self._dtype.itemsize)
         except (KeyError, TypeError, AttributeError) as error:
             raise damaged(f"its {METADATA} is malformed") from error
+        # A subclass may stand for values of another dtype than that of the whole.
+        is_right = type(ref) is WrapperRef or (type(ref) is TensorRef and ref.dtype == self._dtype)
         torch_values.require(
-            type(ref) is TensorRef and (ref.shape, ref.dtype) == (sizes, dtype),
-            f"a chunk of {quoted(name)} is wrong",
+            is_right and ref.shape == self._sizes, f"a chunk of {quoted(self._name)} is wrong"
         )
         return ref  # type: ignore[no-any-return]
 
-    context.count(len(item.state["chunks"]))
-    for described in item.state["chunks"]:
-        offsets, sizes = (
-            torch_values.sizes(described.state["offsets"]),
-            torch_values.sizes(described.state["sizes"]),
-        )
-        inside = all(start + size <= whole for start, size, whole in zip(offsets, sizes, shape, strict=True))
-        if math.prod(sizes):  # uneven sharding leaves some ranks nothing
-            torch_values.require(inside, f"a chunk of {quoted(name)} lies outside it")
-            stored_size += torch_values.index(places[name, offsets]["length"])
-            tiles.append(
-                Tile(offsets, sizes, functools.cache(functools.partial(chunk, places[name, offsets], sizes)))
-            )
-    if sum(math.prod(tile.sizes) for tile in tiles) != math.prod(shape) or _overlap(tiles, context):
-        raise damaged(f"the chunks of {quoted(name)} do not cover it exactly")
-    context.budget.check(math.prod(shape) * dtype.itemsize - stored_size, "a tensor")
-    infos = (places[name, tile.offsets] for tile in tiles)
-    where = tuple(
-        (t.offsets, t.sizes, info["relative_path"], info["offset"]) for t, info in zip(tiles, infos)
-    )
-    return TiledRef(dtype, shape, tiles=tilings.setdefault((where, dtype), tuple(tiles)))
+    def __call__(self) -> TensorRef:
+        if isinstance(self.saved, WrapperRef):
+            raise unjoinable(self._name, self.saved)
+        return self.saved
 
 
-def _overlap(tiles: list[Tile], context: Context) -> bool:
-    """Sweep along the dimension that is cut most often, comparing only the tiles that reach that far."""
-    if len(tiles) < 2 or not tiles[0].offsets:
-        return len(tiles) > 1
-    dim = max(range(len(tiles[0].offsets)), key=lambda dim: len({tile.offsets[dim] for tile in tiles}))
-    active: list[Tile] = []
-    for tile in sorted(tiles, key=lambda tile: tile.offsets[dim]):
-        active = [other for other in active if other.offsets[dim] + other.sizes[dim] > tile.offsets[dim]]
-        context.budget.spend(len(active), "its list of chunks")
-        for other in active:
-            if all(
-                a < b + m and b < a + n
-                for a, n, b, m in zip(tile.offsets, tile.sizes, other.offsets, other.sizes)
-            ):
-                return True
-        active.append(tile)
-    return False
+def _as_saved(ref: TiledRef) -> TiledRef | WrapperRef:
+    """The metadata describes a tensor subclass as a plain tensor. Only a chunk tells the two apart."""
+    chunks: list[Any] = [tile.open for tile in ref.tiles]
+    # Each is raised again if the tensor is really needed.
+    with contextlib.suppress(FormatError, OSError, ImportError):
+        if chunks and isinstance(chunks[own_rank_among(range(len(chunks)))].saved, WrapperRef):
+            shards = [(tile.offsets, chunk.saved) for tile, chunk in zip(ref.tiles, chunks)]
+            return joined_subclass(ref.shape, shards) or ref
+    return ref
 
 
 def _ours(outline: Contents, refs: dict[str, TiledRef], crc: int) -> Contents:

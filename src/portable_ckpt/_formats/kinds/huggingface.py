@@ -1,16 +1,18 @@
-"""A Hugging Face index, `*.index.json`, with the shards beside it."""
+"""A Hugging Face model's folder, and its index, `*.index.json`, with the shards beside it."""
 
 from __future__ import annotations
 
 import json
+import re
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ... import _compat
-from ..._errors import FormatError, damaged, quoted, within
+from ..._errors import damaged, quoted
 from ..._limits import exceeded
 from ..._tree import Source
+from ..folder import Folder, reading
 from ..opened import Contents, Context, Kind
 
 # In the order in which transformers, diffusers and peft look for them.
@@ -23,6 +25,34 @@ WEIGHT_FILES = [
     for name in (f"{stem}.safetensors", f"{pickled}.bin")
     for index in ("", ".index.json")
 ]
+_VARIANT = re.compile(
+    r"(diffusion_pytorch_model|pytorch_model|model)\.(\w+\.(safetensors|bin)|(safetensors|bin)\.index\.\w+\.json)"
+)
+
+
+def variants(names: Iterable[str]) -> list[str]:
+    """The weights in other precisions, such as `model.fp16.safetensors`."""
+    found = [name for name in names if _VARIANT.fullmatch(name)]
+    return [name for name in found if "safetensors" in name] or found
+
+
+def weights_file(names: Iterable[str]) -> str | None:
+    """The one file that stands for a folder."""
+    names = list(names)
+    known = [name for name in WEIGHT_FILES if name in names][:1]
+    indexes = [name for name in names if name.endswith(".index.json")]
+    return next((found[0] for found in (known, indexes, variants(names)) if len(found) == 1), None)
+
+
+def matches_folder(folder: Folder) -> bool:
+    return weights_file(folder) is not None
+
+
+def open_folder(folder: Folder) -> Contents:
+    with reading(name := weights_file(folder) or ""):
+        if not matches(source := folder.source(name)):
+            return folder.recognise(source)
+    return open_index(source, folder.context, lambda shard: folder.recognise(folder.source(shard)))
 
 
 def matches(source: Source) -> bool:
@@ -44,14 +74,8 @@ def open_index(source: Source, context: Context, open_shard: Callable[[str], Con
 
     shards: dict[str, Contents] = {}
     for name in names:
-        try:
+        with reading(name, "shard"):
             shards[name] = open_shard(name)
-        except FileNotFoundError as error:
-            raise FormatError(
-                f"its shard {quoted(name)} is missing. Download the whole folder again."
-            ) from error
-        except FormatError as error:
-            raise within(error, f"in its shard {quoted(name)}") from error.__cause__
         if not isinstance(shards[name].root, dict):
             raise damaged(f"its shard {quoted(name)} is no dict of tensors")
 

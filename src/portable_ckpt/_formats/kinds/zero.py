@@ -7,8 +7,8 @@ In stages 1 and 2 the ranks share out each parameter group. In stage 3 they shar
 
 from __future__ import annotations
 
+import contextlib
 import math
-import os
 import re
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -17,9 +17,10 @@ from typing import Any
 
 import torch
 
-from ..._errors import FormatError, damaged, listing, quoted, within
-from ..._tree import Global, Ref, Shape, TensorRef, Tile, TiledRef, blobs_in, contiguous_strides, walk
-from ..opened import Contents, Context, Kind, check_structure
+from ..._errors import FormatError, damaged, listing, quoted
+from ..._tree import Ref, Shape, TensorRef, Tile, TiledRef, blobs_in, contiguous_strides
+from ..folder import Folder
+from ..opened import Contents, Context, Kind
 from ..pickling.torch_values import index, require, sizes
 
 _SHARE = re.compile(r"((?:bf16_)?zero_pp_rank_)\d+(_mp_rank_00_?optim_states\.pt)")
@@ -32,65 +33,64 @@ _MODEL = "mp_rank_00_model_states.pt"
 _GROUPS, _STAGE_3_GROUPS = "single_partition_of_fp32_groups", "fp32_flat_groups"
 
 
-def matches(names: Collection[str]) -> bool:
-    return any("zero_pp_rank_" in name and name.endswith("_states.pt") for name in names)
+def matches(folder: Folder) -> bool:
+    return _step_of(folder) is not None
 
 
-def latest_in(folder: str) -> str | None:
-    """The folder of the step that the file `latest` names, if it is one of ZeRO."""
-    if not os.path.isfile(pointer := os.path.join(folder, "latest")):
-        return None
-    with open(pointer, encoding="utf-8-sig", errors="replace") as file:
-        name = file.read(256).strip()
-    step = os.path.join(folder, name)
-    return step if name in os.listdir(folder) and os.path.isdir(step) and matches(os.listdir(step)) else None
+def _step_of(folder: Folder) -> Folder | None:
+    """The folder that the file `latest` names, or else this one, if that is of ZeRO."""
+    steps: list[Folder | None] = [folder]
+    with contextlib.suppress(FormatError, OSError):
+        if "latest" in folder:
+            steps.insert(
+                0, folder.inner(folder.source("latest").read(0, 256).decode("utf-8-sig", "replace").strip())
+            )
+    found = (
+        step
+        for step in steps
+        for name in step or ()
+        if "zero_pp_rank_" in name and name.endswith("_states.pt")
+    )
+    return next(found, None)
 
 
-def open_folder(names: Collection[str], context: Context, open_part: Callable[[str], Contents]) -> Contents:
+def open_folder(outer: Folder) -> Contents:
+    folder, context = _step_of(outer) or outer, outer.context
     for kind, pattern in _OTHER_PARALLELISM.items():
-        if any(map(pattern.fullmatch, names)):
+        if any(map(pattern.fullmatch, folder)):
             raise _unsupported(kind)
     opened: dict[str, Contents] = {}
 
     def part(name: str) -> Any:
-        if name not in names:
-            raise FormatError(f"its file {quoted(name)} is missing. Copy the folder from every machine.")
-        if name not in opened:
-            try:
-                opened[name] = open_part(name)
-                check_structure(opened[name].root, context.limits)
-            except FormatError as error:
-                raise within(error, f"in its file {quoted(name)}") from error.__cause__
-        return opened[name].root
+        return opened.setdefault(name, folder.part(name)).root
 
     try:
-        shares = _shares(names, part)
-        if sharded := _STAGE_3_GROUPS in shares[0]:
-            models = [part(f"zero_pp_rank_{rank}_{_MODEL}") for rank in range(len(shares))]
-            pieces = _stage_3(models, shares)
-        else:
-            models = [part(_MODEL)]
-            pieces = _stages_1_and_2(models[0], shares)
-        if models[0].get("ds_autoep_layers") or models[0].get("autoep_layers"):
-            raise _unsupported("expert")
-        if models[0].get("mp_world_size", 1) != 1:
-            raise _unsupported("tensor")
-        weights = {name: _unflattened(name, shape, spans, context) for name, shape, spans in pieces}
-        state, absent = _state_dict(models[0], weights, sharded=sharded)
+        with context.only_names_of(lambda: state):
+            shares = _shares(list(folder), part)
+            if sharded := _STAGE_3_GROUPS in shares[0]:
+                models = [part(f"zero_pp_rank_{rank}_{_MODEL}") for rank in range(len(shares))]
+                pieces = _stage_3(models, shares)
+            else:
+                models = [part(_MODEL)]
+                pieces = _stages_1_and_2(models[0], shares)
+            if models[0].get("ds_autoep_layers") or models[0].get("autoep_layers"):
+                raise _unsupported("expert")
+            if models[0].get("mp_world_size", 1) != 1:
+                raise _unsupported("tensor")
+            weights = {name: _unflattened(name, shape, spans, context) for name, shape, spans in pieces}
+            state, absent = _state_dict(models[0], weights, sharded=sharded)
     except FormatError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise damaged("its files do not describe their weights as DeepSpeed's do") from error
-    # DeepSpeed's own classes are no part of the weights.
-    context.names = {node: None for node in walk(state) if isinstance(node, Global)}
 
     contents = Contents(Kind.ZERO, state, checksummed=all(each.checksummed for each in opened.values()))
     contents.members = [blob for each in opened.values() for blob in blobs_in(each.root)]
     if absent:
         contents.caveats.append(f"DeepSpeed saved no values for {listing(absent)}")
-    contents.caveats.append("the optimizer's and the trainer's state are left out")
-    if others := sorted(set(names) - set(opened)):
-        contents.caveats.append(f"the other files in the folder are left out: {listing(others)}")
+    contents.remarks.append("the optimizer's and the trainer's state are left out")
+    if type(step := models[0].get("global_steps")) is int:
+        contents.facts["step"] = step
     return contents
 
 
@@ -182,7 +182,7 @@ def _unflattened(name: str, shape: Shape, spans: list[TensorRef], context: Conte
         for offsets, block in _blocks(shape, start, start + span.shape[0]):
             context.count(1)
             strides = tuple(stride * span.strides[0] for stride in contiguous_strides(block))
-            tiles.append(_tile(offsets, replace(span, shape=block, strides=strides)))
+            tiles.append(Tile.of(offsets, replace(span, shape=block, strides=strides)))
             span = span.narrow(0, math.prod(block), span.shape[0] - math.prod(block))
             start += math.prod(block)
     return TiledRef(dtypes.pop(), shape, tiles=tuple(tiles))
@@ -200,10 +200,6 @@ def _blocks(shape: Shape, start: int, end: int) -> Iterator[tuple[Shape, Shape]]
         length = min((end - start) // steps[dim], shape[dim] - offsets[dim])
         yield offsets, (*[1] * dim, length, *shape[dim + 1 :])
         start += length * steps[dim]
-
-
-def _tile(offsets: Shape, values: TensorRef) -> Tile:
-    return Tile(offsets, values.shape, lambda: values)
 
 
 def _state_dict(model: Any, weights: dict[str, Any], *, sharded: bool) -> tuple[dict[str, Any], list[str]]:
@@ -228,4 +224,4 @@ def _widened(buffer: Any) -> Any:
     """A buffer in float32, like the weights around it, if that loses nothing."""
     if type(buffer) is not TensorRef or buffer.dtype not in (torch.float16, torch.bfloat16):
         return buffer
-    return TiledRef(torch.float32, buffer.shape, tiles=(_tile((0,) * len(buffer.shape), buffer),))
+    return TiledRef(torch.float32, buffer.shape, tiles=(Tile.of((0,) * len(buffer.shape), buffer),))

@@ -62,7 +62,7 @@ def state_dict_of(root: Instance, context: Context) -> OrderedDict[str, Any]:
             stack.append((prefix, node.args[0], depth + 1))
             continue
         own = None if attributes is None else quantized_layers.own_entries(node, attributes)
-        if isinstance(node, Instance) and (entries := quantized_layers.convolution(node)):
+        if isinstance(node, Instance) and (entries := quantized_layers.from_tuple(node)):
             state.update((prefix + name, value) for name, value in entries.items())
             continue
         if attributes is None or own is None:

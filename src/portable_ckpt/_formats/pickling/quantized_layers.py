@@ -21,7 +21,22 @@ def is_packed(value: Any) -> bool:
     )
 
 
-def convolution(node: Instance) -> dict[str, Any] | None:
+def from_tuple(node: Instance) -> dict[str, Any] | None:
+    """The entries of a layer whose whole state is one tuple."""
+    state = node.state
+    if node.class_name.endswith(".LinearPackedParams") and type(state) is tuple and len(state) in (3, 4):
+        # Until torch 1.5: the weight, the bias, whether it is training and, from 1.5, the dtype.
+        dtype = _dtype(state[3]) if len(state) == 4 else torch.qint8
+        if isinstance(state[0], Ref) and (state[1] is None or isinstance(state[1], Ref)) and dtype:
+            return {"dtype": dtype, "_packed_params": state[:2]}
+    return _convolution(node)
+
+
+def _dtype(value: Any) -> torch.dtype | None:
+    return _SCRIPT_DTYPES.get(value) if type(value) is int else value if type(value) is torch.dtype else None
+
+
+def _convolution(node: Instance) -> dict[str, Any] | None:
     """A convolution's state is a tuple, in which the weight is followed by bias, scale and zero point."""
     if ".quantized." in node.class_name and "Conv" in node.class_name and type(node.state) is tuple:
         for at, weight in enumerate(node.state[:16]):
@@ -36,17 +51,11 @@ def own_entries(node: Instance, attributes: dict[Any, Any]) -> dict[str, Any] | 
     """What a layer adds to its parameters and buffers, or None if it holds weights that cannot be unpacked."""
     packed = [name for name, value in attributes.items() if is_packed(value)]
     if packed == ["_packed_params"] and node.class_name.endswith(".LinearPackedParams"):
-        holder, dtype = attributes["_packed_params"], attributes.get("dtype")
+        holder, dtype = attributes["_packed_params"], _dtype(attributes.get("dtype"))
         state = holder.state
         if holder.class_name == "torch.ScriptObject" and type(state) is tuple and state:
             state = state[0]  # beside the name of its class
-        dtype = _SCRIPT_DTYPES.get(dtype) if type(dtype) is int else dtype
-        if (
-            type(state) is tuple
-            and len(state) == 2
-            and isinstance(state[0], Ref)
-            and type(dtype) is torch.dtype
-        ):
+        if type(state) is tuple and len(state) == 2 and isinstance(state[0], Ref) and dtype:
             return {"dtype": dtype, "_packed_params": state}
     if packed:
         return None
@@ -56,8 +65,10 @@ def own_entries(node: Instance, attributes: dict[Any, Any]) -> dict[str, Any] | 
 
 
 def _inner(attributes: dict[Any, Any]) -> Any:
-    state = getattr(attributes[_compat.MEMBER_TABLES[2]]["_packed_params"], "state", None)
-    return state if isinstance(state, dict) else {}
+    node = attributes[_compat.MEMBER_TABLES[2]]["_packed_params"]
+    if not isinstance(node, Instance):
+        return {}
+    return node.state if isinstance(node.state, dict) else from_tuple(node) or {}
 
 
 def _scalars(scale: Any, zero: Any) -> dict[str, Any]:

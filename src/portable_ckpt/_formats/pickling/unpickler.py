@@ -120,7 +120,9 @@ class Unpickler:
 
     def sized(self, width: int) -> bytes:
         """A length of `width` bytes, then that many bytes."""
-        count = int.from_bytes(self.read(width), "little")
+        return self.exactly(int.from_bytes(self.read(width), "little"))
+
+    def exactly(self, count: int) -> bytes:
         if count > 255:
             self._check_size(count)
         return self.read(count)
@@ -351,7 +353,7 @@ _ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
     op.NEWOBJ_EX: lambda u: u.call(*u.last(3), new=True),
     op.INST: lambda u: u.old_instance(u.named_by_lines(), u.marked()),
     op.OBJ: Unpickler.old_object,
-    op.BUILD: Unpickler.build,
+    op.BUILD: lambda u: u.build(),
     op.PERSID: lambda u: u.push(u.persistent(u.line().decode())),
 }
 

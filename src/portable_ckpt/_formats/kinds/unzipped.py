@@ -1,27 +1,14 @@
-"""A folder: a torch zip that was unzipped, or a Hugging Face model."""
+"""A torch zip that was unzipped into a folder."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 
-from ..._errors import FormatError, listing
 from ..._storage.folders import contained
 from ..._storage.sources import ClosedFile
 from ..._tree import Blob
 from ..opened import Context
-from . import huggingface, torch_zip, torchscript
-
-_MOST_LISTED = 200
-
-
-def weights_file(folder: str) -> str | None:
-    """The one file that stands for a Hugging Face folder."""
-    names = [name for name in huggingface.WEIGHT_FILES if os.path.lexists(os.path.join(folder, name))]
-    indexes = [name for name in os.listdir(folder) if name.endswith(".index.json")]
-    if names or len(indexes) == 1:
-        return os.path.join(folder, (names or indexes)[0])
-    return None
+from . import torch_zip, torchscript
 
 
 def unzipped_members(folder: str, context: Context) -> dict[str, Blob]:
@@ -56,19 +43,3 @@ def unzipped_members(folder: str, context: Context) -> dict[str, Blob]:
 
 def _is_other(entry: os.DirEntry[str], top: str) -> bool:
     return entry.path != top and entry.name != "__MACOSX" and not entry.name.startswith(".")
-
-
-def refusal(folder: str, looks_loadable: Callable[[str], bool]) -> FormatError:
-    """Say which files in the folder, or one level down, might be meant."""
-    names = []
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name)[:_MOST_LISTED]:
-        inner = (
-            sorted(os.listdir(entry.path))[:_MOST_LISTED]
-            if entry.is_dir() and os.access(entry, os.R_OK)
-            else None
-        )
-        names += [entry.name] if inner is None else [f"{entry.name}/{name}" for name in inner]
-    found = [name for name in names if os.path.isfile(p := os.path.join(folder, name)) and looks_loadable(p)]
-    if found:
-        return FormatError(f"it is a folder. Pass one of the checkpoints in it: {listing(found, 12)}.")
-    return FormatError(f"it is a folder with no checkpoint in it. It holds: {listing(names) or 'nothing'}.")

@@ -1,0 +1,79 @@
+"""Making one tensor of the shards that several ranks saved, once they are known to cover it exactly."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .._errors import FormatError, damaged, quoted
+from .._transfer.lazy import concatenate
+from .._tree import Shape, TensorRef, Tile, WrapperRef, contiguous_strides
+from .opened import Context
+from .pickling.torch_values import require
+
+# The subclasses of torchao that FSDP2 can shard, and the inner tensors that it cuts. Each rank has all of the others.
+_CUT_BY_ROWS = {
+    **dict.fromkeys(("OptimState8bit", "OptimState4bit", "OptimStateFp8"), ("codes", "scale")),
+    "NF4Tensor": ("quantized_data", "quantized_scalers", "quantization_factor"),
+}
+
+
+def check_cover(name: str, shape: Shape, tiles: Sequence[Tile], context: Context, hint: str = "") -> None:
+    """`hint` says what may be missing. No tile may be empty."""
+    for tile in tiles:
+        places = zip(tile.offsets, tile.sizes, shape, strict=True)
+        require(
+            all(start + size <= whole for start, size, whole in places),
+            f"a chunk of {quoted(name)} lies outside it",
+        )
+    if sum(math.prod(tile.sizes) for tile in tiles) != math.prod(shape) or _overlap(tiles, context):
+        raise damaged(f"the chunks of {quoted(name)} do not cover it exactly{hint}")
+
+
+def _overlap(tiles: Sequence[Tile], context: Context) -> bool:
+    """Sweep along the dimension that is cut most often, comparing only the tiles that reach that far."""
+    if len(tiles) < 2 or not tiles[0].offsets:
+        return len(tiles) > 1
+    dim = max(range(len(tiles[0].offsets)), key=lambda dim: len({tile.offsets[dim] for tile in tiles}))
+    active: list[Tile] = []
+    for tile in sorted(tiles, key=lambda tile: tile.offsets[dim]):
+        active = [other for other in active if other.offsets[dim] + other.sizes[dim] > tile.offsets[dim]]
+        context.budget.spend(len(active), "its list of chunks")
+        for other in active:
+            if all(
+                a < b + m and b < a + n
+                for a, n, b, m in zip(tile.offsets, tile.sizes, other.offsets, other.sizes)
+            ):
+                return True
+        active.append(tile)
+    return False
+
+
+def joined_subclass(shape: Shape, shards: Sequence[tuple[Shape, WrapperRef]]) -> WrapperRef | None:
+    """One tensor of a subclass from its shards and their offsets, or None if only its class knows how."""
+    parts = [part for _, part in sorted(shards, key=lambda shard: shard[0])]
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    cut = _CUT_BY_ROWS.get(first.subclass.name if first.subclass else "")
+    if cut is None or any(part.shape[1:] != shape[1:] or part.subclass != first.subclass for part in parts):
+        return None
+    attributes = {
+        name: type(value)(shape)
+        if isinstance(value, (tuple, list)) and tuple(value) == first.shape
+        else value
+        for name, value in first.attributes.items()
+    }
+    for name in cut:
+        inner = [part.attributes[name] for part in parts]
+        require(all(type(each) is TensorRef for each in inner), "a part of a tensor is no tensor")
+        attributes[name] = concatenate(inner, 0)
+    return replace(first, shape=shape, strides=contiguous_strides(shape), attributes=attributes)
+
+
+def unjoinable(name: str, shard: WrapperRef) -> FormatError:
+    return FormatError(
+        f"{quoted(name)} is in shards of the class {quoted(shard.subclass)}, which only that class can join. Load "
+        "it with the code that saved it, and save it again with save(..., group=...)."
+    )
