@@ -261,6 +261,23 @@ def replicated_like(sharded: Any, tensor: Tensor) -> Tensor:
     return result
 
 
+def sharded_like(sharded: Any, part: Tensor) -> Tensor:
+    """A DTensor of the same shape and placements, of which this rank has `part`."""
+    result: Tensor = type(sharded).from_local(
+        part, *sharding_of(sharded), run_check=False, shape=sharded.shape, stride=sharded.stride()
+    )
+    return result
+
+
+def arrived(tensor: Any) -> Tensor:
+    """A gathered subclass, without the stand-ins that a collective leaves for it and for its parts."""
+    is_awaited = _is_instance(tensor, "AsyncCollectiveTensor", "torch.distributed._functional_collectives")
+    whole: Tensor = tensor.wait() if is_awaited else tensor
+    for name in whole.__tensor_flatten__()[0] if hasattr(whole, "__tensor_flatten__") else ():
+        setattr(whole, name, arrived(getattr(whole, name)))
+    return whole
+
+
 def is_zero(value: object) -> bool:
     return _is_instance(value, "ZeroRedundancyOptimizer", "torch.distributed.optim")
 

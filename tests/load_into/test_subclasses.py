@@ -1,13 +1,18 @@
 """Tensors whose values lie in other tensors: torchao's quantized weights, and their like."""
 
+import warnings
+
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import portable_ckpt as pc
 
 from support import TORCH, assert_same, flip_bit, quietly, tree
 from support.awkward import Wrapper
+from support.processes import on_ranks
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::UserWarning", "ignore::FutureWarning"
@@ -134,3 +139,54 @@ def test_torchaos_low_bit_optimizers(name):
     pc.load_into(target := make(1), pc.save(source))
     step(source), step(target)
     assert_same(target["model"], source["model"])
+
+
+def low_bit_run(seed, name, size):
+    """NF4 weights beside trained ones, as in QLoRA, sharded if there is a group."""
+    import torchao.optim
+    from torchao.quantization import to_nf4
+
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(256, 128, bias=False), nn.Linear(128, 128))
+    model[0].weight = nn.Parameter(to_nf4(model[0].weight.data, 32, 16), requires_grad=False)
+    if size:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(model, mesh=init_device_mesh("cpu", (size,)))
+    return {"model": model, "optimizer": getattr(torchao.optim, name)(model[1].parameters())}
+
+
+def low_bit_step(run):
+    run["optimizer"].zero_grad()
+    (output := run["model"](torch.ones(2, 256))).square().sum().backward()
+    with torch.compiler.set_stance("force_eager"):
+        run["optimizer"].step()
+    return output.detach()
+
+
+def save_low_bit(name):
+    warnings.simplefilter("ignore")
+    low_bit_step(run := low_bit_run(0, name, 2))
+    for sharded in (False, True):
+        pc.save(run, f"x{sharded}", group=dist.group.WORLD, sharded=sharded)
+    quietly(dcp.save, {"model": run["model"].state_dict()}, checkpoint_id="torchs")
+    torch.save([low_bit_step(run) for _ in range(3)], f"later{dist.get_rank()}")
+
+
+def resume_low_bit(name, size):
+    warnings.simplefilter("ignore")
+    later = torch.load("later0")
+    for sharded in (False, True):
+        assert pc.load_into(run := low_bit_run(1, name, size), f"x{sharded}").ok
+        torch.testing.assert_close([low_bit_step(run) for _ in range(3)], later)
+    pc.load_into((run := low_bit_run(1, name, size))["model"], "torchs")
+    torch.testing.assert_close(low_bit_step(run), later[0])
+
+
+@pytest.mark.parametrize(("name", "size"), [("AdamW8bit", 4), ("AdamW4bit", 2)])
+def test_subclasses_under_fsdp2_resume_on_any_number_of_ranks(name, size):
+    quietly(pytest.importorskip, "torchao.optim")
+    on_ranks(2, save_low_bit, name)
+    resume_low_bit(name, 0)
+    on_ranks(size, resume_low_bit, name, size)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from .._errors import FormatError, damaged, quoted
 from .._transfer.lazy import concatenate
-from .._tree import Shape, TensorRef, Tile, WrapperRef, contiguous_strides
+from .._tree import Lazy, Shape, TensorRef, Tile, WrapperRef, contiguous_strides
 from .opened import Context
 from .pickling.torch_values import require
 
@@ -59,17 +59,40 @@ def joined_subclass(shape: Shape, shards: Sequence[tuple[Shape, WrapperRef]]) ->
     cut = _CUT_BY_ROWS.get(first.subclass.name if first.subclass else "")
     if cut is None or any(part.shape[1:] != shape[1:] or part.subclass != first.subclass for part in parts):
         return None
+    inner = {name: [part.attributes[name] for part in parts] for name in cut}
+    are_tensors = all(type(each) is TensorRef for found in inner.values() for each in found)
+    require(are_tensors, "a part of a tensor is no tensor")
+    return _resized(first, shape, {name: concatenate(found, 0) for name, found in inner.items()})
+
+
+def shard_of_subclass(whole: WrapperRef, offsets: Shape, shape: Shape) -> WrapperRef | None:
+    """The other way round. It is None also if the shard would start or end inside a block of values."""
+    if shape == whole.shape:
+        return whole
+    cut = _CUT_BY_ROWS.get(whole.subclass.name if whole.subclass else "")
+    if cut is None or shape[1:] != whole.shape[1:] or not isinstance(whole.attributes, dict):
+        return None
+    inner = {}
+    for name in cut:
+        if not isinstance(part := whole.attributes.get(name), Lazy) or not part.shape:
+            return None
+        (start, before), (length, after) = (
+            divmod(rows * part.shape[0], whole.shape[0]) for rows in (offsets[0], shape[0])
+        )
+        if before or after:
+            return None
+        inner[name] = concatenate([part.narrow(0, start, length)], 0)  # so that it is no view of the whole
+    return _resized(whole, shape, inner)
+
+
+def _resized(tensor: WrapperRef, shape: Shape, inner: dict[str, TiledRef]) -> WrapperRef:
     attributes = {
         name: type(value)(shape)
-        if isinstance(value, (tuple, list)) and tuple(value) == first.shape
+        if isinstance(value, (tuple, list)) and tuple(value) == tensor.shape
         else value
-        for name, value in first.attributes.items()
+        for name, value in tensor.attributes.items()
     }
-    for name in cut:
-        inner = [part.attributes[name] for part in parts]
-        require(all(type(each) is TensorRef for each in inner), "a part of a tensor is no tensor")
-        attributes[name] = concatenate(inner, 0)
-    return replace(first, shape=shape, strides=contiguous_strides(shape), attributes=attributes)
+    return replace(tensor, shape=shape, strides=contiguous_strides(shape), attributes=attributes | inner)
 
 
 def unjoinable(name: str, shard: WrapperRef) -> FormatError:

@@ -166,7 +166,8 @@ class ModuleMatch:
         """Plan one copy, or record why it cannot be made."""
         if subclasses.is_wrapper(target) and (isinstance(node, WrapperRef) or subclasses.is_wrapper(node)):
             return self._admit_parts(name, target, node, is_plain=copies is self.plain_copies)
-        if isinstance(node, WrapperRef) and node.subclass and _compat.has_memory(target):
+        memory = _compat.local_part(target) if _compat.is_dtensor(target) else target
+        if isinstance(node, WrapperRef) and node.subclass and _compat.has_memory(memory):
             self.comparison.firm[name] = _CONVERT_FIRST
             return self.refuse(
                 name, f"is a {printable(node.subclass.name)} in the file, and a plain tensor in the model"

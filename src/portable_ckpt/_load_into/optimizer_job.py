@@ -26,8 +26,8 @@ from .._state.moving import Undo
 from .._transfer.casts import cast_problems
 from .._transfer.fitting import collapsed, localised
 from .._transfer.lazy import Values
-from .._tree import SCALARS, KeyPath, Lazy, Shape
-from . import refilling, settings
+from .._tree import SCALARS, KeyPath, Lazy, Shape, WrapperRef
+from . import refilling, settings, subclasses
 from .copy_checks import Copy
 from .job import Guard, Job, is_callers_code
 from .optimizer_pairing import Modules, Pairing
@@ -148,7 +148,7 @@ class OptimizerJob(Job):
             elif problem := self._state_problem(parameter, state, named=each.named):
                 c.mismatched[each.label] = problem
             else:
-                self._states[id(parameter)] = parameter, each.label, self._template(state)
+                self._states[id(parameter)] = parameter, each.label, self._template(state, parameter)
                 c.matched += 1
         seen, ignored = {id(each.parameter) for each in pairing.saved} | afresh.keys(), self.modules.ignored
         for index, group in enumerate(live):
@@ -190,10 +190,14 @@ class OptimizerJob(Job):
 
     # --- The values
 
-    def _template(self, state: Any) -> Any:
+    def _template(self, state: Any, parameter: Tensor) -> Any:
         """The state with real values, but for its dense tensors, which are read when there is a place for them."""
 
         def real(_: KeyPath, node: Any) -> Any:
+            is_subclass = isinstance(node, WrapperRef) or subclasses.is_wrapper(node)
+            if is_subclass and _compat.is_dtensor(parameter) and node.shape == parameter.shape:
+                shard = self.supply.materialise(subclasses.own_shard(parameter, node))
+                return _compat.sharded_like(parameter, shard)
             return node if _is_dense(node) or _is_plain_nest(node) else self.supply.materialise(node)
 
         return state if _is_usual(state) else map_nest(real, state)

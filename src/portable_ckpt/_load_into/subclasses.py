@@ -15,6 +15,7 @@ from .._building.values import Unusable
 from .._errors import dotted, printable
 from .._formats.opened import Context
 from .._formats.pickling.unpickler import Unpickler
+from .._formats.tiling import shard_of_subclass
 from .._limits import Limits
 from .._nests import members, walk_nest
 from .._storage.opening import Files
@@ -25,12 +26,32 @@ _INCIDENTAL = {"_is_param"}  # whether it is a parameter is the model's business
 
 
 def is_wrapper(value: Any) -> bool:
-    """Whether it is a live subclass whose values are in other tensors."""
-    return isinstance(value, Tensor) and _compat.has_dispatch(value) and not _compat.is_dtensor(value)
+    """Whether it is a live subclass whose values are in other tensors, or a `DTensor` with shards of one."""
+    part = _compat.local_part(value) if _compat.is_dtensor(value) else value
+    return isinstance(part, Tensor) and _compat.has_dispatch(part)
+
+
+def own_shard(target: Tensor, saved: WrapperRef | Tensor) -> WrapperRef | Tensor:
+    """This rank's part of a saved subclass, for a target that is a `DTensor`. Raises `Unusable`."""
+    if tuple(saved.shape) != tuple(target.shape):
+        raise _differs(("shape",), tuple(saved.shape), tuple(target.shape))
+    if isinstance(saved, Tensor):
+        if _compat.is_dtensor(saved) and _compat.sharding_of(saved) == _compat.sharding_of(target):
+            return _compat.local_part(saved)
+        raise Unusable("is a live subclass that is not sharded as in the model: pass its file instead")
+    offsets, shape = _compat.local_offsets(target), tuple(_compat.local_part(target).shape)
+    if offsets is None or (shard := shard_of_subclass(saved, offsets, shape)) is None:
+        raise Unusable(
+            f"is a subclass that cannot be cut into shards of the shape {shape}: load it on the number of ranks "
+            "that saved it, or before sharding"
+        )
+    return shard
 
 
 def inner_copies(name: str, target: Tensor, saved: WrapperRef | Tensor) -> list[Copy]:
     """The copies into the target's inner tensors. Raises `Unusable` if anything else about the two differs."""
+    if _compat.is_dtensor(target):
+        target, saved = _compat.local_part(target), own_shard(target, saved)
     return [Copy(dotted((name, *path)), *pair) for path, *pair in _pairs(target, saved, ())]
 
 

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from .. import _compat
 from .._devices import own_device
-from .._errors import USE_A_GROUP, CheckpointError, dotted, quoted
+from .._errors import USE_A_GROUP, CheckpointError, dotted, quoted, summarised
 from .._formats.manifest import Manifest
 from .._nests import map_nest, members
 from .._ranks import Ranks
@@ -51,6 +51,9 @@ def with_sharded_tensors(capture: Capture, manifest: Manifest, ranks: Ranks, *, 
             f"{ranks.members[0]}, or in another order. Every rank must pass the same state; save the stages of a "
             "pipeline each to its own file."
         )
+    if any(kind is not None for *_, kind in sharded):
+        with ranks.together(slow=True):
+            root = _gather_subclasses(root, ranks)
     for optimizer, *by_rank in zip(zeros.values(), *ranks.gather(shares)) if zeros else ():
         capture.state_of(optimizer)["state"] = _zero_state(optimizer, by_rank, ranks)
     return root
@@ -74,6 +77,9 @@ def _outline(capture: Capture, manifest: Manifest) -> list[Any]:
 def _problem(tensor: Any, ranks: Ranks, gathered: bool) -> str | None:
     """Why a DTensor cannot be saved in this way."""
     mesh, part = _compat.mesh_ranks(tensor), _compat.local_part(tensor)
+    is_subclass = _compat.has_dispatch(part)
+    advice = "Save it on a mesh of all ranks, in order." if is_subclass else "Pass sharded=True."
+    gathered = gathered or is_subclass
     if not set(mesh) <= set(ranks.members):
         return f"is sharded across ranks that are not all in the group that is saving. {USE_A_GROUP}"
     if _compat.holds_no_data(part):
@@ -81,9 +87,9 @@ def _problem(tensor: Any, ranks: Ranks, gathered: bool) -> str | None:
     if not _compat.has_regular_part(tensor):
         return "has parts of other sizes than its placement says. Make it with distribute_tensor."
     if gathered and ranks.is_first and ranks.members[0] not in mesh:
-        return "has no part on the first rank. Pass sharded=True, or its own ranks as group=."
+        return f"has no part on the first rank. {advice} Or pass its own ranks as group=."
     if gathered and not _compat.gathers_in_order(tensor):
-        return "is on a mesh whose ranks do not ascend, which torch gathers in the wrong order. Pass sharded=True."
+        return f"is on a mesh whose ranks do not ascend, which torch gathers in the wrong order. {advice}"
     if not gathered and _compat.local_offsets(tensor) is None:
         return f"{unplaceable(tensor)}, or save to one file."
     if not gathered and not _compat.has_memory(part):
@@ -105,14 +111,39 @@ def _replace_dtensors(root: Any, ranks: Ranks, gathered: bool) -> tuple[Any, lis
             raise CheckpointError(f"{quoted(dotted(path))} {problem}")
         shape, local = tuple(value.shape), value.detach()
         number, gather = gathers.setdefault(view_key(value), (len(gathers), partial(_whole, local, ranks)))
-        described.append((path, shape, value.dtype, number, tuple(value.placements), value.device_mesh.shape))
-        flags = value.requires_grad, isinstance(value, nn.Parameter)
-        tensor = Gathered(
-            value.dtype, shape, (), *flags, gather=gather, local=local, home=_compat.local_part(value).device
+        part = _compat.local_part(value)
+        kind = type(part).__name__ if _compat.has_dispatch(part) else None
+        described.append(
+            (path, shape, value.dtype, number, tuple(value.placements), value.device_mesh.shape, kind)
         )
+        if kind is not None:
+            return value
+        flags = value.requires_grad, isinstance(value, nn.Parameter)
+        tensor = Gathered(value.dtype, shape, (), *flags, gather=gather, local=local, home=part.device)
         return made.setdefault(id(value), tensor)
 
     return map_nest(lazy, root), described
+
+
+def _gather_subclasses(root: Any, ranks: Ranks) -> Any:
+    """Collective. Only a subclass knows what its whole looks like, so each is gathered now, for the first rank."""
+    wholes: dict[Hashable, Tensor | None] = {}
+
+    def whole(path: KeyPath, value: Any) -> Any:
+        if not _compat.is_dtensor(value):
+            return value
+        if (key := view_key(value)) not in wholes:
+            try:
+                tensor = _compat.arrived(_whole(value.detach(), ranks))
+                wholes[key] = tensor.cpu() if ranks.is_first else None
+            except (RuntimeError, AssertionError, TypeError) as error:
+                raise CheckpointError(
+                    f"{quoted(dotted(path))} has shards of a class that cannot gather them ({summarised(error)}). "
+                    "Convert it to a plain tensor first."
+                ) from error
+        return wholes[key]
+
+    return map_nest(whole, root)
 
 
 def _whole(sharded: Any, ranks: Ranks) -> Tensor:
