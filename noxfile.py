@@ -98,7 +98,22 @@ def hub(session, major):
     session.run("python", "tools/hub_models.py")
 
 
-FUZZED = ["zip", "stream", "tar", "safetensors", "index", "torchscript", "archive", "compressed", "pickle"]
+@nox.session
+def other_trainers(session):
+    """Have today's releases of the other libraries write their checkpoints anew, and test those."""
+    install(session, "test", "other-trainers")
+    session.install("--no-deps", "verl")  # its checkpoint manager needs few of them
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("trainers", "zero"):
+            session.run("python", f"tests/data/{name}/make.py", Path(folder, name), env=QUICK)
+        tests = [f"tests/formats/test_{name}.py" for name in ("trainers", "zero")]
+        session.run("python", "-m", "pytest", *tests, env={"OTHER_TRAINERS": folder})
+
+
+FUZZED = [
+    "zip", "stream", "tar", "safetensors", "index", "torchscript", "archive", "compressed", "pickle",
+    "exported", "sharded", "hub_shards", "zero", "trainer", "per_rank", "lightning", "diffusers",
+]  # fmt: skip
 
 
 @nox.session

@@ -1,7 +1,7 @@
 """Fuzz one format's parser with atheris: python tools/fuzz.py FORMAT [libFuzzer's options].
 
 Any outcome but a result or a `CheckpointError` is a finding. It is written to `.fuzz/`; once it is fixed,
-make it a test in `tests/test_safety.py`.
+make it a test in `tests/formats/test_safety.py`.
 """
 
 import collections
@@ -10,6 +10,7 @@ import datetime
 import gzip
 import os
 import pickle
+import shutil
 import sys
 import tempfile
 import warnings
@@ -28,7 +29,7 @@ with atheris.instrument_imports(include=["portable_ckpt"]):
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
-from support import DATA, SAMPLES, specimens  # noqa: E402
+from support import DATA, SAMPLES, specimens, tiny_run  # noqa: E402
 
 LIMITS = pc.Limits(objects=20_000, expansion=10)
 
@@ -81,7 +82,27 @@ SEEDS = {
     "archive": lambda: [*unguarded(named("Baselines")), *map(gzip.decompress, named("SageMaker"))],
     "compressed": lambda: named("gzip", "bzip2", "xz"),
     "pickle": lambda: [*named("pickle.dump"), *(pickle.dumps(rich()[6:], p) for p in (0, 2, 5))],
+    "exported": lambda: map(specimens.without_checksums, files("trainers/exported")),
 }
+# For a folder, the first byte of an input chooses the file, and the rest is that file.
+FOLDERS = {
+    "sharded": ["trainers/dcp_[fswz]*", "golden/*"],
+    "hub_shards": ["trainers/dcp_hub_shards"],
+    "zero": ["zero/stage?/global_step2"],
+    "trainer": ["trainers/trainer", "trainers/accelerate"],
+    "per_rank": ["trainers/verl", "trainers/ranks_*"],
+    "lightning": ["trainers/lightning"],
+    "diffusers": ["trainers/diffusers"],
+}
+
+
+def copied_folders():
+    """Each file of the format's folders, with its folder and its sound bytes. Zips lose their checksums."""
+    found = [path for pattern in FOLDERS[FORMAT] for path in sorted(DATA.glob(pattern)) if path.is_dir()]
+    for folder in (Path(shutil.copytree(path, str(number))) for number, path in enumerate(found)):
+        for file in sorted(path for path in folder.rglob("*") if path.is_file()):
+            file.write_bytes(sound := specimens.without_checksums(file.read_bytes()))
+            yield folder, file, sound
 
 
 def ours_as_safetensors():
@@ -96,11 +117,26 @@ def attempt(data):
     if FORMAT == "index":
         f = Path("shards/index")
         f.write_bytes(data)
+    if PARTS and data:
+        f, file, sound = PARTS[data[0] % len(PARTS)]
+        file.write_bytes(data[1:])
     verb = VERBS[zlib.crc32(data) % len(VERBS)]
     with contextlib.suppress(pc.CheckpointError):
-        result = verb(*[MODEL] * (verb is pc.load_into), f, limits=LIMITS)
+        result = verb(*[target()] * (verb is pc.load_into), f, limits=LIMITS)
         if isinstance(result, pc.Summary):
             str(result)
+    if PARTS and data:
+        file.write_bytes(sound)
+
+
+def target():
+    if FORMAT in SEEDS and FORMAT != "exported":
+        return MODEL
+    model = tiny_run.Net()
+    if FORMAT not in ("trainer", "per_rank"):
+        return model
+    optimizer, scheduler = tiny_run.optimize(model)
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "rng": pc.RandomState()}
 
 
 if __name__ == "__main__":
@@ -111,7 +147,9 @@ if __name__ == "__main__":
     corpus.mkdir(parents=True, exist_ok=True)
     os.chdir(tempfile.mkdtemp())
     specimens.SPECIMENS["Hugging Face folder of safetensors shards"]("shards")
-    for number, seed in enumerate(SEEDS[FORMAT]()):
+    PARTS = list(copied_folders()) if FORMAT in FOLDERS else []
+    seeds = [bytes([number]) + sound for number, (_, _, sound) in enumerate(PARTS)] or SEEDS[FORMAT]()
+    for number, seed in enumerate(seeds):
         (corpus / f"seed-{number}").write_bytes(seed)
     atheris.Setup(
         [sys.argv[0], str(corpus), f"-artifact_prefix={corpus}-", "-timeout=60", *sys.argv[2:]], attempt

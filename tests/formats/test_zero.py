@@ -3,7 +3,6 @@
 import math
 import random
 import shutil
-from pathlib import Path
 
 import fsspec
 import pytest
@@ -16,7 +15,9 @@ import portable_ckpt as pc
 from portable_ckpt._formats.kinds import zero
 from portable_ckpt.cli import main
 
-DATA = Path(__file__).parents[1] / "data" / "zero"
+from support import OTHER_TRAINERS
+
+DATA = OTHER_TRAINERS / "zero"
 SHARE = "bf16_zero_pp_rank_{}_mp_rank_00_optim_states.pt"
 
 each_stage = pytest.mark.parametrize("stage", ["stage1", "stage2", "stage3"])

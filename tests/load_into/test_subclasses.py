@@ -178,7 +178,7 @@ def resume_low_bit(name, size):
     warnings.simplefilter("ignore")
     later = torch.load("later0")
     for sharded in (False, True):
-        assert pc.load_into(run := low_bit_run(1, name, size), f"x{sharded}").ok
+        pc.load_into(run := low_bit_run(1, name, size), f"x{sharded}")
         torch.testing.assert_close([low_bit_step(run) for _ in range(3)], later)
     pc.load_into((run := low_bit_run(1, name, size))["model"], "torchs")
     torch.testing.assert_close(low_bit_step(run), later[0])

@@ -21,6 +21,7 @@ import portable_ckpt as pc
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
 SAMPLES = DATA / "checkpoints"
+OTHER_TRAINERS = Path(os.environ.get("OTHER_TRAINERS", DATA))  # `nox -s other_trainers` writes them anew
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from .._errors import FormatError, damaged, quoted
 from .._transfer.lazy import concatenate
-from .._tree import Lazy, Shape, TensorRef, Tile, WrapperRef, contiguous_strides
+from .._tree import Lazy, Shape, TensorRef, Tile, TiledRef, WrapperRef, contiguous_strides
 from .opened import Context
 from .pickling.torch_values import require
 

@@ -1,10 +1,11 @@
 """Writes the folders beside this file with real DeepSpeed runs on the CPU, and what its own `zero_to_fp32` makes of each.
 
-Usage: python make.py     Needs deepspeed. Written with 0.20.
+Usage: python make.py [FOLDER]     Needs deepspeed. Written with 0.20.
 """
 
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-HERE = Path(__file__).parent
+HERE = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent
 RUNS = {"stage1": (1, 2), "stage2": (2, 3), "stage3": (3, 3)}  # each with its stage and its ranks
 
 

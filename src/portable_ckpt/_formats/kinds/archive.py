@@ -13,7 +13,7 @@ from ..._tree import Blob, Source
 from .. import diagnosis
 from ..folder import Folder, reading
 from ..opened import Contents, Context, Kind, Members
-from . import dcp, huggingface, lightning, torch_zip
+from . import dcp, dcp_shards, huggingface, lightning, per_rank
 
 # Names decide nothing but whether skipping a member is worth a word.
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".tar", ".zip", ".tgz", ".tar.gz")
@@ -33,7 +33,7 @@ def open_archive(
     members = {name: blob for name, blob in members.items() if atomic.SUFFIX not in name}  # a killed save's
     unread: list[str] = []
     contents.unread = lambda: unread
-    folders = _take_sharded_folders(members, context, contents, unread)
+    folders = _take_sharded_folders(members, context, contents, unread, open_member)
     found = dict(folders)
     indexes: dict[str, Source] = {}
     for name, blob in members.items():
@@ -81,13 +81,23 @@ def open_archive(
 
 
 def _take_sharded_folders(
-    members: dict[str, Blob], context: Context, contents: Contents, unread: list[str]
+    members: dict[str, Blob],
+    context: Context,
+    contents: Contents,
+    unread: list[str],
+    open_member: Callable[[Source], Contents | None],
 ) -> dict[str, Contents]:
     """Open each sharded folder, by its name, and remove its files from `members`."""
+
+    def recognise(source: Source) -> Contents:
+        if (found := open_member(source)) is None:
+            raise diagnosis.of_unknown(source)
+        return found
+
     folders: dict[str, dict[str, Blob]] = {
         posixpath.dirname(name): {}
         for name in members
-        if name.endswith(dcp.CHUNKS_SUFFIX) and not is_junk(name)
+        if _has_shards(posixpath.basename(name)) and not is_junk(name)
     }
     for name in list(members):
         parent, file = posixpath.split(name)
@@ -95,10 +105,15 @@ def _take_sharded_folders(
             folders[parent][file] = members.pop(name)
     found = {}
     for name, files in folders.items():
-        folder = Folder(files, context, lambda source: torch_zip.open_nested(source, context))
+        folder = Folder(files, context, recognise)
+        kind = next((each for each in (lightning, dcp_shards, per_rank) if each.matches(folder)), dcp)
         with reading(name or ".", "folder"):
-            found[name or "."] = (lightning if lightning.matches(folder) else dcp).open_folder(folder)
-        others = [posixpath.join(name, file) for file in folder.unread() if not dcp.is_part(file)]
+            found[name or "."] = kind.open_folder(folder)
+        others = [
+            posixpath.join(name, file)
+            for file in folder.unread()
+            if not (dcp.is_part(file) or per_rank.is_part(file))
+        ]
         unread += others
         contents.caveats += [
             f"its member {quoted(other)} is left out, being no part of the sharded folder"
@@ -106,6 +121,11 @@ def _take_sharded_folders(
             if other.endswith(_CHECKPOINT_SUFFIXES) and not is_junk(other)
         ]
     return found
+
+
+def _has_shards(file: str) -> bool:
+    is_ranks_model = per_rank.is_part(file) and file.startswith("model")
+    return file.endswith(dcp.CHUNKS_SUFFIX) or dcp_shards.is_part(file) or is_ranks_model
 
 
 def is_junk(name: str) -> bool:
