@@ -457,3 +457,49 @@ def test_no_damage_to_a_zips_directory_hides_its_byte_order():
         for value in (data[position] ^ 1, ord("/"), 60):
             with contextlib.suppress(pc.FormatError):
                 assert_same(pc.load(data[:position] + bytes([value]) + data[position + 1 :]), state())
+
+
+class LinearPackedParams(nn.Module):
+    """As torch 1.4 to 1.6 scripted it."""
+
+    def __init__(self, weight, bias):
+        super().__init__()
+        self.weight, self.bias = weight, bias
+
+    @torch.jit.export
+    def __getstate__(self):
+        return self.weight, self.bias, self.training, torch.qint8
+
+    @torch.jit.export
+    def __setstate__(self, state: tuple[torch.Tensor, torch.Tensor, bool, int]):
+        self.weight, self.bias, self.training = state[0], state[1], state[2]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*(quantize|jit).*deprecated")
+def test_packed_parameters_that_were_scripted_as_a_tuple():
+    weight, bias = torch.quantize_per_tensor(torch.rand(2, 3), 0.1, 0, torch.qint8), torch.rand(2)
+    data = scripted(quietly(torch.jit.script, tree(packed=LinearPackedParams(weight, bias))))
+    assert_same(pc.load(data), {"packed.dtype": torch.qint8, "packed._packed_params": (weight, bias)})
+
+
+@pytest.mark.parametrize("compress", [0, 3, "gzip", "xz"])
+def test_joblibs_files(compress):
+    arrays = {
+        "counts": np.arange(6).reshape(2, 3).T,
+        "names": np.array(["a", None]),
+        "text": np.array(["ab"]),
+    }
+    with specimens.tagged("cuda:3"):
+        quietly(pytest.importorskip("joblib").dump, {"model": state(), **arrays}, "x", compress)
+    loaded = pc.load("x")
+    assert_same(loaded["model"], state())
+    assert {name: loaded[name].tolist() for name in arrays} == {k: v.tolist() for k, v in arrays.items()}
+
+
+@pytest.mark.parametrize("padding", [b"\0" * 8, b" " * 3])
+def test_safetensors_with_padding_is_refused_as_by_its_own_library(padding):
+    data = safetensors.torch.save(state()) + padding
+    with pytest.raises(safetensors.SafetensorError):
+        safetensors.torch.load(data)
+    with pytest.raises(pc.FormatError, match=f"{len(padding)} bytes longer than its header"):
+        pc.load(data)
