@@ -55,6 +55,13 @@ class Post:
         dist.scatter(own, [self._tensor(data, size) for data in messages] or None, self._first, self._group)
         return pickle.loads(_bytes(own))
 
+    def broadcast(self, data: Tensor, sender: int, *, sends: bool, keeps: bool) -> None:
+        on_host = self._device.type == "cpu"
+        carrier = data.to(self._device) if sends or on_host else torch.empty_like(data, device=self._device)
+        dist.broadcast(carrier, sender, self._group)
+        if keeps and not on_host:
+            data.copy_(carrier)
+
     def _announce(self, data: bytes) -> tuple[list[int], list[bytes]]:
         """The length of every rank's message, and its start."""
         own = self._tensor(len(data).to_bytes(8, "little") + data[:_SHORT], 8 + _SHORT)

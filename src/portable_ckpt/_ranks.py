@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from . import _compat
 from ._devices import CPU, own_device, rank_and_size
@@ -79,6 +80,10 @@ class Ranks:
     def from_first(self, value: Any) -> Any:
         """The first rank's value, on every rank."""
         return self.deal([value] * self.size)
+
+    def broadcast(self, data: Tensor, sender: int, *, keeps: bool) -> None:
+        """Send one rank's tensor, on the host, into that of each other rank that `keeps` it."""
+        self._post.broadcast(data, self.members[sender], sends=sender == self.rank, keeps=keeps)
 
     def odd_one_out(self, value: Any) -> tuple[int, Any, Any] | None:
         """The first global rank whose value is not the first rank's, its value, and the first rank's."""

@@ -48,6 +48,10 @@ class Blob:
         """Find the bytes. Formats override this where finding them takes a read."""
         return self.source, self.offset
 
+    def header(self) -> tuple[Source, int, int] | None:
+        """The start and end of what `locate` has yet to read, if anything."""
+        return None
+
     def span(self) -> tuple[Source, int, int]:
         """The start and end of all that `locate` and a read will touch, without touching it."""
         return self.source, self.offset, self.offset + self.nbytes

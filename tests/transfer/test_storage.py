@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import portable_ckpt as pc
-from portable_ckpt._storage import checksums, system, threads
+from portable_ckpt._storage import checksums, parallelism, system
 
 from support import flip_bit, scrambled, tree
 
@@ -59,11 +59,40 @@ def test_without_any_of_linuxs_calls_or_the_fast_extra(monkeypatch):
         checksums._implementation.cache_clear()
 
 
-def test_threads_respect_torchs_count_and_the_affinity(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2}, raising=False)
-    for count, nbytes, expected in ((1, 1 << 30, 1), (64, 1 << 30, 3), (64, 100, 1)):
-        monkeypatch.setattr(torch, "get_num_threads", lambda count=count: count)
-        assert threads.thread_count(nbytes) == expected
+@pytest.mark.parametrize(
+    ("own", "launchers", "ranks", "quota", "expected"),
+    [(3, 3, "", None, 3), (64, 64, "", None, 8), (16, 16, "4", None, 4), (4, 16, "4", None, 4), (2, 2, "8", None, 1),
+     (64, 64, "2", 6, 3), (3, 64, "x", None, 3)],
+)  # fmt: skip
+def test_threads_are_this_ranks_share_of_the_cores(monkeypatch, own, launchers, ranks, quota, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(launchers if pid else own), raising=False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr(parallelism, "_quota", lambda: quota)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    assert (parallelism.thread_count(1 << 30), parallelism.thread_count(100)) == (expected, 1)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        (
+            "2:cpuset:/\n1:cpu,cpuacct:/docker/x",
+            {"cpu/cpu.cfs_quota_us": "200", "cpu/cpu.cfs_period_us": "100"},
+            2,
+        ),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, None),
+    ],
+)
+def test_a_containers_quota(tmp_path, groups, files, expected):
+    for name, text in {
+        "proc/self/cgroup": groups,
+        **{f"sys/fs/cgroup/{k}": v for k, v in files.items()},
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert parallelism._quota(str(tmp_path)) == expected
 
 
 @pytest.mark.parametrize("verb", ["save", "load", "load_into"])

@@ -225,15 +225,16 @@ def open_checkpoint(
     rewind: bool = False,
     verify: bool = True,
     storage_options: StorageOptions = None,
+    files: Files | None = None,
 ) -> Iterator[Checkpoint]:
     """Open a file as a tree. A `FormatError` from within the block gets the file's name.
 
     With `partial`, a sound file opens even if its weights cannot be recovered. A stream is left after
-    the checkpoint, or with `rewind` or on failure, where it was.
+    the checkpoint, or with `rewind` or on failure, where it was. `files` may have some of it open already.
     """
     label, checkpoint = label_of(f), None
     position = f.tell() if hasattr(f, "read") and can_seek(f) else None
-    with Files(storage_options) as files:
+    with files or Files(storage_options) as files:
         if position is not None:
             files.callback(lambda: f.seek(position))
         try:

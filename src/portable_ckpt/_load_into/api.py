@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,9 +20,11 @@ from .._matching.report import Report
 from .._matching.rules import Adapt, Ignore, Rename, Rules
 from .._ranks import Ranks
 from .._state.capture import Stateful
-from .._storage.opening import Readable
+from .._storage.opening import Files, Readable
 from .._storage.progress import ProgressOption, reporting
 from .._storage.remote import StorageOptions
+from .._transfer.sharing import Sharing
+from . import preloading
 from .arguments import check_order, open_any
 from .commit import commit
 from .plan import Plan
@@ -87,7 +90,15 @@ def load_into(
     """
     ranks = Ranks(group)
     with contextlib.ExitStack() as held:
-        with ranks.together(), _closed_on_failure(held) as opened:
+
+        @contextlib.contextmanager
+        def step(*, slow: bool = False) -> Iterator[contextlib.ExitStack]:
+            with ranks.together(slow=slow), _closed_on_failure(held) as opened:
+                yield opened
+
+        sharing, files = Sharing(f, ranks), held.enter_context(Files(storage_options))
+        opening = open_any(f, limits, verify=verify, files=files)
+        with step() as opened:
             check_order(target, f)
             rules, place = Rules(rename, ignore, adapt), _resolve(device)
             classes = list(classes) if isinstance(classes, Iterator) else classes
@@ -103,21 +114,30 @@ def load_into(
                 storage_options=storage_options,
             )
             counter = opened.enter_context(reporting(progress, "loading"))
-            checkpoint = opened.enter_context(
-                open_any(f, limits, verify=verify, storage_options=storage_options)
-            )
+            if not sharing.follows:
+                checkpoint = opened.enter_context(opening)
+        if sharing.is_needed:
+            sharing.hand_over(files)
+            with step() as opened:
+                if sharing.follows:
+                    checkpoint = opened.enter_context(opening)
         # Every rank has the file before any runs the caller's code, which may make collective calls of its own.
-        with ranks.together(), _closed_on_failure(held):
+        with step() as opened:
             plan = Plan(target, Supply(checkpoint, classes=classes), rules, key)
+            opened.callback(preloading.release, plan)
             plan.check_target(place, named=device != "auto")
             verification = Verification(plan.present, checkpoint)
-        verification.agree(ranks, proceeds=plan.allows(strict=strict))
+        verification.agree(ranks, proceeds=(proceeds := plan.allows(strict=strict)))
+        if sharing.is_needed:
+            sharing.fetch(verification.remote_parts() if proceeds else {}, partial(step, slow=True))
         subject = "The model" if isinstance(target, nn.Module) else "The target"
         verdict = _Verdict(plan, Wording(checkpoint.label, call, key, f"{subject} was not changed."), strict)
-        with ranks.together(), _closed_on_failure(held):
-            if plan.allows(strict=strict):
-                verification.run(counter)
-            verdict.before_loading(place)
+        with step():
+            with verification.running(counter) if proceeds else contextlib.nullcontext():
+                if proceeds:
+                    preloading.preload(plan, place)
+                plan.check_values(place)
+            verdict.before_loading()
         commit(plan, place, counter, ranks, verdict.after_untried_code, verdict.wording.verdict)
     report = verdict.report
     log.info("%s", report)
@@ -146,10 +166,9 @@ class _Verdict:
         self._plan, self.wording, self._strict = plan, wording, strict
         self.report = Report()
 
-    def before_loading(self, device: torch.device | None) -> None:
+    def before_loading(self) -> None:
         """Raise all that can be raised, warnings included, while the target is still as it was."""
         plan = self._plan
-        plan.check_values(device)
         self._refuse_mismatch()
         self.report = Report(extra=plan.extra(self.wording.call.positional[1]))
         for text in plan.warnings:

@@ -20,7 +20,7 @@ from .._nests import walk_nest
 from .._opaque import Opaque
 from .._state.capture import Capture, is_stateful, peek
 from .._state.generators import Generator, is_generator
-from .._storage.opening import path_of
+from .._storage.opening import Files, path_of
 from .._storage.remote import StorageOptions
 from .._tree import KeyPath
 
@@ -114,13 +114,14 @@ def open_any(
     rewind: bool = False,
     verify: bool = True,
     storage_options: StorageOptions = None,
+    files: Files | None = None,
 ) -> Iterator[Checkpoint]:
     if isinstance(f, (Mapping, nn.Module, Opaque, list, tuple)):
         label = type(f).__name__ if isinstance(f, nn.Module) else "the checkpoint"
         yield Checkpoint.in_memory(Capture(f).root, label)
     else:
         with open_checkpoint(
-            f, limits, rewind=rewind, verify=verify, storage_options=storage_options
+            f, limits, rewind=rewind, verify=verify, storage_options=storage_options, files=files
         ) as checkpoint:
             yield checkpoint
 

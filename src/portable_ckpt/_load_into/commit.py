@@ -98,7 +98,7 @@ def commit(
                         job.finish()
     except BaseException as error:
         lost = _roll_back(undo)
-        told = _with_target_state(error, supply.checkpoint.label, verdict, _MIXED if overwritten else lost)
+        told = with_target_state(error, supply.checkpoint.label, verdict, _MIXED if overwritten else lost)
         try:
             if told is error:
                 raise
@@ -189,7 +189,7 @@ def _roll_back(undo: Undo) -> str | None:
     )
 
 
-def _with_target_state(error: BaseException, label: str, assumed: str, harm: str | None) -> BaseException:
+def with_target_state(error: BaseException, label: str, assumed: str, harm: str | None) -> BaseException:
     """The error to raise, saying what became of the target. A diff has `assumed` in it already."""
     verdict = harm or _UNCHANGED
     passes = (CheckpointError, OSError, MemoryError, torch.cuda.OutOfMemoryError)

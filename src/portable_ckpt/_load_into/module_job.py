@@ -31,6 +31,15 @@ from .rehearsal.trial import Unit
 class ModuleJob(ModuleMatch, Job):
     """The job for a module: its match, the checks on its values, and the steps that load it."""
 
+    @functools.cached_property
+    def new_memory(self) -> moving.NewMemory:
+        return moving.NewMemory()
+
+    @functools.cached_property
+    def preloaded(self) -> set[str]:
+        """The keys whose values are in `new_memory` already."""
+        return set()
+
     @property
     def untried(self) -> bool:
         """Whether it has loading code that could not be rehearsed, and has not run yet."""
@@ -123,7 +132,7 @@ class ModuleJob(ModuleMatch, Job):
             staying = {id(self.on_meta[name]) for name in self.left_on_meta}
             movable = (tensor for tensor in tensors if id(tensor) not in staying)
             filled = {id(copy.target) for copy in self.plain_copies}
-            moving.move(movable, device, undo, filled, moving.fixed_homes(model))
+            moving.move(movable, device, undo, filled, moving.fixed_homes(model), self.new_memory)
             moving.settle(model)
             self.live.moved()
 
@@ -133,7 +142,7 @@ class ModuleJob(ModuleMatch, Job):
         due = defaultdict(list)  # by how many plain tensors come before them
         for unit in self.units:
             due[self.inventory.positions[unit.prefix]].append(unit)
-        copies = {copy.key: copy for copy in self.plain_copies}
+        copies = {copy.key: copy for copy in self.plain_copies if copy.key not in self.preloaded}
         for position, name in enumerate(self.inventory.plain if self.units else ()):
             yield from due.pop(position, ())
             if name in copies:

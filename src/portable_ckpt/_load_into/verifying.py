@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .. import _compat
 from .._errors import CheckpointError
 from .._formats.checkpoint import Checkpoint
 from .._ranks import Ranks
+from .._storage import ahead
 from .._storage.progress import Progress
+from .._storage.remote_source import RemoteSource
 from .._storage.sources import outermost
+from .._storage.stretches import Range
 from .._transfer.fitting import localised
 from .._transfer.pieces import part_of_blob
-from .._transfer.reading import prefetch
 from .._tree import Blob, KeyPath, Lazy, TensorRef
 from .copy_checks import Copy
 from .job import Job
@@ -26,7 +29,7 @@ class Verification:
     """The blobs that some jobs will read, and which of them this rank checks.
 
     A checksum covers a whole tensor. Ranks that each need a part of one take turns to check it, if they read the
-    very same file. Make this, call `agree` on every rank, and then `run`.
+    very same file. Make this, call `agree` on every rank, and then enter `running`.
     """
 
     def __init__(self, jobs: Mapping[KeyPath, Job], checkpoint: Checkpoint) -> None:
@@ -36,6 +39,8 @@ class Verification:
         self._parts: list[Blob] = []
         # By the ranks that hold some sharded tensors, where in the file each of those comes from.
         origins: dict[tuple[int, ...], list[str]] = defaultdict(list)
+        copies = [copy for job in jobs.values() for copy in job.reads() if _compat.is_dtensor(copy.target)]
+        self._reader.read_headers(copy.values.blob for copy in copies if isinstance(copy.values, TensorRef))
         for name, job in jobs.items():
             self._own.update(job.blobs())
             sharded = [copy for copy in job.reads() if self._add(copy)]
@@ -101,13 +106,20 @@ class Verification:
             places.append((source.stamp, offset, blob.crc))
         return _digest(places)
 
-    def run(self, progress: Progress) -> None:
+    def remote_parts(self) -> dict[RemoteSource, list[Range]]:
+        """All that this rank will read from URLs."""
+        return ahead.remote_parts(blob.span() for blob in (*self._own, *self._parts))
+
+    @contextlib.contextmanager
+    def running(self, progress: Progress) -> Iterator[None]:
+        """Whatever the block reads is checked as it is read. The rest is checked after it."""
         reader = self._reader
         progress.expect(self._nbytes + sum(blob.nbytes for blob in reader.unverified(self._own)))
+        reader.locate([*self._own, *self._parts])
+        reader.leave_to_another_rank(self._shared.keys() - self._own)
         with reader.reporting(progress):
+            yield
             reader.verify(self._own)
-        reader.leave_to_another_rank(self._shared)
-        prefetch(self._parts)
 
 
 def _digest(value: Any) -> bytes:

@@ -52,7 +52,8 @@ class Run:
         interval: The seconds after a save at which the next is `due`.
         signals: Those that make a save `due`, such as `[signal.SIGTERM]`. They are handled only within the block.
         group: Makes `resume`, `save` and `due` collective.
-        **save_options: As in `save_async`, such as `sharded` or `trainable_only`.
+        **save_options: As in `save_async`, such as `sharded` or `trainable_only`. Even with `sync=False`, what
+            is kept is synced before anything is removed.
 
     Attributes:
         report: What the load of the last `resume` returned, or `None` if there was nothing to load.
@@ -289,6 +290,7 @@ class Run:
         """A failure here loses nothing, so it is only logged, and the next save tries again."""
         shelf, policy = self._shelf, self._policy
         shelf.sound.update(written)
+        (shelf.durable.update if self._options.sync else shelf.durable.difference_update)(written)
         try:
             shelf.folder.settle()
             if policy.keep is None or policy.spares([entry.step for entry in shelf.entries()]):
@@ -306,8 +308,10 @@ class Run:
                     policy.metric,
                     listing(seen),
                 )
-            for each in policy.surplus(saved):
-                shelf.remove(each.name)
+            if surplus := [each.name for each in policy.surplus(saved)]:
+                shelf.sync({each.name for each in saved}.difference(surplus))
+            for name in surplus:
+                shelf.remove(name)
         except OSError as error:
             log.warning("Old checkpoints in %s could not be removed: %s", self._label, error)
 

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .._errors import FormatError, log
@@ -47,6 +47,7 @@ class Shelf:
         self.folder, self._options = folder_at(path, storage_options), storage_options
         self._known: dict[str, tuple[Hashable, Milestone | FormatError | None]] = {}
         self.sound: set[str] = set()  # the names of those that have been written or verified by this process
+        self.durable: set[str] = set()  # and of those that it has synced
 
     def entries(self) -> list[Entry]:
         """The newest first."""
@@ -102,6 +103,13 @@ class Shelf:
                     return False
             self.sound.add(saved.name)
         return True
+
+    def sync(self, names: Iterable[str]) -> None:
+        """Any of them may have been saved with `sync=False`, by this process or an earlier one."""
+        for name in names:
+            if name not in self.durable:
+                self.folder.sync(name)
+                self.durable.add(name)
 
     def set_aside(self, name: str) -> str:
         """Give a damaged checkpoint a name that is none of the run's, and return that."""

@@ -59,6 +59,7 @@ def save(
     classes: Collection[type] = ...,
     group: ProcessGroup | None = ...,
     sharded: bool = ...,
+    sync: bool = ...,
     trainable_only: bool = ...,
     dtype: torch.dtype | None = ...,
     metadata: Mapping[str, str] | None = ...,
@@ -77,6 +78,7 @@ def save(
     classes: Collection[type] = (),
     group: ProcessGroup | None = None,
     sharded: bool = False,
+    sync: bool = True,
     trainable_only: bool = False,
     dtype: torch.dtype | None = None,
     metadata: Mapping[str, str] | None = None,
@@ -98,6 +100,8 @@ def save(
         group: Makes the call collective, and gathers sharded state. Without it no other rank is
             involved, so `if rank == 0: save(...)` cannot hang.
         sharded: Write a `torch.distributed.checkpoint` folder, each rank its own part.
+        sync: `False` does not wait for the disk. A crash of the process is as harmless as ever, but a power cut
+            soon afterwards may damage the new file when the old one is gone.
         trainable_only: Leave out the modules' frozen parameters. `load_into` checks that the model has them already.
         dtype: Cast floating-point weights, but not an optimizer's state. An overflow is refused.
         metadata: Text by name, which `inspect` shows.
@@ -121,6 +125,7 @@ def save(
             pickle_modules=pickle_modules,
             classes=classes,
             sharded=sharded,
+            sync=sync,
             trainable_only=trainable_only,
             dtype=dtype,
             metadata=metadata,
@@ -144,6 +149,7 @@ def save_async(
     classes: Collection[type] = (),
     group: ProcessGroup | None = None,
     sharded: bool = False,
+    sync: bool = True,
     trainable_only: bool = False,
     dtype: torch.dtype | None = None,
     metadata: Mapping[str, str] | None = None,
@@ -169,6 +175,7 @@ def save_async(
             pickle_modules=pickle_modules,
             classes=classes,
             sharded=sharded,
+            sync=sync,
             trainable_only=trainable_only,
             dtype=dtype,
             metadata=metadata,

@@ -49,4 +49,4 @@ def save(obj: Any, f: Any, options: Options, reason: str, *arguments: Any, in_gr
 
     background.wait_for(lambda: identify(f))
     with reporting(options.progress, "saving"):
-        publish_stream(write, f, options.storage_options)
+        publish_stream(write, f, options.storage_options, sync=options.sync)

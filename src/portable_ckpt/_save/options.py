@@ -18,6 +18,7 @@ class Options:
     pickle_modules: bool = False
     classes: Collection[type] = ()
     sharded: bool = False
+    sync: bool = True
     trainable_only: bool = False
     dtype: torch.dtype | None = None
     metadata: Mapping[str, str] | None = None
@@ -29,6 +30,8 @@ class Options:
             isinstance(each, type) for each in self.classes
         ):
             raise TypeError(f"classes is a list of classes, not {self.classes!r:.60}.")
+        if not isinstance(self.sync, bool):  # an unset option must not switch it off
+            raise TypeError(f"sync is True or False, not {self.sync!r:.60}.")
         if self.dtype is not None and not (
             isinstance(self.dtype, torch.dtype) and self.dtype.is_floating_point
         ):

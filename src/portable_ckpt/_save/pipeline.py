@@ -92,6 +92,7 @@ def publish(
     *,
     label: str = "saving",
     after_pending: bool = True,
+    sync: bool = True,
 ) -> None:
     """Write the bytes and put them in place, after any earlier saves to the same place. Collective."""
     with contextlib.ExitStack() as stack:
@@ -101,11 +102,11 @@ def publish(
             writes = ranks.is_first or isinstance(layout, FolderLayout)
             counter = stack.enter_context(reporting(progress if writes else None, label))
         if isinstance(layout, FolderLayout):
-            publish_folder(layout, path_of(f) or "", counter, ranks)
+            publish_folder(layout, path_of(f) or "", counter, ranks, sync=sync)
         else:
             with ranks.together(slow=True), gathering_for(layout):
                 if ranks.is_first:
-                    publish_file(layout, f, counter, storage_options)
+                    publish_file(layout, f, counter, storage_options, sync=sync)
     log.debug("saved %s", label_of(f))
 
 

@@ -55,8 +55,14 @@ class Saving:
         )  # a run depends on them
 
     def now(self) -> None:
+        options = self._options
         pipeline.publish(
-            self._lay_out(), self._f, self._ranks, self._options.progress, self._options.storage_options
+            self._lay_out(),
+            self._f,
+            self._ranks,
+            options.progress,
+            options.storage_options,
+            sync=options.sync,
         )
 
     def in_background(self, then: Callable[[], object] = lambda: None) -> Future[None]:
@@ -68,7 +74,13 @@ class Saving:
 
             def write() -> None:  # it must not hold on to the draft, and so to the live tensors
                 pipeline.publish(
-                    layout, f, aside, options.progress, options.storage_options, after_pending=False
+                    layout,
+                    f,
+                    aside,
+                    options.progress,
+                    options.storage_options,
+                    after_pending=False,
+                    sync=options.sync,
                 )
                 with aside.together(slow=True):
                     then()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import _compat, _devices
 from .._errors import DeviceError, listing
-from .._transfer.memory import view_storage, with_bits
+from .._transfer.memory import allocate, as_bytes, view_storage, with_bits
 from .._transfer.views import view_key
 from . import wrappers
 from .inventory import loose_tensors
@@ -84,15 +84,16 @@ def move(
     undo: Undo,
     filled: Collection[int] = (),
     homes: Mapping[int, torch.device] | None = None,
+    memory: NewMemory | None = None,
 ) -> None:
     """Move tensors to `device`; with None, only those on `meta` move, to the CPU. `homes` has exceptions, by id.
 
     One from `meta` is zeroed, unless its id is in `filled`, which says that it is about to be overwritten.
     """
     moved: dict[Any, Tensor] = {}  # by view. `undo` keeps the old memory alive, so its address is not reused.
-    storages: dict[int, torch.UntypedStorage] = {}
+    memory = memory or NewMemory()
     pending = {
-        id(tensor): (tensor, _destination(tensor, (homes or {}).get(id(tensor), device)))
+        id(tensor): (tensor, destination(tensor, (homes or {}).get(id(tensor), device)))
         for tensor in tensors
         if device is not None or tensor.is_meta
     }
@@ -107,13 +108,13 @@ def move(
         with torch.inference_mode(False):
             if _compat.is_dtensor(tensor) and tensor.is_meta:
                 old = tensor.detach()
-                new = torch.zeros_like(old, device=wanted)
+                new = memory.for_tensor(tensor, wanted, filled=False)
             else:
                 old, tie = _compat.data_of(tensor), view_key(tensor)
                 if tie not in moved:
                     is_filled = id(tensor) in filled
                     moved[tie] = (
-                        _materialise(old, wanted, storages, is_filled) if old.is_meta else old.to(wanted)
+                        memory.for_tensor(old, wanted, filled=is_filled) if old.is_meta else old.to(wanted)
                     )
                 new = moved[tie]
             _compat.rebind(tensor, new)
@@ -121,7 +122,7 @@ def move(
     _attach(gradients)
 
 
-def _destination(tensor: Any, device: torch.device | None) -> torch.device:
+def destination(tensor: Any, device: torch.device | None) -> torch.device:
     if device is None:
         return torch.device(tensor.device_mesh.device_type) if _compat.is_dtensor(tensor) else _devices.CPU
     return device if nn.parameter.is_lazy(tensor) or can_move(tensor, device) else _devices.CPU
@@ -134,19 +135,33 @@ def _attach(gradients: Iterable[tuple[Tensor, Tensor]]) -> None:
             tensor.grad = gradient
 
 
-def _materialise(tensor: Tensor, device: torch.device, storages: dict[int, Any], filled: bool) -> Tensor:
-    if not _compat.has_memory(tensor):
-        return torch.zeros_like(tensor, device=device)
-    old = tensor.untyped_storage()
-    if _compat.storage_id(old) not in storages:
-        make = torch.empty if filled and tensor.nbytes == old.nbytes() else torch.zeros
-        memory = make(old.nbytes(), dtype=torch.uint8, device=device)
-        storages[_compat.storage_id(old)] = old, memory.untyped_storage()
-    _, storage = storages[_compat.storage_id(old)]
-    view = view_storage(
-        storage, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
-    )
-    return with_bits(view, conj=tensor.is_conj(), neg=tensor.is_neg())
+class NewMemory:
+    """The memory that tensors on `meta` are to get. Those that share a storage there will share one still."""
+
+    def __init__(self) -> None:
+        self._storages: dict[int, tuple[Any, torch.UntypedStorage]] = {}  # by the old one's id, with that one
+        self._sharded: dict[int, Tensor] = {}
+
+    def for_tensor(self, tensor: Tensor, device: torch.device, *, filled: bool) -> Tensor:
+        """The same memory each time. It is zeroed, unless it is about to be `filled`."""
+        with torch.inference_mode(False):
+            if _compat.is_dtensor(tensor):
+                if id(tensor) not in self._sharded:
+                    self._sharded[id(tensor)] = torch.zeros_like(tensor.detach(), device=device)
+                return self._sharded[id(tensor)]
+            if not _compat.has_memory(tensor):
+                return torch.zeros_like(tensor, device=device)
+            old = tensor.untyped_storage()
+            if _compat.storage_id(old) not in self._storages:
+                memory = allocate(old.nbytes(), device)
+                if not (filled and tensor.nbytes == old.nbytes()):
+                    as_bytes(memory, 0, old.nbytes()).zero_()
+                self._storages[_compat.storage_id(old)] = old, memory
+            _, storage = self._storages[_compat.storage_id(old)]
+            view = view_storage(
+                storage, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
+            )
+            return with_bits(view, conj=tensor.is_conj(), neg=tensor.is_neg())
 
 
 def settle(model: nn.Module) -> None:

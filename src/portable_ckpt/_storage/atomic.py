@@ -37,11 +37,11 @@ def is_replaceable(path: str) -> bool:
 
 
 @contextlib.contextmanager
-def replacing(path: str) -> Iterator[int]:
-    """Yield the descriptor of a sibling file that becomes `path`, durably, if the block succeeds."""
+def replacing(path: str, *, sync: bool = True) -> Iterator[int]:
+    """Yield the descriptor of a sibling file that becomes `path` if the block succeeds: with `sync`, durably."""
     target = os.path.realpath(path)  # write through a symbolic link, not over it
     folder = os.path.dirname(target)
-    make_folders(folder)
+    make_folders(folder, sync=sync)
     old = status_to_replace(target, path)
     remove_leftovers(folder)
     temporary, descriptor = "", -1
@@ -58,7 +58,7 @@ def replacing(path: str) -> Iterator[int]:
         yield descriptor
         if old is not None:
             inherit_permissions(temporary, old)
-        system.sync(descriptor)
+        system.settle(descriptor, durably=sync)
         if sys.platform == "win32":  # an open file cannot be renamed there
             os.utime(temporary)
             descriptor, closing = -1, descriptor
@@ -79,7 +79,8 @@ def replacing(path: str) -> Iterator[int]:
     finally:
         if descriptor >= 0:
             os.close(descriptor)
-    sync_folder(folder)
+    if sync:
+        sync_folder(folder)
 
 
 def _discard(descriptor: int, temporary: str) -> None:
@@ -160,13 +161,14 @@ def _host() -> str:
     return f".{zlib.crc32(os.fsencode(platform.node())):08x}-"
 
 
-def make_folders(folder: str) -> None:
+def make_folders(folder: str, *, sync: bool = True) -> None:
     if not os.path.isdir(folder):
         parent = os.path.dirname(folder)
         if parent != folder:
-            make_folders(parent)
+            make_folders(parent, sync=sync)
         os.makedirs(folder, exist_ok=True)
-        sync_folder(parent)
+        if sync:
+            sync_folder(parent)
 
 
 def sync_folder(folder: str) -> None:

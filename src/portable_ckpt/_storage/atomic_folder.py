@@ -10,7 +10,7 @@ import contextlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from .._errors import CheckpointError, quoted
@@ -41,25 +41,26 @@ class Workplace:
     takes_only_whole_files: bool = False
 
     @contextlib.contextmanager
-    def creating(self, path: str) -> Iterator[int]:
-        """Yield a descriptor to fill. Afterwards the file is durable."""
+    def creating(self, path: str, *, sync: bool) -> Iterator[int]:
+        """Yield a descriptor to fill. With `sync`, the file is then durable."""
         if self.takes_only_whole_files:
             with whole_files.replacing(path) as descriptor:
                 yield descriptor
         else:
             with open(path, "xb") as file:
                 yield file.fileno()
-                system.sync(file.fileno())
+                system.settle(file.fileno(), durably=sync)
 
 
 @contextlib.contextmanager
-def replacing(path: str, naming: Naming) -> Iterator[Workplace]:
+def replacing(path: str, naming: Naming, *, sync: bool = True) -> Iterator[Workplace]:
     """Yield a place for files that become `path` if the block succeeds."""
     target = os.path.realpath(path)  # write through a symbolic link, not over it
     _check_replaceable(target, naming)
     old = atomic.status_to_replace(os.path.join(target, naming.index), path)
     parent = os.path.dirname(target)
-    atomic.make_folders(parent)
+    atomic.make_folders(parent, sync=sync)
+    settle = atomic.sync_folder if sync else lambda folder: None
     for folder in (parent, target):
         atomic.remove_leftovers(folder)
     try:
@@ -74,10 +75,10 @@ def replacing(path: str, naming: Naming) -> Iterator[Workplace]:
             if old is not None:
                 for name in os.listdir(files):
                     atomic.inherit_permissions(os.path.join(files, name), old)
-            atomic.sync_folder(files)
+            settle(files)
             try:
-                if home == target or not _rename(files, target):
-                    _merge(files, target, naming)
+                if home == target or not _rename(files, target, settle):
+                    _merge(files, target, naming, settle)
             except OSError as error:
                 if not os.path.exists(os.path.join(files, naming.index)):
                     raise  # the switch may have been made
@@ -115,24 +116,24 @@ def _check_replaceable(target: str, naming: Naming) -> None:
     )
 
 
-def _rename(files: str, target: str) -> bool:
+def _rename(files: str, target: str, settle: Callable[[str], None]) -> bool:
     """Make a new folder appear whole. Returns False if a rival save has made it first, or no folder can be renamed."""
     try:
         os.rename(files, target)
     except OSError:
         atomic.make_folders(target)
         return False
-    atomic.sync_folder(os.path.dirname(target))
+    settle(os.path.dirname(target))
     return True
 
 
-def _merge(files: str, target: str, naming: Naming) -> None:
+def _merge(files: str, target: str, naming: Naming, settle: Callable[[str], None]) -> None:
     # This folder's name tells rival saves that the files moving in are not stale.
     with atomic.scratch_folder(target, naming.save_id, 0o777):
         for batch in ([name for name in os.listdir(files) if name != naming.index], [naming.index]):
             for name in batch:
                 atomic.replace(os.path.join(files, name), os.path.join(target, name))
-            atomic.sync_folder(target)
+            settle(target)
 
 
 def _kept(files: str, target: str, naming: Naming, error: OSError, path: str) -> OSError:

@@ -11,11 +11,13 @@ import os
 import re
 import stat
 import zipfile
+from collections.abc import Mapping
 from typing import IO, Any
 
 from .._errors import FormatError, quoted
 from .._tree import Source
-from .remote import RemoteSource, StorageOptions, redacted
+from .remote import StorageOptions, redacted
+from .remote_source import RemoteSource
 from .sources import CHANGED, BytesSource, ClosedFile, FileSource, Spool, StreamSource
 from .system import most_open_files
 
@@ -59,14 +61,20 @@ class Files(contextlib.ExitStack):
         self.spool = Spool()
         self.callback(self.spool.close)
         self._watched: list[FileSource | RemoteSource] = []
+        self.remote: dict[str, RemoteSource] = {}  # by URL
+
+    def open_url(self, url: str, identity: Mapping[str, Any] | None = None) -> RemoteSource:
+        if url not in self.remote:
+            self.remote[url] = source = RemoteSource(url, self.storage_options, identity)
+            self._watched.append(source)
+            self.callback(source.close)
+        return self.remote[url]
 
     def open(self, f: Any) -> Source:
         if isinstance(f, (bytes, bytearray, memoryview)):
             return BytesSource(f)
         if (path := path_of(f)) is not None and is_url(path):
-            self._watched.append(remote := RemoteSource(path, self.storage_options))
-            self.callback(remote.close)
-            return remote
+            return self.open_url(path)
         if path is not None and self._watched and len(self._watched) >= most_open_files() // 4:
             return ClosedFile(path)  # the rest of the process needs descriptors too
         if path is not None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import sys
 from collections.abc import Callable, Hashable
 
-from . import atomic, remote
+from . import atomic, remote, system
 from .opening import is_url
 from .sources import stamp_of
 
@@ -60,6 +61,16 @@ class LocalFolder:
             os.rmdir(path)
         return None
 
+    def sync(self, name: str) -> None:
+        """Make a checkpoint durable, whoever has written it."""
+        path = self.path_of(name)
+        for file in (
+            [entry.path for entry in os.scandir(path) if entry.is_file()] if os.path.isdir(path) else [path]
+        ):
+            with open(file, "r+b" if sys.platform == "win32" else "rb") as stream:
+                system.sync(stream.fileno())
+        atomic.sync_folder(path if os.path.isdir(path) else self.path)
+
     def settle(self) -> None:
         """Make its entries durable, and remove what killed saves have left."""
         atomic.sync_folder(self.path)
@@ -95,8 +106,11 @@ class RemoteFolder:
     def remove(self, name: str, is_part: Callable[[str], bool]) -> None:
         remote.remove(self.path_of(name), self._options)
 
-    def settle(self) -> None:
+    def sync(self, name: str) -> None:
         """An upload is durable once it has ended."""
+
+    def settle(self) -> None:
+        """There are no leftovers."""
 
 
 def folder_at(path: str, options: remote.StorageOptions) -> LocalFolder | RemoteFolder:

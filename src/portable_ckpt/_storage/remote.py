@@ -1,29 +1,22 @@
-"""Objects behind a URL, through fsspec: each byte is fetched at most once, into a temporary file."""
+"""Finding, listing and replacing objects behind a URL, through fsspec, with the system's kinds of error."""
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import errno
 import os
 import re
 import tempfile
 import textwrap
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .._errors import FormatError, import_extra, printable, summarised, truncated
-from .sources import CHANGED, read_bytes
-from .threads import run_all
+from .._errors import FormatError, import_extra, printable, summarised
+from .parallelism import MOST_REQUESTS
 
 StorageOptions = Mapping[str, Any] | None
 
-_REQUEST = 8 << 20
-_LEAST = 4 << 10  # a request costs more than this many bytes
-_CONNECTIONS = 8
-_ATTEMPTS = 4
+ATTEMPTS = 4
 _IDENTITY = (
     "size",
     "ETag",
@@ -49,6 +42,21 @@ def locate(url: str, options: StorageOptions) -> tuple[Any, str]:
     return filesystem, path
 
 
+def for_transfers(url: str, options: StorageOptions) -> tuple[Any, str]:
+    """As `locate`, but with room for our requests: by default, S3's client keeps ten connections."""
+    filesystem, path = locate(url, options)
+    if "s3" in filesystem.protocol:
+        config = {"max_pool_connections": MOST_REQUESTS, **filesystem.config_kwargs}
+        filesystem = type(filesystem)(**{**filesystem.storage_options, "config_kwargs": config})
+    return filesystem, path
+
+
+def forget(url: str, options: StorageOptions) -> None:
+    """After a change. fsspec shares a file system, and so its listings, with callers who have the same options."""
+    filesystem, path = locate(url, options)
+    filesystem.invalidate_cache(path)
+
+
 def _forget(filesystem: Any, path: str) -> None:
     """Backends answer from the listings that they remember, and not all forget the parent's when asked to."""
     filesystem.invalidate_cache(path)
@@ -60,9 +68,13 @@ def _fresh_info(filesystem: Any, path: str) -> dict[str, Any]:
     return dict(filesystem.info(path))
 
 
+def identity_at(filesystem: Any, path: str) -> dict[str, Any]:
+    return _identity(_fresh_info(filesystem, path))
+
+
 def exists(url: str, options: StorageOptions) -> bool:
     filesystem, path = locate(url, options)
-    with contextlib.suppress(FileNotFoundError), _as_os_errors(url):
+    with contextlib.suppress(FileNotFoundError), as_os_errors(url):
         return bool(_fresh_info(filesystem, path))
     return False
 
@@ -70,7 +82,7 @@ def exists(url: str, options: StorageOptions) -> bool:
 def names_in(url: str, options: StorageOptions) -> list[str] | None:
     """What a folder holds, or None if the URL is no folder."""
     filesystem, path = locate(url, options)
-    with _as_os_errors(url):
+    with as_os_errors(url):
         if url.startswith("http") or _fresh_info(filesystem, path)["type"] != "directory":
             return None
         return [name.rstrip("/").rpartition("/")[2] for name in filesystem.ls(path, detail=False)]
@@ -79,7 +91,7 @@ def names_in(url: str, options: StorageOptions) -> list[str] | None:
 def listing(url: str, options: StorageOptions) -> dict[str, dict[str, Any]]:
     """By name, the size of each entry of a folder, and whatever tells one version of it from another."""
     filesystem, path = locate(url, options)
-    with _as_os_errors(url):
+    with as_os_errors(url):
         _forget(filesystem, path)
         return {
             each["name"].rstrip("/").rpartition("/")[2]: _identity(each)
@@ -93,7 +105,7 @@ def _identity(info: Mapping[str, Any]) -> dict[str, Any]:
 
 def remove(url: str, options: StorageOptions) -> None:
     filesystem, path = locate(url, options)
-    with _as_os_errors(url):
+    with as_os_errors(url):
         filesystem.rm(path)
 
 
@@ -111,7 +123,7 @@ def upload(url: str, options: StorageOptions, write: Callable[[int], object]) ->
         local = os.path.join(folder, "checkpoint")
         with open(local, "wb") as file:
             write(file.fileno())
-        with _as_os_errors(url):
+        with as_os_errors(url):
             if url.partition(":")[0] in _ATOMIC:
                 filesystem.put_file(local, path)
                 # A web server may answer any POST with success.
@@ -159,7 +171,7 @@ def _rename(filesystem: Any, old: str, new: str) -> str | None:
         filesystem.mv(old, new)
     except Exception as error:  # it may be only the answer that has failed
         why = summarised(error)
-    for _ in range(_ATTEMPTS):
+    for _ in range(ATTEMPTS):
         with contextlib.suppress(Exception):
             return None if _has_moved(filesystem, old, new) else why
     return "its rename could not be confirmed"
@@ -174,7 +186,7 @@ def _has_moved(filesystem: Any, old: str, new: str) -> bool:
 
 
 @contextlib.contextmanager
-def _as_os_errors(url: str) -> Iterator[None]:
+def as_os_errors(url: str) -> Iterator[None]:
     """Each backend has errors of its own, which no caller could be expected to catch."""
     try:
         yield
@@ -215,105 +227,3 @@ def _is_absence(error: Exception, cause: BaseException) -> bool:
 def redacted(text: str) -> str:
     """Without the passwords and signatures of its URLs."""
     return re.sub(r"(?<=://)[^/@\s]*@|\?[^\s'\"]+", "", text)
-
-
-class RemoteSource:
-    """An object behind a URL, with a local copy of the parts that have been fetched."""
-
-    def __init__(self, url: str, options: StorageOptions) -> None:
-        self._url = url
-        self._filesystem, self._path = locate(url, options)
-        # The hub's backend would read 5 MB ahead of each range.
-        self._exactly = {"cache_type": "none"} if url.startswith("hf:") else {}
-        self._identity = self._current_identity()
-        self.stamp = redacted(url), repr(self._identity)
-        self._cache = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
-        self._cache_lock, self._fetch_lock = threading.Lock(), threading.Lock()
-        self._edges: list[int] = []  # the starts and ends of what has been fetched, in order
-        self._unchecked = False
-        self.size: int = self._identity.get("size") or 0
-        if not self.size:  # a server that does not say
-            with _as_os_errors(url), self._filesystem.open(self._path, "rb") as stream:
-                while chunk := stream.read(_REQUEST):
-                    self._store(self.size, chunk)
-                    self.size += len(chunk)
-
-    def close(self) -> None:
-        self._cache.close()
-
-    def _current_identity(self) -> dict[str, Any]:
-        with _as_os_errors(self._url):
-            return _identity(_fresh_info(self._filesystem, self._path))
-
-    def changed(self) -> bool:
-        """Whether what was fetched may be a mixture of two objects."""
-        try:
-            self._unchecked = self._unchecked and self._current_identity() != self._identity
-        except FileNotFoundError:
-            return True
-        return self._unchecked
-
-    def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
-        merged: list[list[int]] = []
-        for start, end in sorted((start, min(end, self.size)) for start, end in ranges):
-            if merged and start <= merged[-1][1] + _LEAST:
-                merged[-1][1] = max(merged[-1][1], end)
-            else:
-                merged.append([start, end])
-        with self._fetch_lock:
-            gaps = [gap for start, end in merged for gap in self._gaps(start, end)]
-            requests = [
-                (at, min(at + _REQUEST, end)) for start, end in gaps for at in range(start, end, _REQUEST)
-            ]
-            run_all(self._fetch, requests, _CONNECTIONS)
-
-    def _gaps(self, start: int, end: int) -> list[tuple[int, int]]:
-        with self._cache_lock:
-            first, last = bisect.bisect_right(self._edges, start), bisect.bisect_left(self._edges, end)
-            points = self._edges[first:last]
-        # An even position among the edges is outside all that has been fetched.
-        if first % 2 == 0:
-            points.insert(0, start)
-        if last % 2 == 0:
-            points.append(end)
-        return list(zip(points[::2], points[1::2])) if start < end else []
-
-    def _fetch(self, request: tuple[int, int]) -> None:
-        start, end = request
-        self._unchecked = True
-        for attempt in range(1, _ATTEMPTS + 1):
-            try:
-                with _as_os_errors(self._url):
-                    data = self._filesystem.cat_file(self._path, start=start, end=end, **self._exactly)
-                if len(data) not in (end - start, self.size):  # a server without ranges sends it all
-                    raise ConnectionError(f"{redacted(self._url)} sent a part of what was asked for.")
-                return self._store(start if len(data) == end - start else 0, data)
-            except OSError as error:
-                if self.changed():
-                    raise FormatError(CHANGED) from error
-                self._unchecked = True
-                if attempt == _ATTEMPTS or isinstance(error, (FileNotFoundError, PermissionError)):
-                    raise
-                time.sleep(0.05 * 2**attempt)
-        return None
-
-    def _store(self, start: int, data: bytes) -> None:
-        end = start + len(data)
-        with self._cache_lock:
-            self._cache.seek(start)
-            self._cache.write(data)
-            first, last = bisect.bisect_left(self._edges, start), bisect.bisect_right(self._edges, end)
-            self._edges[first:last] = [edge for edge, at in ((start, first), (end, last)) if at % 2 == 0]
-
-    def read_into(self, buffer: memoryview, offset: int) -> None:
-        end = offset + len(buffer)
-        if end > self.size:
-            raise truncated(end - self.size, at_least=True)
-        if self._gaps(offset, end):
-            self.prefetch([(offset, max(end, offset + _LEAST))])
-        with self._cache_lock:
-            self._cache.seek(offset)
-            self._cache.readinto(buffer)
-
-    def read(self, offset: int, nbytes: int) -> bytes:
-        return read_bytes(self, offset, nbytes)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import io
 import os
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import IO, Any
 
 from .._errors import FormatError, truncated
 from .._tree import Source
+from .parallelism import requests_in_flight
+from .stretches import Range
 from .system import expect_sequential_reads
+from .threads import run_all
 
 CHANGED = "it changed while it was being read. Try again once its writer has finished."
 
@@ -93,6 +97,22 @@ class FileSource(StreamSource):
         self.stamp = stamp_of(self.descriptor)
         expect_sequential_reads(self.descriptor)
         super().__init__(stream)
+        self._requests = 1
+        self._held: list[tuple[int, bytes]] = []  # what `read_ahead` has read, by offset
+
+    def requests_in_flight(self, offsets: Sequence[int]) -> int:
+        """How many reads should be on their way at once. `offsets` are some that will be read, and have not been."""
+        if self._requests == 1 and not self.is_spool:
+            probes = (offsets[len(offsets) * third // 3] for third in (1, 2))
+            self._requests = requests_in_flight(lambda offset: self.read(offset, 1), probes)
+        return self._requests
+
+    def read_ahead(self, ranges: Sequence[Range]) -> None:
+        """On far storage, make these small reads all at once, rather than each when it is asked for."""
+        if (requests := self.requests_in_flight([start for start, _ in ranges])) > 1:
+            found: list[tuple[int, bytes]] = []
+            run_all(lambda at: found.append((at[0], self.read(at[0], at[1] - at[0]))), ranges, requests)
+            self._held = sorted(self._held + found)
 
     def _read_some(self, buffer: memoryview, position: int) -> int:
         if not hasattr(os, "preadv"):  # Windows
@@ -100,6 +120,10 @@ class FileSource(StreamSource):
         return os.preadv(self.descriptor, [buffer[: 1 << 30]], position)
 
     def read(self, offset: int, nbytes: int) -> bytes:
+        if self._held and (after := bisect.bisect_left(self._held, (offset + 1,))):
+            start, data = self._held[after - 1]
+            if offset + nbytes <= start + len(data):
+                return data[offset - start : offset - start + nbytes]
         if hasattr(os, "pread") and 0 < nbytes <= self.size - offset:  # one call, and no copy
             data = os.pread(self.descriptor, nbytes, self.start + offset)
             if len(data) == nbytes:

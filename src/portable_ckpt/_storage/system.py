@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import functools
 import os
 import sys
+import threading
 from typing import Any
 
 _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = 14
 _SYNC_FILE_RANGE_WRITE = 2
 _FALLOC_FL_KEEP_SIZE = 1
+_seeking = threading.Lock()  # Windows has no calls that take a position
 
 
 @functools.cache
@@ -28,6 +31,33 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
     start, end = -(-address // _HUGE_PAGE) * _HUGE_PAGE, (address + nbytes) // _HUGE_PAGE * _HUGE_PAGE
     if start < end and (madvise := _linux("madvise", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)):
         madvise(start, end - start, _MADV_HUGEPAGE)
+
+
+def write_at(descriptor: int, data: bytes | bytearray | memoryview, position: int) -> None:
+    """From any thread."""
+    data = memoryview(data)
+    while data:
+        if hasattr(os, "pwrite"):
+            count = os.pwrite(descriptor, data, position)
+        else:
+            with _seeking:
+                os.lseek(descriptor, position, os.SEEK_SET)
+                count = os.write(descriptor, data)
+        data, position = data[count:], position + count
+
+
+def read_at(descriptor: int, buffer: memoryview, position: int) -> None:
+    """From any thread, of bytes that `write_at` has written."""
+    while buffer:
+        if hasattr(os, "preadv"):
+            count = os.preadv(descriptor, [buffer[: 1 << 30]], position)
+        else:
+            with _seeking, open(descriptor, "rb", buffering=0, closefd=False) as file:
+                file.seek(position)
+                count = file.readinto(buffer)
+        if not count:
+            raise OSError(errno.EIO, "A temporary file was cut short")
+        buffer, position = buffer[count:], position + count
 
 
 def reserve(descriptor: int, nbytes: int) -> None:
@@ -56,6 +86,14 @@ def most_open_files() -> int:
 
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
+def settle(descriptor: int, *, durably: bool) -> None:
+    """End the writing of a file. Even without a sync, a network's file system gets to report a failed write."""
+    if durably:
+        sync(descriptor)
+    else:
+        os.close(os.dup(descriptor))
 
 
 def sync(descriptor: int) -> None:

@@ -2,25 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
-
 T = TypeVar("T")
-
-_MOST_THREADS = 8  # more only contend for the memory bus
-_BYTES_PER_THREAD = 2 << 20  # less is done before a thread has started
-
-
-def thread_count(nbytes: int) -> int:
-    if nbytes < 2 * _BYTES_PER_THREAD:
-        return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, torch.get_num_threads(), _MOST_THREADS, nbytes // _BYTES_PER_THREAD)
 
 
 def run_all(

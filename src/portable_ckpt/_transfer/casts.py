@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
+from .._devices import CPU
 from .._errors import CheckpointError
 from .._tree import Lazy
 from .bus import SMALL
 from .lazy import Values
+from .peaks import is_narrower
 from .reading import Reader, converts
 
 
@@ -20,30 +21,22 @@ def cast_problems(
 ) -> list[str | None]:
     """`cast_problem` for each of some values, with their new dtype and the device that will cast them.
 
-    An accelerator finds the largest of its values in one pass over all. The host looks only at what is too large.
+    One pass finds the largest value of each. Only what seems too large is looked at closely.
     """
-    peaks: dict[int, list[Tensor]] = {}
-    visits = []
-    for position, (values, new, device) in enumerate(casts):
-        is_large = isinstance(values, Lazy) and values.nbytes >= SMALL
-        if is_large and converts(device, values, new) and _is_narrower(new, values.dtype):
-            visits.append((values, device, partial(_note_peak, peaks.setdefault(position, []))))
-    reader.visit(visits)
-    fitting = {
-        at for at, found in peaks.items() if float(torch.stack(found).max()) <= torch.finfo(casts[at][1]).max
+    narrowed = {
+        at: (values, device)
+        for at, (values, new, device) in enumerate(casts)
+        if isinstance(values, Lazy) and converts(device, values, new) and is_narrower(new, values.dtype)
     }
+    # A small tensor is not worth a trip to an accelerator.
+    peaks = reader.peaks(
+        [(values, device if values.nbytes >= SMALL else CPU) for values, device in narrowed.values()]
+    )
+    fitting = {at for at, peak in zip(narrowed, peaks) if peak <= torch.finfo(casts[at][1]).max}
     return [
         None if at in fitting else cast_problem(values, new, reader)
         for at, (values, new, _) in enumerate(casts)
     ]
-
-
-def _note_peak(peaks: list[Tensor], piece: Tensor) -> None:
-    peaks.append(piece.abs().max())
-
-
-def _is_narrower(new: torch.dtype, old: torch.dtype) -> bool:
-    return torch.finfo(new).max < torch.finfo(old).max
 
 
 def cast_problem(
@@ -59,7 +52,7 @@ def cast_problem(
     try:
         torch.zeros(1, dtype=old, device="cpu").real.to(new)
         rounds = _is_inexact(old) and _is_inexact(new) and (new.is_complex or not old.is_complex)
-        if rounds and not _is_narrower(new, old):
+        if rounds and not is_narrower(new, old):
             return None
         for (piece,) in reader.pieces(values):
             if harm := _harm(piece.detach(), new):

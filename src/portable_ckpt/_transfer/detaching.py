@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._nests import walk_nest
-from .._storage.threads import run_all, thread_count
+from .._storage.parallelism import thread_count
+from .._storage.threads import run_all
 from .._tree import Lazy
 from .downloads import Downloads, fetch, is_on_accelerator
 from .layout import FolderLayout, Layout, Record, parts

@@ -22,7 +22,6 @@ Part = bytes | memoryview | Tensor
 Task = Callable[[], object]
 
 _CHUNK = 4 << 20  # one thread's share of the host's memory at a time
-_SERIAL_COPY = 32_767  # elements; for more, `copy_` uses OpenMP, which can hang after a fork
 
 
 def is_on_accelerator(part: object) -> bool:
@@ -46,7 +45,7 @@ def fetch(part: Part) -> memoryview:
         return memoryview(bytearray(data)) if may_change(part) else data
     flat = torch.empty(part.shape, dtype=part.dtype, device="cpu")
     if part.is_cpu:
-        for target, source in pieces.split(flat, part, limit=_SERIAL_COPY * part.dtype.itemsize):
+        for target, source in pieces.serial(flat, part):
             target.copy_(source)
     elif part.numel():
         flat.copy_(part.cpu())

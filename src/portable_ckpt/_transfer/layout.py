@@ -40,7 +40,7 @@ class Layout:
     records: Sequence[Record]
     trailer: Callable[[], bytes] = field(default=bytes)
     reader: Reader = field(default_factory=Reader)  # for the payloads that are lazy
-    start: Callable[[], bytes] | None = None  # what replaces its first bytes, once the checksums are known
+    start: Callable[[], bytes] | None = None  # what replaces its first record, once the checksums are known
 
     @property
     def nbytes(self) -> int:

@@ -11,11 +11,11 @@ from typing import IO, Any
 
 from .._errors import CheckpointError
 from .._ranks import Ranks
-from .._storage import atomic, atomic_folder, remote
+from .._storage import atomic, atomic_folder, multipart, remote
 from .._storage.opening import PathLike, is_url, label_of, path_of
 from .._storage.progress import Progress
 from .layout import FolderLayout, Layout
-from .writing import write_to_file, write_to_stream
+from .writing import write_in_order, write_to_file, write_to_stream
 
 Writable = PathLike | IO[bytes]
 
@@ -46,14 +46,20 @@ def exists(f: str, storage_options: remote.StorageOptions) -> bool:
     return remote.exists(path, storage_options) if is_url(path) else os.path.lexists(path)
 
 
-def publish_file(layout: Layout, f: Any, progress: Progress, storage_options: remote.StorageOptions) -> None:
+def publish_file(
+    layout: Layout, f: Any, progress: Progress, storage_options: remote.StorageOptions, *, sync: bool
+) -> None:
     progress.expect(layout.nbytes)
-    to_file = partial(write_to_file, [layout], progress=progress)
-    _publish(f, to_file, partial(write_to_stream, layout, progress=progress), storage_options)
+    if multipart.suits(path := path_of(f) or ""):
+        with multipart.uploading(path, storage_options, layout.nbytes) as upload:
+            write_in_order(layout, upload.write, progress)
+        return
+    to_file = partial(write_to_file, [layout], progress=progress, will_sync=sync and not is_url(path))
+    _publish(f, to_file, partial(write_to_stream, layout, progress=progress), storage_options, sync)
 
 
 def publish_stream(
-    write: Callable[[IO[bytes]], None], f: Any, storage_options: remote.StorageOptions
+    write: Callable[[IO[bytes]], None], f: Any, storage_options: remote.StorageOptions, *, sync: bool
 ) -> None:
     """For a file that is written in order, by code that is not ours."""
 
@@ -61,7 +67,7 @@ def publish_stream(
         with open(descriptor, "wb", closefd=False) as stream:
             write(stream)
 
-    _publish(f, to_file, write, storage_options)
+    _publish(f, to_file, write, storage_options, sync)
 
 
 def _publish(
@@ -69,6 +75,7 @@ def _publish(
     to_file: Callable[[int], None],
     to_stream: Callable[[IO[bytes]], None],
     storage_options: remote.StorageOptions,
+    sync: bool,
 ) -> None:
     if (path := path_of(f)) is None:
         to_stream(f)
@@ -77,19 +84,19 @@ def _publish(
     elif is_url(path):
         remote.upload(path, storage_options, to_file)
     elif atomic.is_replaceable(path):
-        with atomic.replacing(path) as descriptor:
+        with atomic.replacing(path, sync=sync) as descriptor:
             to_file(descriptor)
     else:
         with open(path, "wb") as stream:
             to_stream(stream)
 
 
-def publish_folder(layout: FolderLayout, path: str, progress: Progress, ranks: Ranks) -> None:
+def publish_folder(layout: FolderLayout, path: str, progress: Progress, ranks: Ranks, *, sync: bool) -> None:
     """Collective. Each rank writes its files into one scratch folder, which the first then puts in place."""
     with contextlib.ExitStack() as replacement:
         with ranks.together(slow=True), _naming_errors(path):
             place = (
-                replacement.enter_context(atomic_folder.replacing(path, layout.naming))
+                replacement.enter_context(atomic_folder.replacing(path, layout.naming, sync=sync))
                 if ranks.is_first
                 else None
             )
@@ -101,9 +108,9 @@ def publish_folder(layout: FolderLayout, path: str, progress: Progress, ranks: R
                 )
             progress.expect(sum(each.nbytes for layouts in layout.files.values() for each in layouts))
             for name, layouts in layout.files.items():
-                is_index = name == layout.naming.index
-                with place.creating(place.index if is_index else os.path.join(folder, name)) as descriptor:
-                    write_to_file(layouts, descriptor, progress)
+                file = place.index if name == layout.naming.index else os.path.join(folder, name)
+                with place.creating(file, sync=sync) as descriptor:
+                    write_to_file(layouts, descriptor, progress, will_sync=sync)
         with ranks.together(slow=True), _naming_errors(path):
             replacement.close()
 

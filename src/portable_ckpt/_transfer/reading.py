@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,16 +15,19 @@ from .. import _compat
 from .._devices import can_hold
 from .._errors import FormatError
 from .._limits import Budget
+from .._storage import ahead
+from .._storage.checksums import combine
 from .._storage.progress import Progress
-from .._storage.remote import RemoteSource
-from .._storage.sources import CHANGED, FileSource, outermost
+from .._storage.sources import CHANGED, FileSource
 from .._tree import Blob, Lazy, TensorRef, TiledRef, is_dense
 from . import pieces
 from .bus import BUFFER
 from .lazy import Cast, Computed, Gathered, LiveCast, Values
 from .memory import allocate, as_buffer
-from .runs import Run, Runner
+from .peaks import Peak, is_narrower
+from .runs import STEP, Run, Runner, with_checks
 from .uploads import Use
+from .views import view_key
 
 _ROWS = 16 << 20  # what a writer is given at a time
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -37,20 +41,6 @@ class ChecksumError(FormatError):
         self.blob = blob
 
 
-def prefetch(blobs: Iterable[Blob]) -> list[Blob]:
-    """Fetch those that are remote, in few and parallel requests."""
-    blobs, ranges = list(blobs), defaultdict(list)
-    for blob in blobs:
-        if type(blob.source) is not FileSource:
-            inner, start, end = blob.span()
-            source, offset = outermost(inner, start)
-            if isinstance(source, RemoteSource):
-                ranges[source].append((offset, offset + end - start))
-    for source, spans in ranges.items():
-        source.prefetch(spans)
-    return blobs
-
-
 class Reader:
     """The only way to the values of lazy tensors, for one call.
 
@@ -62,6 +52,8 @@ class Reader:
         self.verifies, self.progress = verify, Progress()
         self._budget = budget
         self._ready: set[Blob] = set()  # fetched, located and, if that is wanted, verified
+        self._located: set[Blob] = set()
+        self._peaks: dict[Hashable, float] = {}  # by `view_key`
         self._runner = Runner()
 
     @contextlib.contextmanager
@@ -77,20 +69,35 @@ class Reader:
             return []
         return [blob for blob in blobs if blob.crc is not None and blob not in self._ready]
 
+    def locate(self, blobs: Iterable[Blob]) -> None:
+        """Fetch blobs and find their bytes, which raises if what leads to them is damaged."""
+        new = [blob for blob in blobs if blob not in self._located]
+        ahead.prefetch(blob.span() for blob in new if type(blob.source) is not FileSource)
+        self.read_headers(new)
+        for blob in new:
+            blob.locate()
+        self._located.update(new)
+
+    def read_headers(self, blobs: Iterable[Blob]) -> None:
+        """Prepare to find the blobs' bytes, without fetching those."""
+        ahead.read_headers([header for blob in blobs if (header := blob.header())])
+
     def verify(self, blobs: Iterable[Blob]) -> None:
         """Check checksums now, all in one parallel pass, rather than as each tensor is read."""
         if new := [blob for blob in blobs if blob not in self._ready]:
-            self._scan(dict.fromkeys(self.unverified(_located(new))))
+            self.locate(new)
+            self._scan(dict.fromkeys(self.unverified(new)))
             self._ready.update(new)
 
-    def leave_to_another_rank(self, blobs: Iterable[Blob]) -> None:
+    def leave_to_another_rank(self, blobs: Collection[Blob]) -> None:
         """Take blobs for verified. The caller must learn of that rank's failure before it changes anything."""
         self._ready.update(blobs)
+        self._located.update(blobs)  # only a part of each is needed
 
     def load(self, devices: Mapping[Blob, torch.device]) -> dict[Blob, torch.UntypedStorage]:
         """Read whole blobs into fresh memory, checking them on the way."""
-        # Locating proves that the bytes exist, before memory is allocated for them.
-        storages = {blob: allocate(blob.nbytes, devices[blob]) for blob in _located(devices)}
+        self.locate(devices)  # which proves that the bytes exist, before memory is allocated for them
+        storages = {blob: allocate(blob.nbytes, device) for blob, device in devices.items()}
         self._scan(storages)
         self._ready.update(storages)
         return storages
@@ -138,20 +145,32 @@ class Reader:
     def fill(self, pairs: Sequence[tuple[Tensor, Values]]) -> None:
         """Copy values into live tensors of the same shape, with a bounded amount of extra memory."""
         blobs = self._verified([values for _, values in pairs])
-        self._fill(pairs)
+        self._fill(pairs, None)
         _check_unchanged(blobs)
 
-    def visit(self, visits: Sequence[tuple[Values, torch.device, Callable[[Tensor], object]]]) -> None:
-        """Call each function on the pieces of its tensor, on an accelerator that `converts` it, and wait for that."""
-        blobs = self._verified([values for values, _, _ in visits])
-        runs = [
-            _run_for(piece, device, function)
-            for values, device, function in visits
-            for stored in _stored(values)
-            for (piece,) in pieces.split(stored, limit=BUFFER)
-        ]
-        self._runner.perform(runs, Progress())
-        _check_unchanged(blobs)
+    def fill_new(self, pairs: Sequence[tuple[Tensor, Values]]) -> None:
+        """`fill`, for tensors that nobody would miss. Checksums and peaks are taken on the way, so it reads once."""
+        self.locate(blob for _, values in pairs if isinstance(values, Lazy) for blob in values.blobs())
+        peaks: dict[Hashable, Peak] = {}
+        self._fill(pairs, peaks)
+        self._peaks |= {key: peak.value for key, peak in peaks.items()}
+
+    def peaks(self, tensors: Sequence[tuple[Lazy, torch.device]]) -> list[float]:
+        """The largest magnitude in each tensor, found on a device that `converts` it. It verifies on the way."""
+        self.locate(blob for values, _ in tensors for blob in values.blobs())
+        peaks: dict[Hashable, Peak] = {}
+        runs: dict[Blob, list[Run]] = defaultdict(list)
+        for values, device in tensors:
+            self._check_budget(values)
+            for stored in _stored(values):
+                assert isinstance(stored, TensorRef)
+                if (key := stored.view_key()) not in self._peaks and key not in peaks:
+                    peaks[key] = peak = Peak()
+                    cut = pieces.split(stored, limit=_piece_size(device))
+                    runs[stored.blob] += (_run_for(piece, device, peak.note, passes=0) for (piece,) in cut)
+        self._perform_and_check(runs)
+        self._peaks |= {key: peak.value for key, peak in peaks.items()}
+        return [max((self._peaks[view_key(x)] for x in _stored(values)), default=0) for values, _ in tensors]
 
     def _verified(self, tensors: Iterable[Values]) -> list[Blob]:
         """The blobs of these tensors. Those that `verify` has seen before cost only a look-up."""
@@ -178,26 +197,38 @@ class Reader:
         elif self._budget is not None:
             self._budget.check(tensor.nbytes, "a tensor")
 
-    def _fill(self, pairs: Sequence[tuple[Tensor, Values]]) -> None:
-        runs: dict[object, Run] = {}  # tied weights are read once
-        converted = []
+    def _fill(self, pairs: Sequence[tuple[Tensor, Values]], peaks: dict[Hashable, Peak] | None) -> None:
+        """With `peaks`, the blobs are checked here, and those of narrowing casts are added to it."""
+        runs: dict[Blob, list[Run]] = defaultdict(list)
+        converted, seen = [], set[Hashable]()  # tied weights are read once
         for target, values in _untiled(pairs):
             if isinstance(values, TensorRef) and _same_bytes(target, values):
                 (source, start), size = values.blob.locate(), values.dtype.itemsize
                 memory, at = target.untyped_storage(), int(target.storage_offset()) * size
-                run = Run(source, start + values.offset * size, target.nbytes, memory, at, None)
-                if runs.setdefault((_compat.storage_id(memory), at, run.nbytes), run) is not run:
-                    self.progress.advance(run.nbytes)
+                key: Hashable = _compat.storage_id(memory), at, target.nbytes
+                new = [Run(source, start + values.offset * size, target.nbytes, memory, at, None)]
                 if not target.is_inference():  # or a pending backward is silently wrong
                     torch.autograd.graph.increment_version(target)
             elif _compat.has_memory(target) and converts(target.device, values, target.dtype):
-                for part, piece in pieces.split(target.detach(), values, limit=BUFFER):
-                    assert isinstance(part, Tensor)
-                    run = _run_for(piece, target.device, part.copy_)
-                    runs[run] = run
+                assert isinstance(values, TensorRef)
+                key, peak = view_key(target), None
+                if peaks is not None and key not in seen and is_narrower(target.dtype, values.dtype):
+                    peak = peaks.setdefault(values.view_key(), Peak())
+                cut = pieces.split(target.detach(), values, limit=_piece_size(target.device))
+                new = [_run_for(piece, target.device, partial(_copy, part, peak)) for part, piece in cut]
             else:
                 converted.append((target, values))
-        self._runner.perform(list(runs.values()), self.progress)
+                continue
+            if key in seen:
+                self.progress.advance(values.nbytes)
+            else:
+                runs[values.blob] += new
+                seen.add(key)
+        if peaks is None:
+            self._runner.perform([run for each in runs.values() for run in each], self.progress)
+        else:
+            others = [blob for _, values in converted if isinstance(values, Lazy) for blob in values.blobs()]
+            self._perform_and_check({blob: [] for blob in others} | runs)
         for target, values in converted:
             in_pieces = (
                 isinstance(values, Lazy) and not isinstance(values, Computed) and _compat.has_memory(target)
@@ -208,6 +239,18 @@ class Reader:
                     _assign(_unverified(part), _unverified(piece))
             if isinstance(values, Lazy):
                 self.progress.advance(values.nbytes)
+
+    def _perform_and_check(self, runs: Mapping[Blob, list[Run]]) -> None:
+        """Perform each blob's runs, and check it in the same pass, if that is due."""
+        chains = {blob: with_checks(blob, runs[blob]) for blob in self.unverified(runs)}
+        blobs = sorted(runs, key=lambda blob: blob.offset)
+        every = dict.fromkeys(run for blob in blobs for run in (*chains.get(blob, ()), *runs[blob]))
+        self._runner.perform(list(every), self.progress)
+        _check_unchanged(blobs)
+        for blob, chain in chains.items():
+            if combine((run.crc or 0, run.nbytes) for run in chain) != blob.crc:
+                raise ChecksumError(blob)
+        self._ready.update(chains)
 
     def _scan(self, memories: Mapping[Blob, torch.UntypedStorage | None]) -> None:
         """Read each blob into its memory, and check it, if that is due."""
@@ -226,13 +269,12 @@ class Reader:
 
 
 def converts(device: torch.device, values: Values, dtype: torch.dtype) -> bool:
-    """Whether an accelerator can be sent the file's bytes as they are, and cast or reorder them itself."""
+    """Whether a device can be given the file's bytes as they are, piece by piece, and cast or reorder them itself."""
     return (
-        device.type != "cpu"
-        and values.dtype in _FLOATS
+        values.dtype in _FLOATS
         and dtype in _FLOATS
         and all(isinstance(each, TensorRef) and not pieces.needs_swap(each.blob) for each in _stored(values))
-        and can_hold(device, values.dtype)
+        and (device.type == "cpu" or can_hold(device, values.dtype))
     )
 
 
@@ -242,13 +284,25 @@ def _stored(values: Values) -> list[Values]:
     return [values]
 
 
-def _run_for(piece: Values, device: torch.device, function: Callable[[Tensor], object]) -> Run:
+def _run_for(
+    piece: Values, device: torch.device, function: Callable[[Tensor], object], passes: int = 1
+) -> Run:
     """The run that calls a function on a piece of a tensor, once that is on a device."""
     assert isinstance(piece, TensorRef)
     span = pieces.part_of_blob(piece)
-    return Run(
-        span.source, span.offset, span.nbytes, Use(device, partial(_call_on, piece, function)), 0, None
-    )
+    use = Use(device, partial(_call_on, piece, function))
+    return Run(span.source, span.offset, span.nbytes, use, 0, None, passes)
+
+
+def _piece_size(device: torch.device) -> int:
+    return STEP if device.type == "cpu" else BUFFER
+
+
+def _copy(target: Any, peak: Peak | None, piece: Tensor) -> None:
+    if peak is not None:
+        peak.note(piece)
+    for part, values in pieces.serial(target, piece) if piece.is_cpu else [(target, piece)]:
+        part.copy_(values)
 
 
 def _call_on(piece: TensorRef, function: Callable[[Tensor], object], data: Tensor) -> None:
@@ -288,14 +342,6 @@ def _whole_if_computed(values: Values) -> Values:
 def _check_unchanged(blobs: Iterable[Blob]) -> None:
     if any(source.changed() for source in {blob.source for blob in blobs}):
         raise FormatError(CHANGED)
-
-
-def _located(blobs: Iterable[Blob]) -> list[Blob]:
-    """Find the blobs' bytes, which raises if what leads to them is damaged."""
-    blobs = prefetch(blobs)
-    for blob in blobs:
-        blob.locate()
-    return blobs
 
 
 def _untiled(pairs: Iterable[tuple[Tensor, Values]]) -> Iterator[tuple[Tensor, Values]]:

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
 from .._storage.checksums import combine, crc32
+from .._storage.parallelism import thread_count
 from .._storage.progress import Progress
-from .._storage.threads import run_all, thread_count
-from .._tree import Source
+from .._storage.sources import FileSource, outermost
+from .._storage.threads import run_all
+from .._tree import Blob, Source
 from .bus import BUFFER, THREADS, Bus
-from .memory import allocate, as_buffer
+from .memory import allocate, as_buffer, as_bytes
 from .uploads import Uploads, Use, in_loads
 
 _CHUNK = BUFFER  # one thread's share at a time
-_STEP = 1 << 20  # checksummed while still in the cache; smaller steps contend for the interpreter lock
+STEP = 1 << 20  # checksummed while still in the cache; smaller steps contend for the interpreter lock
 _SMALL = 64 << 10  # below this, threads would mostly wait for the interpreter lock
+_FEW = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +36,7 @@ class Run:
     memory: torch.UntypedStorage | Use | None  # on any device; None if the bytes are only checked
     at: int  # within `memory`
     crc: int | None  # None if it is not wanted
+    passes: int = 1  # how many it counts for, in the progress
 
     def chunks(self) -> list[Run]:
         if self.nbytes <= _CHUNK:
@@ -45,6 +49,7 @@ class Run:
                 self.memory,
                 self.at + at,
                 self.crc,
+                self.passes,
             )
             for at in range(0, self.nbytes, _CHUNK)
         ]
@@ -52,8 +57,8 @@ class Run:
     def read_into(self, buffer: memoryview) -> None:
         if self.crc is None:
             return self.source.read_into(buffer, self.start)
-        for done in range(0, self.nbytes, _STEP):
-            self.read_step(buffer[done : done + _STEP], done)
+        for done in range(0, self.nbytes, STEP):
+            self.read_step(buffer[done : done + STEP], done)
         return None
 
     def read_step(self, buffer: memoryview, done: int) -> None:
@@ -75,22 +80,28 @@ class Runner:
         small: list[Run] = []
         tasks: list[Callable[[], None]] = []
         by_device: dict[torch.device, list[Run]] = defaultdict(list)
+        used: list[Run] = []
         for run in runs:
             if not run.nbytes:
                 continue
             if run.memory is not None and (device := run.memory.device).type != "cpu":
                 by_device[device] += large.get(run) or [run]
+            elif run in large and isinstance(run.memory, Use):
+                used.append(run)
             elif run in large:
                 tasks += (partial(self._to_host, [chunk], progress) for chunk in large[run])
             else:
                 small.append(run)
-        threads = thread_count(sum(run.nbytes for run in large))
+        tasks += (partial(self._to_host, load, progress) for load in in_loads(used))
+        requests = _requests_in_flight(runs)
+        threads = max(requests, thread_count(sum(run.nbytes for run in large)))
         threads = min(threads, THREADS) if by_device else threads
         with Bus(by_device) as bus:
             uploads = Uploads(bus)
             for device, chunks in by_device.items():
                 tasks += (partial(_to_device, uploads, device, load, progress) for load in in_loads(chunks))
-            tasks = [*_in_turns(tasks, threads), partial(self._to_host, small, progress)]
+            tasks = _in_turns(tasks, threads)
+            tasks += (partial(self._to_host, small[at::requests], progress) for at in range(requests))
             run_all(lambda task: task(), tasks, threads)
         for run, chunks in large.items():
             if run.crc is not None:
@@ -100,21 +111,56 @@ class Runner:
         for run in runs:
             if isinstance(run.memory, torch.UntypedStorage):
                 run.read_into(as_buffer(run.memory, run.at + run.nbytes)[run.at :])
+            elif isinstance(run.memory, Use):
+                storage, buffer = self._scratch()
+                run.read_into(buffer[: run.nbytes])
+                with torch.inference_mode():
+                    run.memory.function(as_bytes(storage, 0, run.nbytes))
             elif run.nbytes < _SMALL:
                 run.crc = crc32(run.source.read(run.start, run.nbytes))
             else:
-                if not hasattr(self._local, "scratch"):
-                    self._local.scratch = as_buffer(allocate(_STEP), _STEP)
-                for done in range(0, run.nbytes, _STEP):
-                    run.read_step(self._local.scratch[: run.nbytes - done], done)
-            progress.advance(run.nbytes)
+                _, buffer = self._scratch()
+                for done in range(0, run.nbytes, STEP):
+                    run.read_step(buffer[: run.nbytes - done], done)
+            progress.advance(run.nbytes * run.passes)
+
+    def _scratch(self) -> tuple[torch.UntypedStorage, memoryview]:
+        if not hasattr(self._local, "storage"):
+            self._local.storage = allocate(STEP)
+            self._local.buffer = as_buffer(self._local.storage, STEP)
+        return self._local.storage, self._local.buffer
+
+
+def with_checks(blob: Blob, runs: Iterable[Run]) -> list[Run]:
+    """Runs that cover a blob once, in order, and take its checksum: these wherever they can, and others between."""
+    source, position = blob.locate()
+    chain, end = [], position + blob.nbytes
+    for run in sorted(runs, key=lambda run: run.start):
+        if run.start > position:
+            chain.append(Run(source, position, run.start - position, None, 0, 0))
+        if run.start >= position:
+            run.crc, run.passes, position = 0, run.passes + 1, run.start + run.nbytes
+            chain.append(run)
+    return [*chain, Run(source, position, end - position, None, 0, 0)] if position < end else chain
+
+
+def _requests_in_flight(runs: Sequence[Run]) -> int:
+    """One file stands for all, as they lie side by side."""
+    middle = runs[len(runs) // 2]
+    source, shift = outermost(middle.source, 0)
+    if type(source) is not FileSource or (len(runs) < _FEW and sum(run.nbytes for run in runs) <= _CHUNK):
+        return 1
+    sample = [run for run in runs[:: -(-len(runs) // _FEW)] if run.source is middle.source] or [middle]
+    return source.requests_in_flight(
+        [shift + run.start + run.nbytes * n // 3 for run in sample for n in range(3)]
+    )
 
 
 def _to_device(uploads: Uploads, device: torch.device, load: Sequence[Run], progress: Progress) -> None:
     with uploads.sending(device, load) as places:
         for run, buffer in places:
             run.read_into(buffer)
-    progress.advance(sum(run.nbytes for run in load))
+    progress.advance(sum(run.nbytes * run.passes for run in load))
 
 
 def _in_turns(tasks: list[Callable[[], None]], threads: int) -> list[Callable[[], None]]:

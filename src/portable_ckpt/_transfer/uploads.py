@@ -18,7 +18,7 @@ from .memory import as_buffer, as_bytes
 
 @dataclass(slots=True, eq=False)
 class Use:
-    """A function that is given bytes once they are on a device. It runs on our stream, and must not keep them."""
+    """A function that is given bytes once they are on a device, and must not keep them. It runs on a thread of ours."""
 
     device: torch.device
     function: Callable[[Tensor], object]

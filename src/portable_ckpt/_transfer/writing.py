@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +12,9 @@ from torch import Tensor
 
 from .._storage import system
 from .._storage.checksums import combine, crc32
+from .._storage.parallelism import requests_in_flight, thread_count
 from .._storage.progress import Progress
-from .._storage.threads import thread_count
+from .._storage.threads import run_all
 from .._tree import Lazy
 from .downloads import Downloads, Part, Task, fetch, is_on_accelerator, may_change
 from .layout import Checksum, Layout, Record, parts
@@ -25,6 +24,7 @@ _SMALL = 256 << 10  # smaller records are gathered, and written together
 _BATCH = 2 << 20
 
 _Bytes = bytes | bytearray | memoryview
+_Write = Callable[[_Bytes, int], object]  # puts bytes at a position
 
 
 def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> None:
@@ -62,15 +62,31 @@ def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> No
 def _through_a_file(layout: Layout, send: Callable[[bytes], None]) -> None:
     """Send what cannot be written in order, or would not be the same if it were read twice."""
     with tempfile.TemporaryFile() as file:
-        write_to_file([layout], file.fileno(), Progress())
+        write_to_file([layout], file.fileno(), Progress(), will_sync=False)
         file.seek(0)
         for block in iter(partial(file.read, _BATCH), b""):
             send(block)
 
 
-def write_to_file(layouts: Sequence[Layout], descriptor: int, progress: Progress) -> None:
+def write_to_file(layouts: Sequence[Layout], descriptor: int, progress: Progress, *, will_sync: bool) -> None:
     """Write layouts back to back, each part at its final offset, from several threads."""
-    _FileWriter(descriptor, progress).write_all(layouts)
+
+    def write(data: _Bytes, position: int) -> None:
+        system.write_at(descriptor, data, position)
+        if will_sync and len(data) >= _SMALL:
+            system.start_writeback(descriptor, position, len(data))
+
+    def prepare(nbytes: int) -> int:
+        # Replacing a file makes ext4 write out the new one there and then, unless all its blocks are allocated.
+        system.reserve(descriptor, nbytes + (0 if will_sync else len(layouts[-1].trailer())))
+        return requests_in_flight(partial(write, b"\0"), (0, nbytes // 2))
+
+    _Writer(write, progress).write_all(layouts, prepare)
+
+
+def write_in_order(layout: Layout, write: _Write, progress: Progress) -> None:
+    """Write each byte once. A header follows its own payload, and the start of the file may come last."""
+    _Writer(write, progress).write_in_order(layout)
 
 
 @dataclass(slots=True, eq=False)
@@ -82,20 +98,21 @@ class _Piece:
     crc: int | None  # None if it is not wanted
 
 
-class _FileWriter:
-    """Writes into an open file: live tensors in parallel, then lazy ones in order.
+class _Writer:
+    """Puts the bytes of layouts in their places."""
 
-    A file takes one write at a time, so one thread keeps it busy while the others take checksums.
-    """
-
-    def __init__(self, descriptor: int, progress: Progress) -> None:
-        self._descriptor, self._progress = descriptor, progress
-        self._lock = threading.Lock()
+    def __init__(self, write: _Write, progress: Progress) -> None:
+        self._write, self._progress = write, progress
         self._downloads = Downloads()
         self._writes: dict[int, Task] = {}  # by position
         self._checksums: list[Task] = []
 
-    def write_all(self, layouts: Sequence[Layout]) -> None:
+    def write_all(self, layouts: Sequence[Layout], prepare: Callable[[int], int]) -> None:
+        """Live tensors in parallel, then lazy ones in order.
+
+        `prepare` is told the size, and says how many writes should be on their way at once.
+        A local file takes one write at a time, so one thread keeps it busy while the others take checksums.
+        """
         placed, end = [], 0
         for layout in layouts:
             batches, large, end = _arrange(layout.records, end)
@@ -105,17 +122,39 @@ class _FileWriter:
             ready = {record: list(self._add_pieces(record, at, layout.reader)) for record, at in live}
             placed.append((layout, large, ready, end))
             end += len(layout.trailer()) if layout is not layouts[-1] else 0
-        if any(large for _, large, _, _ in placed):
-            system.reserve(self._descriptor, end)
+        requests = prepare(end) if end >= _BATCH else 1
         # Small records are Python's work, which threads do not speed up.
-        self._run(thread_count(sum(record.nbytes for _, _, ready, _ in placed for record in ready)))
+        self._run(
+            max(requests, thread_count(sum(record.nbytes for _, _, ready, _ in placed for record in ready)))
+        )
         for layout, large, ready, end in placed:
+            headers = []
             for record, at in large:
-                pieces = ready[record] if record in ready else self._write_lazy(record, at, layout.reader)
-                self._write(record.seal(combine((piece.crc or 0, piece.nbytes) for piece in pieces)), at)
+                pieces = (
+                    ready[record] if record in ready else self._write_by_pieces(record, at, layout.reader)
+                )
+                headers.append((_sealed(record, pieces), at))
+            run_all(lambda header: self._write(*header), [each for each in headers if each[0]], requests)
             self._write(layout.trailer(), end)
             if layout.start is not None:
                 self._write(layout.start(), end - layout.nbytes)
+
+    def write_in_order(self, layout: Layout) -> None:
+        held = layout.records[0].nbytes if layout.start is not None else 0
+        batches, large, end = _arrange(layout.records[bool(held) :], held)
+        steps: list[tuple[int, Record | list[Record]]] = [
+            *batches.items(),
+            *((at, each) for each, at in large),
+        ]
+        for at, step in sorted(steps, key=lambda each: each[0]):
+            if isinstance(step, Record):
+                self._write(_sealed(step, self._write_by_pieces(step, at, layout.reader)), at)
+            else:
+                self._add(partial(self._write_batch, step, at), at, *map(_whole, step))
+                self._run()
+        self._write(layout.trailer(), end)
+        if layout.start is not None:
+            self._write_counted(layout.start(), 0)
 
     def _add(self, write: Callable[..., None], position: int, *given: Part) -> None:
         if any(map(is_on_accelerator, given)):
@@ -130,7 +169,7 @@ class _FileWriter:
             if isinstance(part, Tensor):  # its bytes have to be fetched, which is done once
                 self._add(partial(self._write_piece, piece), position, part)
             else:
-                self._writes[position] = partial(self._write_back, part, position)
+                self._writes[position] = partial(self._write_counted, part, position)
                 self._checksums.append(partial(_checksum, piece, part))
             yield piece
             position += size
@@ -140,7 +179,7 @@ class _FileWriter:
         writes, checksums, self._writes, self._checksums = self._writes, self._checksums, {}, []
         self._downloads.run(threads, beside=[writes[at] for at in sorted(writes)], aside=checksums)
 
-    def _write_lazy(self, record: Record, start: int, reader: Reader) -> list[_Piece]:
+    def _write_by_pieces(self, record: Record, start: int, reader: Reader) -> list[_Piece]:
         pieces = []
         for piece in self._add_pieces(record, start, reader):
             pieces.append(piece)
@@ -154,29 +193,19 @@ class _FileWriter:
         for record, payload in zip(records, payloads):
             data += record.seal(crc32(payload)) if record.checked else record.header
             data += payload
-        self._write_back(data, start)
+        self._write_counted(data, start)
 
     def _write_piece(self, piece: _Piece, data: memoryview) -> None:
         _checksum(piece, data)
-        self._write_back(data, piece.position)
+        self._write_counted(data, piece.position)
 
-    def _write_back(self, data: _Bytes, position: int) -> None:
-        """Write, and set the disk to work on it."""
+    def _write_counted(self, data: _Bytes, position: int) -> None:
         self._write(data, position)
-        if len(data) >= _SMALL:
-            system.start_writeback(self._descriptor, position, len(data))
         self._progress.advance(len(data))
 
-    def _write(self, data: _Bytes, position: int) -> None:
-        data = memoryview(data)
-        while data:
-            if hasattr(os, "pwrite"):
-                count = os.pwrite(self._descriptor, data, position)
-            else:  # Windows
-                with self._lock:
-                    os.lseek(self._descriptor, position, os.SEEK_SET)
-                    count = os.write(self._descriptor, data)
-            data, position = data[count:], position + count
+
+def _sealed(record: Record, pieces: Iterable[_Piece]) -> bytes:
+    return record.seal(combine((piece.crc or 0, piece.nbytes) for piece in pieces))
 
 
 def _whole(record: Record) -> Part:

@@ -49,6 +49,9 @@ class Member(Blob):
     context: Context
     found: tuple[Source, int] | None = None
 
+    def header(self) -> tuple[Source, int, int] | None:
+        return None if self.found else (self.source, self.offset, self.offset + LOCAL.size + len(self.name))
+
     def span(self) -> tuple[Source, int, int]:
         # The header's padding is unknown until it is read; torch aligns to 64 bytes.
         return self.source, self.offset, self.offset + LOCAL.size + len(self.name) + 128 + self.packed_size

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from ..._errors import FormatError, listing, quoted
+from ..._storage.ahead import read_headers
 from ..._storage.sources import Window
+from ..._storage.stretches import Stretches, cut
 from ..._tree import Source
 from ..containers import compression
 from ..folder import Folder, reading
@@ -19,6 +22,7 @@ Place = dict[str, Any]  # torch's record of where a chunk lies
 
 _ZSTD = "stream.zstd/1"
 _EMPTY_FRAME = 9  # bytes of zstd
+_END = 1536  # bytes, enough for all that a chunk has before its values, or after them
 
 
 class Chunks:
@@ -27,10 +31,12 @@ class Chunks:
     def __init__(self, folder: Folder, places: Iterable[Place]) -> None:
         self._folder = folder
         self._last: dict[str, int] = {}  # in each file, the offset of the last chunk
+        self._unopened: dict[str, list[Place]] = defaultdict(list)  # by file, until one of them is opened
         for place in places:
             name = place["relative_path"]
             require(type(name) is str, "a chunk has no file")
             self._last[name] = max(self._last.get(name, 0), index(place["offset"]))
+            self._unopened[name].append(place)
         folder.will_read(self._last)
         self._safetensors = functools.cache(self._safetensors_in)
 
@@ -56,10 +62,21 @@ class Chunks:
         return torch_zip.open_nested(chunk, self._folder.context).root
 
     def tensor(self, name: str, place: Place, sizes: tuple[int, ...], itemsize: int) -> Any:
+        if place["relative_path"] in self._unopened:
+            self._read_ends(place["relative_path"])
         is_bare = place["length"] == math.prod(sizes) * itemsize
         if is_bare and (tensors := self._safetensors(place["relative_path"])) is not None:
             return tensors[name]
         return self.value(place)
+
+    def _read_ends(self, name: str) -> None:
+        """Opening a chunk takes a few small reads at each of its ends."""
+        source, ends = self.file(name), Stretches()
+        for place in self._unopened.pop(name):
+            start, end = place["offset"], min(source.size, place["offset"] + index(place["length"]))
+            ends.add(start, min(end, start + _END))
+            ends.add(max(start, end - _END), end)
+        read_headers([(source, *each) for each in cut(ends, 64 * _END)])
 
     def _safetensors_in(self, name: str) -> Any:
         """Such a file has all its tensors after its other values. Compression leaves an empty frame for each."""

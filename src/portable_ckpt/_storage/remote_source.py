@@ -1,0 +1,134 @@
+"""Reading an object behind a URL: each byte is fetched at most once, into a temporary file."""
+
+from __future__ import annotations
+
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .._errors import FormatError, truncated
+from . import system
+from .parallelism import MOST_REQUESTS
+from .remote import ATTEMPTS, StorageOptions, as_os_errors, for_transfers, identity_at, redacted
+from .sources import CHANGED, read_bytes
+from .stretches import Range, Stretches, cut
+from .threads import run_all
+
+_LEAST = 4 << 10  # a request costs more than this many bytes
+_SHARE, _MOST = 1 << 20, 8 << 20  # the bounds of one request within a large transfer
+_ENDS = 1 / 8192  # of a large file, about so much at each end says what is in it
+
+
+class RemoteSource:
+    """An object behind a URL, with a local copy of the parts that have been fetched.
+
+    Attributes:
+        identity: What tells one version of the object from another. It is looked up, unless another rank has.
+    """
+
+    def __init__(self, url: str, options: StorageOptions, identity: Mapping[str, Any] | None = None) -> None:
+        self.url = url
+        self._filesystem, self._path = for_transfers(url, options)
+        # The hub's backend would read 5 MB ahead of each range.
+        self._exactly = {"cache_type": "none"} if url.startswith("hf:") else {}
+        self.identity = identity or self._current_identity()
+        self.stamp = redacted(url), repr(self.identity)
+        self._copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (closed by `close`)
+        self._lock, self._fetch_lock = threading.Lock(), threading.Lock()
+        self._fetched = Stretches()
+        self._last: Range = (0, 0)  # what the last read that found nothing has asked for
+        self._unchecked = False
+        self.size: int = self.identity.get("size") or 0
+        if not self.size and identity is None:  # a server that does not say
+            with as_os_errors(url), self._filesystem.open(self._path, "rb") as stream:
+                while chunk := stream.read(_MOST):
+                    self.store(self.size, chunk)
+                    self.size += len(chunk)
+
+    def close(self) -> None:
+        self._copy.close()
+
+    def _current_identity(self) -> dict[str, Any]:
+        with as_os_errors(self.url):
+            return identity_at(self._filesystem, self._path)
+
+    def changed(self) -> bool:
+        """Whether what was fetched may be a mixture of two objects."""
+        try:
+            self._unchecked = self._unchecked and self._current_identity() != self.identity
+        except FileNotFoundError:
+            return True
+        return self._unchecked
+
+    def fetched(self) -> list[Range]:
+        with self._lock:
+            return list(self._fetched)
+
+    def lacking(self, ranges: Iterable[Range]) -> list[Range]:
+        """What has yet to be fetched of some ranges, and of the small gaps between them."""
+        merged: list[list[int]] = []
+        for start, end in sorted((start, min(end, self.size)) for start, end in ranges):
+            if merged and start <= merged[-1][1] + _LEAST:
+                merged[-1][1] = max(merged[-1][1], end)
+            else:
+                merged.append([start, end])
+        with self._lock:
+            return [gap for start, end in merged for gap in self._fetched.gaps(start, end)]
+
+    def fetch(self, request: Range) -> None:
+        start, end = request
+        for attempt in range(1, ATTEMPTS + 1):
+            self._unchecked = True
+            try:
+                with as_os_errors(self.url):
+                    data = self._filesystem.cat_file(self._path, start=start, end=end, **self._exactly)
+                if len(data) not in (end - start, self.size):  # a server without ranges sends it all
+                    raise ConnectionError(f"{redacted(self.url)} sent a part of what was asked for.")
+                break
+            except OSError as error:
+                if self.changed():
+                    raise FormatError(CHANGED) from error
+                if attempt == ATTEMPTS or isinstance(error, (FileNotFoundError, PermissionError)):
+                    raise
+                time.sleep(0.05 * 2**attempt)
+        self.store(start if len(data) == end - start else 0, data)
+
+    def store(self, start: int, data: bytes | memoryview) -> None:
+        self._unchecked = True
+        system.write_at(self._copy.fileno(), data, start)
+        with self._lock:
+            self._fetched.add(start, start + len(data))
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        end = offset + len(buffer)
+        if end > self.size:
+            raise truncated(end - self.size, at_least=True)
+        if self.lacking([(offset, end)]):
+            with self._fetch_lock:
+                prefetch({self: self._around(offset, end)})
+        system.read_at(self._copy.fileno(), buffer, offset)
+
+    def _around(self, start: int, end: int) -> list[Range]:
+        """What to fetch for a read: more and more while the reads are in order, and all of an end at once."""
+        (before, after), least = self._last, max(_LEAST, int(self.size * _ENDS))
+        if end > self.size - least:
+            return [(max(0, min(start, self.size - least)), self.size)]
+        is_in_order = before <= start <= after
+        ahead = min(2 * (after - before), MOST_REQUESTS * _MOST) if is_in_order else 0
+        self._last = start, max(end, start + max(ahead, _LEAST if start else least))
+        return [self._last]
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        return read_bytes(self, offset, nbytes)
+
+
+def prefetch(wanted: Mapping[RemoteSource, Iterable[Range]]) -> None:
+    """Fetch ranges of several objects, in requests of a size that keeps all connections busy to the end."""
+    gaps = {source: source.lacking(ranges) for source, ranges in wanted.items()}
+    total = sum(end - start for ranges in gaps.values() for start, end in ranges)
+    rounds = max(1, -(-total // (MOST_REQUESTS * _MOST)))
+    size = max(_SHARE, -(-total // (MOST_REQUESTS * rounds)))
+    requests = [(source, request) for source, ranges in gaps.items() for request in cut(ranges, size)]
+    run_all(lambda each: each[0].fetch(each[1]), requests, MOST_REQUESTS)
