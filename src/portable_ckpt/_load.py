@@ -15,7 +15,7 @@ from ._errors import CheckpointError, dotted, listing, printable, summarised, wa
 from ._formats.checkpoint import Checkpoint, as_path, open_checkpoint
 from ._formats.opened import Kind
 from ._limits import Limits
-from ._opaque import WAYS_TO_TRUST
+from ._opaque import ways_to_trust
 from ._state import generators
 from ._state.moving import retarget
 from ._storage.opening import Readable
@@ -94,7 +94,9 @@ def load(
             )
         placement = Placement(checkpoint, map_location, mapped=mapped)
         if is_foreign:
-            return _by_torch(checkpoint, map_location, placement, pickle_module, pickle_load_args)
+            result = _by_torch(checkpoint, map_location, placement, pickle_module, pickle_load_args)
+            _warn_of_states(checkpoint, ())
+            return result
         checkpoint.enter([as_path(key)])
         contents = checkpoint.contents
         if trusted and key is None and contents.kind is Kind.TORCHSCRIPT and contents.source:
@@ -142,7 +144,10 @@ def _by_torch(
             f"pickle_module is for torch's own formats, and {checkpoint.label} is none. Leave it out."
         )
     checkpoint.reader.verify(blobs_in(checkpoint.root))
-    stream = as_stream(source)
+    stream, module = (
+        as_stream(source),
+        module if hasattr(module, "Unpickler") else pickle,
+    )  # as for cloudpickle
     return _torch_settings.LOAD(stream, restore, module, weights_only=False, mmap=False, **options)
 
 
@@ -170,7 +175,7 @@ def _warn_of_stand_ins(label: str, builder: Builder) -> None:
         if names
     ]
     if parts:
-        warn(f"{label} holds {'; and '.join(parts)}. To get a real object, {WAYS_TO_TRUST}.")
+        warn(f"{label} holds {'; and '.join(parts)}. To get a real object, {ways_to_trust(builder.opaque)}.")
 
 
 def _warn_of_states(checkpoint: Checkpoint, path: KeyPath) -> None:

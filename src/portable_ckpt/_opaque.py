@@ -1,10 +1,24 @@
 """The stand-in for an object whose class was not trusted."""
 
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from ._errors import CheckpointError, printable, public
+from ._errors import CheckpointError, listing, printable, public
 
 WAYS_TO_TRUST = "pass its class in classes=[...], or weights_only=False if you trust the file"
+
+
+def runs_anything(name: str) -> bool:
+    """Trusting `getattr` and its kin would trust everything, so no advice suggests it."""
+    return name.partition(".")[0] in ("builtins", "operator", "_operator", "functools")
+
+
+def ways_to_trust(names: Iterable[str]) -> str:
+    if wide := list(filter(runs_anything, names)):
+        return (
+            f"pass weights_only=False if you trust the file: trusting {listing(wide, 2)} would allow no less"
+        )
+    return WAYS_TO_TRUST
 
 
 class _NoSuchAttribute(CheckpointError, AttributeError):
@@ -40,7 +54,7 @@ class Opaque:
     def _explain(self) -> str:
         return (
             f"This {printable(self.class_name)} was not built, because that would run its code. Its raw "
-            f"data is in .state. To get the real object, {WAYS_TO_TRUST}."
+            f"data is in .state. To get the real object, {ways_to_trust([self.class_name])}."
         )
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:

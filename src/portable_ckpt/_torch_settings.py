@@ -65,3 +65,10 @@ def restorer(tags: Callable[[], Collection[str]]) -> Callable[[Any, str], Any] |
     return lambda storage, tag: next(
         (new for _, restore in own if (new := restore(storage, tag)) is not None), None
     )
+
+
+def safe_globals() -> dict[str, Any]:
+    """What the caller and its libraries have told torch to trust, by the names that files have for them."""
+    entries: list[Any] = torch.serialization.get_safe_globals()
+    pairs = (x if isinstance(x, tuple) else (x, f"{x.__module__}.{x.__qualname__}") for x in entries)
+    return {name: cls for cls, name in pairs}

@@ -218,3 +218,48 @@ def test_damage_gives_an_error_or_where_there_are_checksums_the_right_weights(na
         errors += main(["verify", name]) != 0
         file.write_bytes(sound)
     assert errors > 5
+
+
+@pytest.mark.parametrize("options", [{}, {"_use_new_zipfile_serialization": False}])
+def test_ranks_parts_that_say_nothing_of_their_places_are_refused(options):
+    for rank, part in enumerate(torch.arange(6.0).chunk(2)):
+        torch.save({"w": part}, f"model_world_size_2_rank_{rank}.pt", **options)
+    with pytest.raises(pc.FormatError, match="do not say where"):
+        pc.load(".")
+
+
+def test_hub_shards_that_show_themselves_to_be_incomplete():
+    for file in list(copy_of("dcp_hub_shards").iterdir()):
+        file.rename(str(file).replace("of-00001", "of-00002"))
+    with pytest.warns(pc.CheckpointWarning, match="model-00002-of-00002"):
+        pc.load("dcp_hub_shards")
+    shutil.copy(
+        max(Path("dcp_hub_shards").iterdir()), copy_of("dcp_hub_whole") / "model-00001-of-00001.safetensors"
+    )
+    with pytest.raises(pc.FormatError, match="only one rank's shards"):
+        pc.load("dcp_hub_whole")
+
+
+def test_a_part_of_a_pipeline_without_its_weights():
+    next((copy_of("diffusers") / "unet").glob("*.safetensors")).unlink()
+    with pytest.warns(pc.CheckpointWarning, match="unet has no file of weights"):
+        pc.load("diffusers")
+
+
+def test_a_file_of_random_state_that_holds_none():
+    torch.save(3, copy_of("accelerate") / "random_states_0.pkl")
+    before = torch.get_rng_state()
+    with pytest.raises(pc.CheckpointError):
+        pc.load_into({"rng": pc.RandomState()}, "accelerate")
+    assert_same(torch.get_rng_state(), before)
+
+
+def test_zeros_files_apart_from_their_folder_point_to_it():
+    folder = OTHER_TRAINERS / "zero" / "stage3"
+    with pytest.raises(pc.MismatchError, match="pass the unpacked folder"):
+        pc.load_into(torch.nn.Sequential(torch.nn.Linear(5, 7)), shutil.make_archive("x", "zip", folder))
+    assert "pass its folder" in str(pc.diff(Net(), next(folder.rglob("*_model_states.pt"))))
+
+
+def test_a_target_with_other_names_is_told_of_key():
+    assert 'key={"opt": ...}' in str(refused({"opt": run_like("trainer")["optimizer"]}, DATA / "trainer"))

@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import portable_ckpt as pc
+from portable_ckpt.cli import main
 
 from support import TORCH, assert_same, flip_bit, quietly, tree
 from support.awkward import Wrapper
@@ -139,6 +140,56 @@ def test_torchaos_low_bit_optimizers(name):
     pc.load_into(target := make(1), pc.save(source))
     step(source), step(target)
     assert_same(target["model"], source["model"])
+
+
+def test_plain_weights_fill_a_subclass_only_if_it_quantizes_them():
+    pc.save(plain := nn.Sequential(nn.Linear(256, 128, dtype=torch.bfloat16)), "x.pt")
+    with pytest.raises(pc.MismatchError, match="and a Int8Tensor in the model"):
+        pc.load_into(model := quantized("int8", 0), "x.pt")
+    assert_same(model[0].bias, quantized("int8", 0)[0].bias)
+    pc.load_into(model := quantized("nf4", 0), "x.pt")
+    torch.testing.assert_close(values_of(model), plain[0].weight.data, atol=0.02, rtol=0)
+
+
+def test_a_quantized_model_on_meta():
+    with torch.device("meta"):
+        model = quantized("int8", 1)
+    pc.load_into(model, pc.save(source := quantized("int8", 0)))
+    assert_same(values_of(model), values_of(source))
+
+
+def test_two_files_differ_by_their_schemes():
+    plain = nn.Sequential(nn.Linear(256, 128, dtype=torch.bfloat16))
+    with warnings.catch_warnings():
+        first = quantized("int8", 0)
+        warnings.simplefilter("error", pc.CheckpointWarning)  # torchao has had its classes trusted
+        pc.save(first, "a.pt")
+    assert not pc.diff("a.pt", pc.save(quantized("int8", 1))).mismatched
+    for other in (quantized("int8", 0, 64), quantized("float8", 0), plain):
+        assert list(pc.diff("a.pt", pc.save(other)).mismatched) == ["0.weight"]
+
+
+def test_no_conversion_loses_such_a_weight_unasked(capsys):
+    pc.save(quantized("int8", 0), "trusted.pt"), pc.save(wrapped(0), "untrusted.pt")
+    for source, out, key in (("trusted.pt", "a.safetensors", "0.weight"), ("untrusted.pt", "b.pt", "weight")):
+        assert main(["convert", source, out]) == 2
+        assert f"--ignore={key}" in capsys.readouterr().err.replace("--ignore ", "--ignore=")
+        assert main(["convert", source, out, "--ignore", key]) == 0
+
+
+@pytest.mark.parametrize("by", [pc.save, torch.save])
+def test_another_low_bit_scheme_is_a_mismatch(by):
+    ao = quietly(pytest.importorskip, "torchao.optim")
+
+    def stepped(kind, **options):
+        model = nn.Linear(256, 64)
+        low_bit_step(run := {"model": model, "optimizer": kind(model.parameters(), **options)})
+        return run
+
+    by({k: v if by is pc.save else v.state_dict() for k, v in stepped(ao.AdamW8bit).items()}, "x.pt")
+    for run in (stepped(ao.AdamW4bit), stepped(ao.AdamW8bit, block_size=128), stepped(torch.optim.AdamW)):
+        with pytest.raises(pc.MismatchError, match=r"another kind of optimizer|block_size 256"):
+            pc.load_into(run, "x.pt")
 
 
 def low_bit_run(seed, name, size):

@@ -153,3 +153,21 @@ def test_no_advice_would_trust_getattr():
     with pytest.raises(pc.MismatchError, match="holds a method or a function") as caught:
         pc.load_into(Batch(), pc.save(state, pickle_modules=True))
     assert "classes=" not in str(caught.value)
+    with pytest.warns(pc.CheckpointWarning) as warned:
+        opaque = pc.load(pc.save(state))["values"]
+    with pytest.raises(pc.CheckpointError) as used:
+        opaque()
+    assert ["classes=" in str(text) for text in (*(w.message for w in warned), used.value)] == [False] * 3
+
+
+def test_a_state_in_place_of_an_object_is_warned_of_whoever_pickles():
+    dill = pytest.importorskip("dill")
+    with pytest.warns(pc.CheckpointWarning, match="only the state dict of the model"):
+        pc.load(pc.save(Net()), pickle_module=dill, weights_only=False)
+    for obj, option in (
+        (Net(), {"pickle_module": dill}),
+        (Batch(), {"_use_new_zipfile_serialization": False}),
+    ):
+        with pytest.warns(pc.CheckpointWarning, match=rf"classes=\[{type(obj).__name__}\]"):
+            pc.save(obj, **option)
+        assert type(pc.load(pc.save(obj, classes=[type(obj)], **option), weights_only=False)) is type(obj)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch_settings
 from .._errors import CheckpointError, listing, printable, summarised
 from .._formats.pickling.allowed import is_allowed
 from .._old_names import PRIVATE_HOMES
@@ -33,11 +34,7 @@ class Trust:
 
     def __init__(self, classes: Classes, named: Iterable[Global], *, everything: bool = False) -> None:
         self.everything = everything
-        self._known: dict[str, Any] = {}
-        registered: list[Any] = torch.serialization.get_safe_globals()
-        for entry in registered:
-            cls, name = entry if isinstance(entry, tuple) else (entry, _full_name(entry))
-            self._known[name] = cls
+        self._known = _torch_settings.safe_globals()
         given = [classes] if callable(classes) else classes
         for cls in given.values() if isinstance(given, Mapping) else (given := list(given)):
             if not callable(cls) or not hasattr(cls, "__qualname__"):

@@ -13,7 +13,7 @@ from .. import _compat
 from .._errors import listing
 from .._formats.checkpoint import Checkpoint
 from .._formats.opened import Kind
-from .._opaque import WAYS_TO_TRUST, Opaque
+from .._opaque import WAYS_TO_TRUST, Opaque, runs_anything
 from .._transfer.views import overlapping
 from .._tree import SCALARS, Lazy, Ref, walk
 from .builder import Builder
@@ -72,10 +72,7 @@ class Supply:
             builder = self.builder(tensors)
             value = builder.build(node)
             opaque = [*builder.opaque, *builder.simplified, *builder.flattened]
-        if any(
-            name.partition(".")[0] in ("builtins", "operator", "_operator", "functools") for name in opaque
-        ):
-            # Trusting `getattr` and its kin would trust everything.
+        if any(map(runs_anything, opaque)):
             raise Unusable("holds a method or a function: leave that out of the state when you save it")
         if opaque:
             raise Unusable(f"holds a {listing(opaque, 2)}: {WAYS_TO_TRUST.partition(',')[0]}")

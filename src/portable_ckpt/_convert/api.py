@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from .. import _compat
 from .._errors import CheckpointError, counted, dotted, listing, quoted
 from .._formats.checkpoint import as_tensor, open_checkpoint
 from .._formats.draft import Draft
@@ -56,6 +57,7 @@ def convert(
             rewrite = Rewrite(found.draft, found.weights, rules, dtype)
             if rewrite.notes:
                 _refuse_optimizers(rewrite.draft)
+            _refuse_subclasses(found, rewrite.draft, rules, flat=format.flat)
             draft = _flat(rewrite.draft, next(iter(found.weights)), done) if format.flat else rewrite.draft
             _refuse_empty(draft, source, done.left_out)
             output = pipeline.lay_out(draft, format)
@@ -66,7 +68,8 @@ def convert(
     def named(path: KeyPath, otherwise: str = "") -> str:
         return dotted((*start, *path)) or otherwise
 
-    done.tensors = len({view_key(value) for _, value in walk_nest(draft.root) if isinstance(value, Lazy)})
+    written = (value for _, value in walk_nest(draft.root) if isinstance(value, (Lazy, torch.Tensor)))
+    done.tensors = len(set(map(view_key, written)))
     done.left_out |= dict.fromkeys(map(named, rewrite.ignored), "ignored")
     done.notes += [
         f"removed wrappers from the keys of {named(at, 'the weights')}" for at in rewrite.unwrapped
@@ -94,6 +97,27 @@ def _refuse_empty(draft: Draft, source: str, left_out: dict[str, str]) -> None:
             f"no tensor of {quoted(source)} would be in it. Left out: {reasons}. "
             "Run `portable-ckpt inspect` on that file to see what it holds."
         )
+
+
+def _refuse_subclasses(found: Extraction, draft: Draft, rules: Rules, *, flat: bool) -> None:
+    """Without its quantized weights, what is left of a model is of no use."""
+    lost = [
+        dotted(path)
+        for path in found.unbuilt
+        if not any(rules.ignores(dotted(x)) for x in _ways_to_name(path))
+    ]
+    if flat:
+        tensors = ((path, value) for path, value in walk_nest(draft.root) if isinstance(value, torch.Tensor))
+        lost += (dotted(path) for path, tensor in tensors if _compat.has_dispatch(tensor))
+    if lost:
+        raise CheckpointError(
+            f"{listing(lost, 3)} would be lost, being of a tensor subclass. Load the file with load_into and save the "
+            f"model, or leave out each one, as with {shell_flag('--ignore', glob.escape(lost[0]))}."
+        )
+
+
+def _ways_to_name(path: KeyPath) -> list[KeyPath]:
+    return [path[-1:], *(path[:depth] for depth in range(1, len(path) + 1))]
 
 
 def _refuse_optimizers(draft: Draft) -> None:

@@ -18,7 +18,7 @@ from .._formats.pickling import pickled_modules
 from .._matching.fix import key_option
 from .._matching.rules import Rules
 from .._nests import LEFT_OUT, walk_nest
-from .._tree import SCALARS, Instance, KeyPath, Lazy, Ref
+from .._tree import SCALARS, Instance, KeyPath, Lazy, Ref, WrapperRef
 
 _DEEPEST = 100  # containers below this are built whole, without Python's recursion
 
@@ -31,6 +31,7 @@ class Extraction:
         weights: The path there of each dict of weights, and whether its keys may hold wrappers.
         left_out: What could not be taken, by its name in the file, each with why.
         notes: What was taken as something else than it was.
+        unbuilt: The path below `start` of each tensor subclass that is left out, as its class is not trusted.
     """
 
     def __init__(self, checkpoint: Checkpoint, start: KeyPath, rules: Rules, *, only_weights: bool) -> None:
@@ -39,6 +40,7 @@ class Extraction:
             f"__metadata__.{x}": "the metadata of one member" for x in checkpoint.contents.labels
         }
         self.notes: list[str] = []
+        self.unbuilt: list[KeyPath] = []
         self._done: dict[int, Any] = {}  # by the id of a node, what it has become
         self._tensors: dict[Hashable, Lazy] = {}
         self._wrapped: dict[int, bool] = {}  # by the id of each new dict of weights
@@ -116,6 +118,8 @@ class Extraction:
             try:
                 return self._supply.materialise(node, lambda ref: self._tensor(path, ref))
             except Unusable as error:
+                if isinstance(node, WrapperRef):
+                    self.unbuilt.append(path[len(self._start) :])
                 self.left_out[dotted(path)] = f"it {str(error).partition(':')[0]}"
                 return LEFT_OUT
         as_list = type(node) in (list, tuple) or (isinstance(node, Instance) and bool(node.elements))

@@ -7,7 +7,7 @@ from typing import Any
 from .._building.arranging import Arrangement
 from .._building.weight_sets import Weights, candidates
 from .._formats.checkpoint import Checkpoint, as_path, as_tensor, names_of
-from .._load_into import find_weights
+from .._load_into import find_weights, subclasses
 from .._matching import keys
 from .._matching.advice import Advice, advise
 from .._matching.comparison import Comparison, Hints, Mismatch
@@ -98,8 +98,14 @@ class Match:
         c.mismatched = {
             name: Mismatch(c.file[name], c.model[name]) for name in both if c.file[name] != c.model[name]
         }
+        for name in both:
+            if (one := subclasses.scheme_of(ours[name])) != (other := subclasses.scheme_of(theirs[name])):
+                cause = f"is {one} in the first, and {other} in the second"
+                c.mismatched.setdefault(name, Mismatch(c.file[name], c.model[name], cause))
+        schemes = [name for name, mismatch in c.mismatched.items() if mismatch.cause != "shape"]
         c.mismatched |= {name: Mismatch(None, None, problem) for name, problem in arranged.problems.items()}
         c.firm = dict.fromkeys(arranged.problems, "Correct the rule.")
+        c.firm |= dict.fromkeys(schemes, "Quantize or convert both alike.")
         c.matched = sum(name not in c.mismatched for name in both)
         c.renamed = {key: name for key, name in arranged.names.items() if key != name and name in ours}
         c.changes = arranged.notes

@@ -31,6 +31,7 @@ from .kinds import (
     torch_stream,
     torch_zip,
     unzipped,
+    zero,
 )
 from .opened import Contents, Context, Kind, Members, check_structure
 
@@ -45,7 +46,7 @@ def open_file(f: Any, context: Context) -> Contents:
     dcp.refuse_lone_part(path or "")
     if not huggingface.matches(source):
         contents = _open(source, context, outermost=True)
-        if any(kind.is_part(os.path.basename(path or "")) for kind in (dcp_shards, per_rank)):
+        if any(kind.is_part(os.path.basename(path or "")) for kind in (dcp_shards, per_rank, zero)):
             contents.caveats.append("it is one rank's part of a checkpoint: pass its folder for the whole")
         return contents
     if path is None:

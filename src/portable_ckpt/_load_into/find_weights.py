@@ -65,7 +65,14 @@ def choose(
         if len(sharing) > _LISTED:
             lines.append(f"  and {len(sharing) - _LISTED:,} more")
         head = f"{checkpoint.label} holds {len(sharing)} sets of weights that could be meant. Choose one:"
-        text = "\n".join([head, *lines, "Nothing was changed."])
+        text = "\n".join(
+            [
+                head,
+                *lines,
+                *(f"Note: {each}." for each in checkpoint.contents.caveats[:3]),
+                "Nothing was changed.",
+            ]
+        )
         raise MismatchError(text, Report(missing_keys=list(names), _text=text))
     chosen = sharing[0] if sharing else max(found, key=elements)
     keys = {strip(key) for key in chosen.table}

@@ -76,6 +76,7 @@ class ModuleMatch:
         self.names = arranged.names
         self.units: list[Unit] = []
         self.sees_others = False
+        self._take_plain: set[type] = set()  # the subclasses that a plain tensor can be copied into
         self.match()
 
     def match(self) -> None:
@@ -184,6 +185,19 @@ class ModuleMatch:
             return self.refuse(name, "shape", target, values)
         if problem := copy_checks.kind_problem(target, fitted):
             return self.refuse(name, problem)
+        if (
+            copies is self.plain_copies
+            and _compat.has_dispatch(memory)
+            and type(memory) not in self._take_plain
+        ):
+            try:
+                subclasses.check_takes_plain(target, fitted.dtype)
+            except Unusable as error:
+                self.comparison.firm[name] = (
+                    "Load into the model first, and quantize or convert it afterwards."
+                )
+                return self.refuse(name, str(error))
+            self._take_plain.add(type(memory))
         return copies.append(Copy(name, target, fitted))
 
     def _admit_parts(self, name: str, target: Tensor, node: Any, *, is_plain: bool) -> None:

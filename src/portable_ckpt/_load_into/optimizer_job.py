@@ -14,7 +14,7 @@ from torch.optim import Adam, AdamW, Optimizer
 from .. import _compat
 from .._building.values import Supply, Unusable
 from .._devices import CPU
-from .._errors import counted, dotted, listing
+from .._errors import counted, dotted, listing, printable
 from .._matching.advice import Advice
 from .._matching.comparison import Comparison, Mismatch
 from .._matching.folding import fold
@@ -147,8 +147,10 @@ class OptimizerJob(Job):
                 self._refuse(each.label, f"is in group {each.group} in the file, and in group {home} here")
             elif problem := self._state_problem(parameter, state, named=each.named):
                 c.mismatched[each.label] = problem
+            elif why := self._scheme_problem(parameter, template := self._template(state, parameter)):
+                self._refuse(each.label, why)
             else:
-                self._states[id(parameter)] = parameter, each.label, self._template(state, parameter)
+                self._states[id(parameter)] = parameter, each.label, template
                 c.matched += 1
         seen, ignored = {id(each.parameter) for each in pairing.saved} | afresh.keys(), self.modules.ignored
         for index, group in enumerate(live):
@@ -183,6 +185,24 @@ class OptimizerJob(Job):
         if not any(all(size in (1, whole) for size, whole in zip(shape, expected)) for shape in alike):
             wrong += alike
         return Mismatch(wrong[0], expected) if wrong else None
+
+    def _scheme_problem(self, parameter: Tensor, state: Any) -> str | None:
+        """A low-bit optimizer keeps its state in tensor subclasses, and would go on with whichever it is given."""
+        for key, value in state.items() if isinstance(state, Mapping) else ():
+            if not subclasses.is_wrapper(value) or subclasses.is_wrapper(parameter):
+                continue
+            inner, name = optimizers.holder(self.optimizer), optimizers.class_name(self.optimizer)
+            saved_by = self.supply.checkpoint.contents.manifest.objects.get(self.path, name)
+            present = inner.state.get(parameter, {}).get(key, value)
+            theirs, ours = (_compat.local_part(x) if _compat.is_dtensor(x) else x for x in (value, present))
+            kinds = [each.rpartition(".")[2] for each in (saved_by, name)]
+            if name.startswith("torch.") or kinds[0] != kinds[1] or type(theirs) is not type(ours):
+                return f"was saved by another kind of optimizer: its {printable(str(key))} is a {type(theirs).__name__}"
+            if (block := getattr(theirs, "block_size", None)) and block != getattr(
+                inner, "block_size", block
+            ):
+                return f"has the block_size {block} in the file, and {vars(inner)['block_size']} here"
+        return None
 
     def _shape(self, parameter: Tensor) -> Shape | None:
         """The shape that a parameter is about to have. A lazy one, or one that a hook resizes, has another now."""

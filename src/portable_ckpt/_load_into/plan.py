@@ -17,11 +17,12 @@ from .. import _compat
 from .._building.values import Supply, Unusable
 from .._building.weight_sets import Weights, candidates
 from .._errors import CheckpointError, listing
-from .._formats.checkpoint import names_of
+from .._formats.checkpoint import as_key, names_of
 from .._formats.opened import Kind
 from .._libraries import accelerate
 from .._matching.advice import Advice
 from .._matching.comparison import Comparison, Mismatch
+from .._matching.fix import source
 from .._matching.report import Report
 from .._matching.rules import Rules
 from .._nests import map_nest, walk_nest
@@ -46,11 +47,12 @@ from .tensor_job import TensorJob
 class _Absent(Job):
     """An object of the target for which the checkpoint has no entry."""
 
-    def __init__(self, obj: Any, path: KeyPath, siblings: Collection[Any]) -> None:
+    def __init__(self, name: KeyPath, obj: Any, path: KeyPath, siblings: Collection[Any]) -> None:
         self.path = path
         self.elsewhere: KeyPath | None = None  # an entry of another name that would fit it
         self.comparison = Comparison(type(obj).__name__, missing=[""])
-        self.comparison.notes.append(f"there is no such entry, only: {listing(siblings) or 'none'}")
+        how = f"; key={{{source(as_key(name))}: ...}} chooses one" if siblings else ""
+        self.comparison.notes.append(f"there is no such entry, only: {listing(siblings) or 'none'}" + how)
         tensors = all_tensors(obj) if isinstance(obj, nn.Module) else [obj] if isinstance(obj, Tensor) else []
         self.comparison.required = any(tensor.is_meta for tensor in tensors)
 
@@ -134,7 +136,7 @@ class Plan:
             parent = next(
                 start[:depth] for depth in range(len(start), -1, -1) if checkpoint.has(start[:depth])
             )
-            return _Absent(obj, start, checkpoint.entries(checkpoint.select(parent)) or ())
+            return _Absent(name, obj, start, checkpoint.entries(checkpoint.select(parent)) or ())
         if isinstance(obj, nn.Module):
             return self._module_job(name, obj, start)
         if isinstance(obj, Tensor):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import pickle
 from collections.abc import Iterator
@@ -12,14 +13,14 @@ from torch import Tensor
 
 from .. import _compat
 from .._building.values import Unusable
-from .._errors import dotted, printable
+from .._errors import dotted, listing, printable
 from .._formats.opened import Context
 from .._formats.pickling.unpickler import Unpickler
 from .._formats.tiling import shard_of_subclass
 from .._limits import Limits
 from .._nests import members, walk_nest
 from .._storage.opening import Files
-from .._tree import SCALARS, Global, Instance, KeyPath, Lazy, WrapperRef
+from .._tree import SCALARS, Global, Instance, KeyPath, Lazy, WrapperRef, walk
 from .copy_checks import Copy
 
 _INCIDENTAL = {"_is_param"}  # whether it is a parameter is the model's business
@@ -29,6 +30,32 @@ def is_wrapper(value: Any) -> bool:
     """Whether it is a live subclass whose values are in other tensors, or a `DTensor` with shards of one."""
     part = _compat.local_part(value) if _compat.is_dtensor(value) else value
     return isinstance(part, Tensor) and _compat.has_dispatch(part)
+
+
+def check_takes_plain(target: Tensor, dtype: torch.dtype) -> None:
+    """Some subclasses quantize what is copied into them, and others fail. Try a copy of this one. Raises `Unusable`."""
+    part = (_compat.local_part(target) if _compat.is_dtensor(target) else target).detach()
+    try:
+        twin = copy.deepcopy(part)
+    except Exception:
+        return
+    try:
+        twin.copy_(torch.ones(part.shape, dtype=dtype, device="cpu"))
+    except Exception as error:
+        raise Unusable(f"is a plain tensor in the file, and a {type(part).__name__} in the model") from error
+
+
+def scheme_of(node: Any) -> str:
+    """The class of a saved tensor and the layout of its parts, in which another block size shows."""
+    if not isinstance(node, WrapperRef) and not is_wrapper(node):
+        return "a plain tensor"
+    saved = isinstance(node, WrapperRef)
+    inner = walk(node.attributes) if saved else (part for _, part in walk_nest(_compat.pickled_state(node)))
+    parts = {
+        f"{x.dtype} {tuple(x.shape)}".removeprefix("torch.") for x in inner if isinstance(x, (Lazy, Tensor))
+    }
+    name = node.subclass.name if saved and node.subclass else type(node).__qualname__
+    return f"a {printable(name)} of {listing(sorted(parts), 8)}"
 
 
 def own_shard(target: Tensor, saved: WrapperRef | Tensor) -> WrapperRef | Tensor:

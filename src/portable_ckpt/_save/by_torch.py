@@ -8,14 +8,18 @@ from typing import IO, Any
 from torch import nn
 
 from .. import _torch_settings
+from .._errors import listing, warn
 from .._formats.table import TORCH_ZIP, format_for
 from .._nests import map_nest
 from .._state import wrappers
 from .._state.capture import Capture
+from .._storage.opening import label_of
 from .._storage.progress import reporting
 from .._transfer.publishing import check_writable, identify, publish_stream
 from . import background, pipeline
 from .options import Options
+
+_KNOWN = ("torch", "portable_ckpt")  # nobody expects their optimizers and the like as objects
 
 
 def reason_for(module: Any, zipfile: bool, no_byteorder: bool) -> str | None:
@@ -41,8 +45,23 @@ def save(obj: Any, f: Any, options: Options, reason: str, *arguments: Any, in_gr
             f"{reason} leaves the encoding to torch, so it cannot go with {other}. Leave one out."
         )
     with pipeline.refusals(f):
-        state = Capture(obj, whole=options.whole).root
-    state = map_nest(lambda _, value: wrappers.peel(value) if isinstance(value, nn.Module) else value, state)
+        captured = Capture(obj, whole=options.whole)
+    state = map_nest(lambda _, x: wrappers.peel(x) if isinstance(x, nn.Module) else x, captured.root)
+    # Such a file has no record of ours, from which a load could tell that it returns a state and no object.
+    kinds = [type(wrappers.peel(x) if isinstance(x, nn.Module) else x) for x in captured.stateful.values()]
+    if names := [
+        kind.__name__
+        for kind in kinds
+        if (
+            reason == "pickle_module"
+            if issubclass(kind, nn.Module)
+            else kind.__module__.split(".")[0] not in _KNOWN
+        )
+    ]:
+        warn(
+            f"{label_of(f)} holds only the state of a {listing(dict.fromkeys(names), 3)}, not the object. For that, "
+            f"save with classes=[{names[0]}]. Otherwise, save its state_dict()."
+        )
 
     def write(stream: IO[bytes]) -> None:
         _torch_settings.SAVE(state, stream, *arguments)

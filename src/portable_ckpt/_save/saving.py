@@ -11,6 +11,7 @@ from .._errors import CheckpointError, listing, warn
 from .._formats.draft import Output
 from .._formats.manifest import Milestone
 from .._formats.table import Format, format_for
+from .._opaque import runs_anything
 from .._ranks import Ranks
 from .._storage.opening import label_of, path_of
 from .._transfer.detaching import Room, detached
@@ -136,11 +137,13 @@ def _warn_of_losses(output: Output, f: Any, options: Options) -> None:
         name
         for name, outer in output.foreign.items()
         if not any(issubclass(cls, options.whole) for cls in outer)
+        and name not in _torch_settings.safe_globals()
     ]
+    way = "weights_only=False" if any(map(runs_anything, foreign)) else "classes=[...]"
     if foreign and not options.pickle_modules:  # with it, the caller knows that loading will need classes
         warn(
             f"{label_of(f)} holds objects that a default load will not bring back: {listing(foreign)}. "
-            "Save plain data instead, or load with classes=[...]."
+            f"Save plain data instead, or load with {way}."
         )
     if output.separated:
         warn(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -149,6 +149,12 @@ class NewMemory:
                 if id(tensor) not in self._sharded:
                     self._sharded[id(tensor)] = torch.zeros_like(tensor.detach(), device=device)
                 return self._sharded[id(tensor)]
+            if hasattr(subclass := cast("Any", tensor), "__tensor_flatten__"):
+                names, rest = subclass.__tensor_flatten__()
+                parts = {name: self.for_tensor(getattr(tensor, name), device, filled=False) for name in names}
+                return cast(
+                    "Tensor", subclass.__tensor_unflatten__(parts, rest, tensor.shape, tensor.stride())
+                )
             if not _compat.has_memory(tensor):
                 return torch.zeros_like(tensor, device=device)
             old = tensor.untyped_storage()

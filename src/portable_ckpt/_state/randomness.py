@@ -100,7 +100,10 @@ def differences(state: Any) -> list[str]:
         notes.append(f"saved for {counted(len(ranks), 'rank')}, and loaded on {size}")
     if rank not in ranks:
         return [*notes, f"rank {rank} has no saved state, so it is seeded from a saved one and its rank"]
-    saved = {kind: len(states) for kind, states in ranks[rank].get("devices", {}).items()}
+    try:
+        saved = {kind: len(states) for kind, states in ranks[rank].get("devices", {}).items()}
+    except (AttributeError, TypeError):  # it is no random state, which loading it will say
+        return notes
     if saved != (present := dict(_devices.this_machine().counts)):
         notes.append(
             f"saved with the accelerators {saved}, and loaded with {present}; new ones get derived seeds"

@@ -13,7 +13,7 @@ from ..._tree import Blob, Source
 from .. import diagnosis
 from ..folder import Folder, reading
 from ..opened import Contents, Context, Kind, Members
-from . import dcp, dcp_shards, huggingface, lightning, per_rank
+from . import dcp, dcp_shards, huggingface, lightning, per_rank, zero
 
 # Names decide nothing but whether skipping a member is worth a word.
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".tar", ".zip", ".tgz", ".tar.gz")
@@ -72,6 +72,10 @@ def open_archive(
         folder.caveats += contents.caveats
         folder.unread = contents.unread
         return folder
+    if any(map(zero.is_part, found)):
+        contents.caveats.append(
+            "its DeepSpeed files are not joined: for the exact weights, pass the unpacked folder"
+        )
     contents.checksummed = all(inner.checksummed for inner in found.values())
     for name, inner in found.items():
         contents.root[name] = inner.root

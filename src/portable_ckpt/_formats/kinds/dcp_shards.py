@@ -10,14 +10,14 @@ import json
 import re
 from collections import defaultdict
 
-from ..._errors import damaged, quoted
+from ..._errors import FormatError, damaged, listing, quoted
 from ..._tree import Shape, TensorRef, Tile, TiledRef
 from ..folder import Folder, reading
 from ..opened import Contents, Kind
 from ..pickling.torch_values import require, sizes
 from ..tiling import check_cover
 
-_SHARD = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
+_SHARD = re.compile(r"shard-\d+-model-(\d{1,5})-of-(\d{1,5})\.safetensors")
 _OFFSETS = "DCP_SHARDING_INFO"
 
 
@@ -27,6 +27,15 @@ def is_part(name: str) -> bool:
 
 def matches(folder: Folder) -> bool:
     return any(map(is_part, folder))
+
+
+def refuse_as_whole(contents: Contents) -> None:
+    """Without `save_distributed`, all ranks write to one name, and the last one's shards pose as the model."""
+    if re.search(r'"saved_offsets": \[[0, ]*[1-9]', contents.manifest.metadata.get(_OFFSETS, "")):
+        raise FormatError(
+            "it holds only one rank's shards, as the others' were overwritten. Save it again, with "
+            "HuggingFaceStorageWriter(path, save_distributed=True)."
+        )
 
 
 def open_folder(folder: Folder) -> Contents:
@@ -45,6 +54,10 @@ def open_folder(folder: Folder) -> Contents:
             except (ValueError, TypeError, LookupError, RecursionError) as error:
                 raise damaged("its header does not say where its shards lie") from error
     contents = Contents(Kind.SHARDED, {key: _joined(key, each, folder) for key, each in shards.items()})
+    numbers = {(int(found[1]), int(found[2])) for name in folder if (found := _SHARD.fullmatch(name))}
+    count = max(count for _, count in numbers)
+    if absent := [f"*-model-{n:05}-of-{count:05}" for n in range(1, count + 1) if (n, count) not in numbers]:
+        contents.caveats.append(f"no rank's file is there for {listing(absent, 3)}")
     contents.title = "sharded folder of safetensors"
     contents.remarks.append(
         "it does not record its ranks: without the last one's files, tensors are cut short"

@@ -31,6 +31,8 @@ def open_folder(folder: Folder) -> Contents:
             contents.caveats.append(
                 f"its part {listing([name])} is left out, having several variants: pass one of {listing(variants)}"
             )
+        elif "config.json" in inner:  # as only a model has
+            contents.caveats.append(f"its part {listing([name])} has no file of weights")
     if absent:
         contents.caveats.append(f"{_INDEX} names parts that have no folder: {listing(absent)}")
     if not contents.root:

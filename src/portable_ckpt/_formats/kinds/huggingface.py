@@ -14,6 +14,7 @@ from ..._limits import exceeded
 from ..._tree import Source
 from ..folder import Folder, reading
 from ..opened import Contents, Context, Kind
+from . import dcp_shards
 
 # In the order in which transformers, diffusers and peft look for them.
 WEIGHT_FILES = [
@@ -76,6 +77,7 @@ def open_index(source: Source, context: Context, open_shard: Callable[[str], Con
     for name in names:
         with reading(name, "shard"):
             shards[name] = open_shard(name)
+            dcp_shards.refuse_as_whole(shards[name])
         if not isinstance(shards[name].root, dict):
             raise damaged(f"its shard {quoted(name)} is no dict of tensors")
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from ..._errors import FormatError, damaged, dotted, listing, quoted
 from ..._limits import exceeded
+from ..._transfer.pieces import part_of_blob
 from ..._tree import KeyPath, Lazy, Shape, TensorRef, Tile, TiledRef, WrapperRef, blobs_in
 from ..folder import Folder
 from ..opened import Contents, Context, Kind
@@ -23,6 +24,7 @@ from ..tiling import check_cover, joined_subclass, unjoinable
 
 _FILE = re.compile(r"(model|optim|extra_state)_world_size_(\d{1,6})_rank_\d+\.pt")
 _DEEPEST = 100
+_SAMPLE = 4096
 
 Shards = list[tuple[Shape, Any]]  # each with its offsets
 
@@ -168,6 +170,10 @@ def _outline(node: Any) -> Any:
 
 
 def _checksums(tensor: Any) -> Hashable:
+    """Equal for equal tensors. Where no checksum is of just this tensor, its first bytes stand in for one."""
+    if isinstance(tensor, TensorRef) and (tensor.blob.crc is None or tensor.nbytes != tensor.blob.nbytes):
+        span = part_of_blob(tensor)
+        return tensor.shape, span.source.read(span.offset, min(span.nbytes, _SAMPLE))
     return tensor.shape, frozenset(blob.crc for blob in blobs_in(tensor))
 
 

@@ -33,6 +33,10 @@ _MODEL = "mp_rank_00_model_states.pt"
 _GROUPS, _STAGE_3_GROUPS = "single_partition_of_fp32_groups", "fp32_flat_groups"
 
 
+def is_part(name: str) -> bool:
+    return "zero_pp_rank_" in name and name.endswith("_states.pt")
+
+
 def matches(folder: Folder) -> bool:
     return _step_of(folder) is not None
 
@@ -45,13 +49,7 @@ def _step_of(folder: Folder) -> Folder | None:
             steps.insert(
                 0, folder.inner(folder.source("latest").read(0, 256).decode("utf-8-sig", "replace").strip())
             )
-    found = (
-        step
-        for step in steps
-        for name in step or ()
-        if "zero_pp_rank_" in name and name.endswith("_states.pt")
-    )
-    return next(found, None)
+    return next((step for step in steps if any(map(is_part, step or ()))), None)
 
 
 def open_folder(outer: Folder) -> Contents:

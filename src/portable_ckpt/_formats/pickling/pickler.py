@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ... import _compat
 from ..._errors import USE_A_GROUP, CheckpointError, dotted, listing, printable, quoted, summarised
 from ..._nests import walk_nest
-from ..._opaque import WAYS_TO_TRUST, Opaque
+from ..._opaque import Opaque, ways_to_trust
 from ..._transfer.layout import checksum_of
 from ..._transfer.lazy import Values, home_of
 from ..._tree import Lazy, Shape, TensorRef
@@ -148,7 +148,7 @@ class _Pickler(pickle._Pickler):
         elif cls is Opaque:
             raise CheckpointError(
                 f"{quoted(self.key())} is an Opaque, which only stands in for a {printable(obj.class_name)}. "
-                f"Leave it out, or get the real object when you load it: {WAYS_TO_TRUST}."
+                f"Leave it out, or get the real object when you load it: {ways_to_trust([obj.class_name])}."
             )
         elif self.substitute and isinstance(obj, nn.Module) and (inner := self.substitute(obj)) is not obj:
             self.save(inner)
