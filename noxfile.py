@@ -19,6 +19,7 @@ PARALLEL = ["-n", "auto", "--maxprocesses", "4"]
 QUICK = {"PYTHONDONTWRITEBYTECODE": "", "OMP_WAIT_POLICY": "PASSIVE"}
 EXTREMES = {"3.10": "torch==2.4.0", "3.14": "torch"}
 COMPAT_PYTHONS = []
+WHERE_THEY_INSTALL = ["tensorizer", "fastsafetensors", "runai-model-streamer[s3]", "mfusepy"]
 TORCH_RELEASE = "import importlib.metadata as m; print(m.version('torch').partition('+')[0])"
 FIND_TORCH = """
 import importlib.util, os, sys
@@ -133,9 +134,10 @@ def formats_table(session):
 
 @nox.session
 def bench(session):
-    """Compare speed and memory with the peers. Needs 12 GB of memory and of disk; name cases after `--`."""
+    """Compare us with the peers. Needs 12 GB of memory and of disk; name cases, or `quick`, after `--`."""
     install(session, "bench")
-    session.run("python", "-m", "pip", "install", "--quiet", "tensorizer", success_codes=[0, 1])
+    for peer in () if session.posargs[:1] == ["quick"] else WHERE_THEY_INSTALL:
+        session.run("python", "-m", "pip", "install", "--quiet", peer, success_codes=[0, 1])
     session.run("python", "benchmarks/run.py", *session.posargs)
 
 

@@ -3,8 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
-
+from portable_ckpt._storage.parallelism import thread_count
 from portable_ckpt._storage.system import reserve, start_writeback
 from portable_ckpt._transfer.memory import as_buffer
 
@@ -23,7 +22,7 @@ def chunks_of(model):
 
 
 def in_threads(work, chunks):
-    count, rest = torch.get_num_threads(), iter(chunks)
+    count, rest = thread_count(1 << 30), iter(chunks)
     with ThreadPoolExecutor(count) as pool:
         list(pool.map(lambda _: work(rest), range(count)))
 

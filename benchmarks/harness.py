@@ -5,10 +5,15 @@ import mmap
 import os
 import random
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
+import warnings
 from dataclasses import dataclass, field
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 HEADER = "| work | ours | peers | our speed, against the target |\n|---|---|---|---|"
@@ -71,11 +76,18 @@ def settle():
             backend.synchronize()
 
 
-def race(contenders, *, rounds, before=lambda name: None, after=lambda name, result: None):
-    """Each contender's median time in milliseconds. A first round warms up, and is not counted."""
+def race(
+    contenders, *, rounds, seconds=90, warm_up=True, before=lambda name: None, after=lambda name, result: None
+):
+    """Each contender's median time in milliseconds. After `seconds`, no round is begun but the first two counted."""
     times = {name: [] for name in contenders}
     order = random.Random(0)  # so that nobody always inherits the same rival's leftovers
-    for _ in range(rounds + 1):
+    deadline = time.monotonic() + seconds
+    for number in range(-warm_up, rounds):
+        if (
+            number >= 2 and time.monotonic() > deadline and not dist.is_initialized()
+        ):  # ranks must keep in step
+            break
         for name in order.sample(list(contenders), len(contenders)):
             before(name)
             gc.collect()
@@ -86,7 +98,48 @@ def race(contenders, *, rounds, before=lambda name: None, after=lambda name, res
             times[name].append(1000 * (time.perf_counter() - start))
             after(name, result)
             del result
-    return {name: statistics.median(samples[1:]) for name, samples in times.items()}
+    return {name: statistics.median(samples[warm_up:]) for name, samples in times.items()}
+
+
+def in_new_process(code):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    return float(
+        subprocess.check_output([sys.executable, "-W", "ignore", "-c", code], env=environment, text=True)
+    )
+
+
+PEAK = """
+import io, re, sys, torch, portable_ckpt as pc
+from harness import gpt2
+def status(name):
+    return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024 / 1e6
+model = gpt2({layers})
+{setup}
+open("/proc/self/clear_refs", "w").write("5")
+before = status("VmRSS")
+{statement}
+print(status("VmHWM") - before)
+"""
+
+
+def peak_memory(statement, layers=12, setup=""):
+    """In MB, the growth of a new process's peak resident size."""
+    return in_new_process(PEAK.format(layers=layers, setup=setup, statement=statement))
+
+
+def in_ranks(count, function, *arguments):
+    """Call a function on each rank of a new group, with the threads that torchrun would give it."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_as_rank, (count, f"{folder}/store", function, arguments), count)
+
+
+def _as_rank(rank, count, store, function, arguments):
+    warnings.simplefilter("ignore")
+    os.environ.update(LOCAL_WORLD_SIZE=str(count), LOCAL_RANK=str(rank))
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=dist.FileStore(store, count), rank=rank, world_size=count)
+    function(*arguments)
+    dist.destroy_process_group()
 
 
 @dataclass
@@ -103,7 +156,7 @@ class Row:
         return f"{value:,.{0 if value >= 20 else 1 if value >= 2 else 2}f} {self.unit}"
 
     def __str__(self):
-        ours = self.figures["ours"]
+        ours = max(self.figures["ours"], 1e-9)
         peers = "; ".join(f"{name} {self.number(name)}" for name in self.figures if name != "ours")
         verdicts = []
         for name, wanted in self.speedups.items():

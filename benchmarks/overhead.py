@@ -63,6 +63,7 @@ if __name__ == "__main__":
     os.environ[simulation.VARIABLE] = "cuda"
     simulation.start()
     torch.set_num_threads(1)
+    os.environ["LOCAL_WORLD_SIZE"] = str(os.cpu_count())  # which leaves this process one core
     models = {
         "tensors of 64 MB": nn.Sequential(*(nn.Linear(4096, 4096, device="sim") for _ in range(8))),
         "GPT-2": gpt2(device="sim"),

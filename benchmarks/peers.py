@@ -23,11 +23,28 @@ def save_tensorizer(model, path):
     serializer.close()
 
 
-def load_tensorizer(model, path):
+def load_tensorizer(model, path, **options):
     from tensorizer import TensorDeserializer
 
-    with TensorDeserializer(path, device=next(model.parameters()).device) as tensors:
+    with TensorDeserializer(path, device=next(model.parameters()).device, **options) as tensors:
         model.load_state_dict(tensors)
+
+
+def load_runai(model, path):
+    from runai_model_streamer import SafetensorsStreamer
+
+    state = model.state_dict()
+    with SafetensorsStreamer() as streamer:
+        streamer.stream_file(str(path))
+        for name, tensor in streamer.get_tensors():
+            state[name].copy_(tensor)
+
+
+def load_fastsafetensors(model, path):
+    from fastsafetensors import fastsafe_open
+
+    with fastsafe_open(str(path), device=str(next(model.parameters()).device), nogds=True) as file:
+        model.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
 
 
 def load_safetensors(model, path):
@@ -54,3 +71,7 @@ LOADERS = {
 }
 if importlib.util.find_spec("tensorizer"):
     SAVERS["tensorizer"], LOADERS["tensorizer"] = save_tensorizer, ("tensorizer", load_tensorizer)
+if importlib.util.find_spec("fastsafetensors"):
+    LOADERS["fastsafetensors"] = "safetensors", load_fastsafetensors
+if importlib.util.find_spec("runai_model_streamer"):
+    LOADERS["Run:ai"] = "safetensors", load_runai

@@ -10,7 +10,7 @@ import torch
 
 import portable_ckpt as pc
 
-from harness import check, clear, race, sync, touch_free_memory
+from harness import check, clear, gpt2, race, sync, touch_free_memory
 from peers import LOADERS, SAVERS
 
 ROUNDS = 15
@@ -27,28 +27,27 @@ def remove(name):
         os.sync()
 
 
-def saving(model, names=SAVERS, rounds=ROUNDS, **more):
-    """Each writes a new file. What an unsynced one leaves to the disk is flushed before the next starts."""
+def saving(model, names, rounds=ROUNDS, seconds=90, **more):
+    """Each writes a new file, which is then removed: what an unsynced one leaves to the disk slows nobody else."""
     savers = {name: partial(SAVERS[name], model, file_of(name)) for name in names} | more
     return race(
         savers,
         rounds=rounds,
+        seconds=seconds,
         before=lambda name: (remove(name), touch_free_memory(model)),
-        after=lambda name, _: sync(file_of(name)),
+        after=lambda name, _: remove(name),
     )
 
 
-def write_afresh(model):
-    """A file written into fragmented memory is cached in small pages, which slows those who map it."""
-    for name in SAVERS:
-        remove(name)
-    for name in ("safetensors", *(name for name, _ in LOADERS.values())):
-        if not file_of(name).exists():
-            SAVERS[name](model, file_of(name))
-            sync(file_of(name))
+def write_afresh(model, names=LOADERS):
+    """The files that these loaders read."""
+    for name in dict.fromkeys(LOADERS[name][0] for name in names):
+        remove(name), touch_free_memory(model)
+        SAVERS[name](model, file_of(name))
+        sync(file_of(name))
 
 
-def loading(model, target, names=LOADERS, rounds=ROUNDS, *, cold=False, **more):
+def loading(model, target, names=LOADERS, rounds=ROUNDS, seconds=90, *, cold=False, **more):
     loaders = {name: partial(LOADERS[name][1], target, file_of(LOADERS[name][0])) for name in names} | more
 
     def before(name):
@@ -57,7 +56,30 @@ def loading(model, target, names=LOADERS, rounds=ROUNDS, *, cold=False, **more):
             sync(file_of(LOADERS[name][0]), evict=True)
         touch_free_memory(model)
 
-    return race(loaders, rounds=rounds, before=before, after=lambda *_: check(target, model))
+    return race(loaders, rounds=rounds, seconds=seconds, before=before, after=lambda *_: check(target, model))
+
+
+def from_meta(model, names, seconds=90):
+    """Into a model that has no memory yet, with nothing cached. Each peer does it in its own usual way."""
+    targets = []
+
+    def load(name):
+        target, (file, loader) = targets.pop(), LOADERS[name]
+        if name == "torch" and next(target.parameters()).dtype == torch.float32:
+            target.load_state_dict(torch.load(file_of(file), weights_only=True), assign=True)
+        else:
+            loader(target if name == "ours" else target.to_empty(device="cpu"), file_of(file))
+        return target
+
+    def before(name):
+        targets.append(gpt2(device="meta").to(next(model.parameters()).dtype))
+        sync(file_of(LOADERS[name][0]), evict=True)
+        touch_free_memory(model)
+
+    loaders = {name: partial(load, name) for name in names}
+    return race(
+        loaders, rounds=ROUNDS, seconds=seconds, before=before, after=lambda _, got: check(got, model)
+    )
 
 
 def copier(model, target):

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import warnings
-import zlib
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -23,52 +22,46 @@ from torch import nn
 
 import portable_ckpt as pc
 
-import floors
+import far
 import gpu_rows
-from harness import HEADER, Row, check, clear, gpt2, race, touch_free_memory
+import local
+import training
+from harness import (
+    HEADER,
+    Row,
+    check,
+    clear,
+    gpt2,
+    in_new_process,
+    in_ranks,
+    peak_memory,
+    race,
+    touch_free_memory,
+)
 from peers import LOADERS
-from races import copier, file_of, fresh, loading, remove, saving, write_afresh
+from races import copier, file_of, loading, remove, saving, write_afresh
 
-CASES = {}
-CLOSE = 1 / 1.15
+CASES = {
+    "main": local.main,
+    "cold": local.cold,
+    "one_thread": local.one_thread,
+    "plain": local.plain,
+    "bucket": far.on_a_bucket,
+    "traffic": far.from_memory_and_in_a_group,
+    "mount": far.on_a_mount,
+    "training": training.rows,
+}
+PLOTTED = (
+    "`save`",
+    "`save(sync=False)`",
+    "`load_into`, cached",
+    "`load_into` from `meta`, cold",
+    "2.5 Gbit/s",
+)
 
 
 def case(function):
     return CASES.setdefault(function.__name__, function)
-
-
-@case
-def main():
-    model, target = gpt2(), gpt2()
-    write, read = {}, {}
-    if floors.AVAILABLE:
-        write["bare write and sync"] = partial(
-            floors.write_and_sync, floors.chunks_of(model), "bare write and sync"
-        )
-        read["two bare reads"] = partial(floors.read_twice, floors.chunks_of(target), "bare write and sync")
-    yield Row(
-        "`save`, synced and checksummed", saving(model, **write), {"torch": 2.5, "safetensors, synced": 1.4}
-    )
-    write_afresh(model)
-    yield Row("`load_into`, verified", loading(model, target, **read), {"torch": 6, "safetensors": CLOSE})
-    others = {
-        "ours": partial(pc.load_into, target, "ours", verify=False),
-        "memory copy": copier(model, target),
-    }
-    figures = loading(model, target, ["safetensors"], 31, **others)
-    yield Row("`load_into(verify=False)`", figures, {"safetensors": 1, "memory copy": CLOSE})
-    yield Row("`load` into fresh tensors", fresh(model, "cpu"), {"torch": 2.5})
-    if hasattr(os, "posix_fadvise"):
-        figures = loading(model, target, ["ours", "torch", "torch, mmap", "safetensors"], cold=True)
-        yield Row("`load_into`, cold cache", figures, {"torch": 1, "safetensors": 1})
-
-
-@case
-def plain():
-    model, target = gpt2(), gpt2()
-    with mock.patch("portable_ckpt._storage.checksums._implementation", lambda: zlib.crc32):
-        yield Row("`save`, no extras", saving(model, ["ours", "torch"]), {"torch": 2})
-        yield Row("`load_into`, no extras", loading(model, target, ["ours", "torch"]), {"torch": 2})
 
 
 @case
@@ -118,10 +111,12 @@ def small():
     both = ["ours", "torch"]
     model, target = layers(10_000, 8), layers(10_000, 8)
     yield Row("20,000 small tensors, `save`", saving(model, both, 5), {"torch": 1})
+    write_afresh(model, both)
     yield Row("20,000 small tensors, `load_into`", loading(model, target, both, 5), {"torch": 1})
     model, target = layers(6, 64), layers(6, 64)
     with mock.patch("os.fsync"):
         yield Row("100 kB, `save`, the sync aside", saving(model, both, 41), {"torch": 1 / 1.5})
+    write_afresh(model, both)
     yield Row("100 kB, `load_into`", loading(model, target, both, 41), {"torch": 1 / 1.5})
     state = {f"t{number}": torch.full((4,), float(number)) for number in range(100_000)}
     torch.save(state, "many")
@@ -171,13 +166,6 @@ def inference():
     yield Row("20,000 renamed keys: a failure and its fix", figures, {"2,000 keys": 1 / 13})
 
 
-def in_new_process(code):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    return float(
-        subprocess.check_output([sys.executable, "-W", "ignore", "-c", code], env=environment, text=True)
-    )
-
-
 @case
 def importing():
     code = "import time, torch; t = time.perf_counter(); {}; print(1000 * (time.perf_counter() - t))"
@@ -189,25 +177,16 @@ def importing():
     yield Row("import, after torch", figures, below=30)
 
 
-PEAK = """
-import io, re, sys, torch, portable_ckpt as pc
-from harness import gpt2
-def status(name):
-    return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024 / 1e6
-model = gpt2({layers})
-open("/proc/self/clear_refs", "w").write("5")
-before = status("VmRSS")
-{statement}
-print(status("VmHWM") - before)
-"""
-
-
 @case
 def memory():
     if sys.platform != "linux":
         return
     statements = {
         "`save`": ("pc.save(model, 'ours')", "torch.save(model.state_dict(), 'torch')"),
+        "`load_into` with a cast": (
+            "pc.load_into(half, 'ours')",
+            "half.load_state_dict(torch.load('torch', weights_only=True))",
+        ),
         "`load_into`": (
             "pc.load_into(model, 'ours')",
             "model.load_state_dict(torch.load('torch', weights_only=True))",
@@ -215,14 +194,17 @@ def memory():
     }
     for size, count in (("500 MB", 12), ("5 GB", 171)):
         for work, pair in statements.items():
-            peaks = (in_new_process(PEAK.format(layers=count, statement=statement)) for statement in pair)
+            peaks = (
+                peak_memory(statement, count, "half = model.half()" if "half" in statement else "")
+                for statement in pair
+            )
             yield Row(
                 f"extra peak memory, {work}, {size}", dict(zip(("ours", "torch"), peaks)), below=64, unit="MB"
             )
-    peak = in_new_process(PEAK.format(layers=0, statement="pc.inspect('ours')"))
+    peak = peak_memory("pc.inspect('ours')", 0)
     command = "from portable_ckpt.cli import main; sys.stdout, out = io.StringIO(), sys.stdout; "
     command += "assert main(['convert', 'torch', 'x.safetensors', '--dtype=bf16']) == 0; sys.stdout = out"
-    figures = {"ours": in_new_process(PEAK.format(layers=0, statement=command))}
+    figures = {"ours": peak_memory(command, 0)}
     yield Row("extra peak memory, `convert`, 5 GB", figures, below=300, unit="MB")
     yield Row("extra peak memory, `inspect`, 5 GB", {"ours": peak}, below=20, unit="MB")
     yield Row("`inspect`, 5 GB", race({"ours": partial(pc.inspect, "ours")}, rounds=31), below=50)
@@ -246,18 +228,15 @@ def large():
 
 @case
 def sharded():
-    torch.multiprocessing.spawn(sharded_rank, nprocs=2)
+    in_ranks(2, sharded_rank)
     for work, figures in pc.load("figures").items():
         yield Row(f"FSDP2 on 2 ranks, {work}", figures, {"DCP": 1 / 1.1})
 
 
-def sharded_rank(rank):
+def sharded_rank():
     from torch.distributed.fsdp import fully_shard
 
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
-    dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
-    mesh, group = dist.init_device_mesh("cpu", (2,)), dist.group.WORLD
+    mesh, group, rank = dist.init_device_mesh("cpu", (2,)), dist.group.WORLD, dist.get_rank()
     model, target = (fully_shard(nn.Sequential(gpt2()), mesh=mesh) for _ in range(2))
 
     def local(module):
@@ -279,7 +258,6 @@ def sharded_rank(rank):
         after=lambda *_: check(local(target), local(model)),
     )
     pc.save({"`save(sharded=True)`": saves, "`load_into(verify=False)`": loads}, "figures", group=group)
-    dist.destroy_process_group()
 
 
 @case
@@ -326,11 +304,10 @@ def overhead():
 def plot(rows, path):
     from matplotlib import pyplot
 
-    rows = [row for row in rows if {"torch", "safetensors"} <= row.figures.keys()]
-    figure, axes = pyplot.subplots(
-        1, len(rows), figsize=(4 * len(rows), 2.6), layout="constrained", squeeze=False
-    )
-    for panel, row in zip(axes[0], rows):
+    rows = [row for row in rows if row.work in PLOTTED or PLOTTED[-1] in row.work]
+    lines = -(-len(rows) // 2)
+    figure, axes = pyplot.subplots(lines, 2, figsize=(11, 2.4 * lines), layout="constrained")
+    for panel, row in zip(axes.flat, rows):
         names = sorted(row.figures, key=row.figures.get, reverse=True)
         colours = ["#ee4c2c" if name == "ours" else "#9aa0a6" for name in names]
         panel.bar_label(panel.barh(names, [row.figures[name] for name in names], color=colours), fmt=" %.0f")
@@ -342,7 +319,7 @@ def plot(rows, path):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of: {', '.join(CASES)}; by default all")
+    parser.add_argument("cases", nargs="*", help=f"quick, or any of: {', '.join(CASES)}; by default all")
     parser.add_argument("--folder", help="where to write: choose the disk that you care about")
     parser.add_argument("--plot", type=os.path.abspath)
     options = parser.parse_args()
@@ -357,7 +334,7 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory(dir=options.folder) as folder, contextlib.ExitStack() as stack:
             os.chdir(folder)
             stack.callback(os.chdir, start)
-            for row in CASES[name]():
+            for row in (CASES | {"quick": local.quick})[name]():
                 rows.append(row)
                 print(row, flush=True)
     if options.plot:

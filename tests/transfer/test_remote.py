@@ -1,18 +1,22 @@
 """URLs, against a real S3 server and a real HTTP server, both on loopback."""
 
 import contextlib
+import gzip
 import hashlib
 import re
 import threading
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import portable_ckpt as pc
 from portable_ckpt.cli import main
 
-from support import Net, assert_same, refused, scrambled, servers, specimens
+from support import Net, assert_same, python, refused, scrambled, servers, specimens, tree
+from support.processes import on_ranks
 from support.s3 import serving_s3
 
 pytest.importorskip("s3fs")
@@ -187,6 +191,7 @@ def test_a_failed_upload_leaves_the_old_object(s3, monkeypatch):
     with pytest.raises(OSError):
         pc.save(torch.zeros(30_000_000), url, storage_options=s3)
     assert pc.load(url, storage_options=s3) == "old"
+    assert not unfinished_uploads(s3)
 
 
 def test_a_backend_whose_uploads_are_not_atomic_goes_through_a_temporary_name(tmp_path):
@@ -196,3 +201,103 @@ def test_a_backend_whose_uploads_are_not_atomic_goes_through_a_temporary_name(tm
         ["x.pt"],
         2,
     )
+
+
+def unfinished_uploads(s3):
+    import s3fs
+
+    return s3fs.S3FileSystem(**s3).list_multipart_uploads("bucket")
+
+
+@pytest.mark.parametrize("name", ["x.pt", "x.safetensors"])
+@pytest.mark.parametrize("dtype", [None, torch.half], ids=str)
+def test_parts_go_up_together_from_memory(s3, name, dtype, monkeypatch):
+    import s3fs
+    from moto.s3.models import S3Backend
+
+    def after_meeting_another(*arguments, real=S3Backend.upload_part):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            met.append(meeting.wait(2))
+        meeting.abort()
+        return real(*arguments)
+
+    met, meeting, filesystem = [], threading.Barrier(2), s3fs.S3FileSystem(**s3)
+    model = tree(
+        a=large(), gaps=torch.randn(900, 1400)[:, ::2], b=Net(), shared=nn.Linear(900, 900).share_memory()
+    )
+    pc.save(model, name, dtype=dtype), filesystem.ls("bucket")
+    monkeypatch.setattr(S3Backend, "upload_part", after_meeting_another)
+    monkeypatch.setattr("portable_ckpt._storage.remote.tempfile", None)
+    monkeypatch.setattr("portable_ckpt._transfer.writing.tempfile", None)
+    pc.save(model, f"s3://bucket/{dtype}{name}", dtype=dtype, storage_options=s3)
+    assert met
+    assert f"bucket/{dtype}{name}" in filesystem.ls("bucket")
+    assert filesystem.cat_file(f"bucket/{dtype}{name}") == Path(name).read_bytes()
+
+
+def test_an_interrupted_upload_leaves_no_parts(s3):
+    def interrupt(done, total):
+        if done > total * 0.8:
+            assert unfinished_uploads(s3)
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        pc.save(large(), "s3://bucket/interrupted.pt", storage_options=s3, progress=interrupt)
+    assert not unfinished_uploads(s3)
+    with pytest.raises(FileNotFoundError):
+        pc.load("s3://bucket/interrupted.pt", storage_options=s3)
+
+
+def test_an_upload_that_is_pending_at_exit_lands(s3):
+    code = f"""
+        import torch, portable_ckpt as pc
+        pc.save(1, "s3://bucket/late.pt", storage_options={s3})
+        pc.save_async(torch.ones(9_000_000), "s3://bucket/late.pt", storage_options={s3})
+    """
+    python(code)
+    assert pc.load("s3://bucket/late.pt", storage_options=s3).sum() == 9_000_000
+
+
+def seeded():
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Linear(700, 701) for _ in range(6)))
+
+
+def load_together(url, sharded):
+    model = scrambled(seeded())
+    if sharded:
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
+    pc.load_into(model, url, group=dist.group.WORLD)
+    assert_same(
+        {key: x.full_tensor() if sharded else x for key, x in model.state_dict().items()},
+        seeded().state_dict(),
+    )
+
+
+@pytest.mark.parametrize("kind", ["zip", "shards", "gzip", "no ranges"])
+def test_a_group_is_served_the_file_once(web, kind):
+    data, web.ranges = pc.save(seeded()), kind != "no ranges"
+    web.files["/x.pt"] = data = gzip.compress(data, 0) if kind == "gzip" else data
+    on_ranks(4, load_together, f"{web.url}/x.pt", kind == "shards")
+    assert 1 <= sum(end - start for start, end in web.sent) / len(data) < 1.02
+
+
+def load_unlike(url):
+    rank, group = dist.get_rank(), dist.group.WORLD
+    pc.load_into(model := nn.Linear(999, 999), f"{url}/{rank // 2}.pt", group=group)
+    assert model.weight.unique().tolist() == [rank // 2]
+    pc.load_into(model, "local.pt" if rank == 0 else f"{url}/1.pt", group=group)
+    assert model.weight.unique().tolist() == [1]
+    for name, error in (("absent", "absent.pt"), ("damaged", "checksum")):
+        assert error in str(refused(model, f"{url}/{name}.pt", pc.CheckpointError, group=group))
+    assert "rank 1" in str(refused(nn.Linear(2, 2) if rank == 1 else model, f"{url}/0.pt", group=group))
+
+
+def test_ranks_with_other_files_and_failures_keep_in_step(web):
+    for value in (0, 1):
+        pc.save({"weight": torch.full((999, 999), float(value)), "bias": torch.ones(999)}, "local.pt")
+        web.files[f"/{value}.pt"] = data = Path("local.pt").read_bytes()
+    web.files["/damaged.pt"] = data[:99_999] + b"x" + data[100_000:]
+    on_ranks(3, load_unlike, web.url)

@@ -64,12 +64,13 @@ def choose(
         lines = [f"  {option(w)}  ({counted(_size(w), 'tensor')})" for w in sharing[:_LISTED]]
         if len(sharing) > _LISTED:
             lines.append(f"  and {len(sharing) - _LISTED:,} more")
+        notes = (f"Note: {each}." for each in checkpoint.contents.caveats[:3])
         head = f"{checkpoint.label} holds {len(sharing)} sets of weights that could be meant. Choose one:"
         text = "\n".join(
             [
                 head,
                 *lines,
-                *(f"Note: {each}." for each in checkpoint.contents.caveats[:3]),
+                *notes,
                 "Nothing was changed.",
             ]
         )

@@ -127,17 +127,17 @@ class _Writer:
         self._run(
             max(requests, thread_count(sum(record.nbytes for _, _, ready, _ in placed for record in ready)))
         )
+        last = []  # what depends on the checksums
         for layout, large, ready, end in placed:
-            headers = []
             for record, at in large:
                 pieces = (
                     ready[record] if record in ready else self._write_by_pieces(record, at, layout.reader)
                 )
-                headers.append((_sealed(record, pieces), at))
-            run_all(lambda header: self._write(*header), [each for each in headers if each[0]], requests)
-            self._write(layout.trailer(), end)
+                last.append((_sealed(record, pieces), at))
+            last.append((layout.trailer(), end))
             if layout.start is not None:
-                self._write(layout.start(), end - layout.nbytes)
+                last.append((layout.start(), end - layout.nbytes))
+        run_all(lambda each: self._write(*each), last, requests)
 
     def write_in_order(self, layout: Layout) -> None:
         held = layout.records[0].nbytes if layout.start is not None else 0
