@@ -4,6 +4,7 @@ theme:
   font: false
 nav:
   - index.md
+  - recipes.md
   - fixes.md
   - errors.md
   - migration.md
