@@ -165,7 +165,7 @@ def test_a_cast_and_its_check_run_on_the_device(start, monkeypatch):
     monkeypatch.delattr(torch, "aminmax")  # which the host's check needs
     with growth("transferred") as grown:
         pc.load_into(model, saved, device=FIRST)
-    assert grown["transferred"] // MB == 8  # as float32, to be checked and to be cast
+    assert grown["transferred"] // MB == (4 if start == "meta" else 8)  # as float32: checked, and cast
 
 
 @counted

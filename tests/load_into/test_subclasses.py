@@ -170,8 +170,11 @@ def test_two_files_differ_by_their_schemes():
 
 
 def test_no_conversion_loses_such_a_weight_unasked(capsys):
-    pc.save(quantized("int8", 0), "trusted.pt"), pc.save(wrapped(0), "untrusted.pt")
-    for source, out, key in (("trusted.pt", "a.safetensors", "0.weight"), ("untrusted.pt", "b.pt", "weight")):
+    (
+        pc.save(quantized("int8", 0), "trusted.pt"),
+        pc.save({"a.w": wrapped(0).weight, "a.b": torch.ones(1)}, "untrusted.pt"),
+    )
+    for source, out, key in (("trusted.pt", "a.safetensors", "0.weight"), ("untrusted.pt", "b.pt", "a.w")):
         assert main(["convert", source, out]) == 2
         assert f"--ignore={key}" in capsys.readouterr().err.replace("--ignore ", "--ignore=")
         assert main(["convert", source, out, "--ignore", key]) == 0

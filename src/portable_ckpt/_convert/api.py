@@ -100,16 +100,12 @@ def _refuse_empty(draft: Draft, source: str, left_out: dict[str, str]) -> None:
 
 
 def _refuse_subclasses(found: Extraction, draft: Draft, rules: Rules, *, flat: bool) -> None:
-    """Without its quantized weights, what is left of a model is of no use."""
-    lost = [
-        dotted(path)
-        for path in found.unbuilt
-        if not any(rules.ignores(dotted(x)) for x in _ways_to_name(path))
-    ]
+    """Without its quantized weights, what is left of a model is of no use. Side data is only listed as left out."""
+    paths = [path for path in found.unbuilt if not any(rules.ignores(dotted(x)) for x in _ways_to_name(path))]
     if flat:
         tensors = ((path, value) for path, value in walk_nest(draft.root) if isinstance(value, torch.Tensor))
-        lost += (dotted(path) for path, tensor in tensors if _compat.has_dispatch(tensor))
-    if lost:
+        paths += (path for path, tensor in tensors if _compat.has_dispatch(tensor))
+    if lost := [dotted(path) for path in paths if path and "." in str(path[-1])]:
         raise CheckpointError(
             f"{listing(lost, 3)} would be lost, being of a tensor subclass. Load the file with load_into and save the "
             f"model, or leave out each one, as with {shell_flag('--ignore', glob.escape(lost[0]))}."

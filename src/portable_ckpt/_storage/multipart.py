@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from .remote import StorageOptions, as_os_errors, for_transfers, forget
+from .remote import StorageOptions, as_os_errors, for_transfers, forget, is_s3, locate
 
 _LEAST_PART, _MOST_PARTS = 5 << 20, 9_900  # S3's limits, with room for a zip's directory
 _MEMORY = 170 << 20  # for the parts that are on their way
 
 
-def suits(url: str) -> bool:
-    return url.startswith(("s3://", "s3a://"))
+def suits(url: str, options: StorageOptions) -> bool:
+    return is_s3(locate(url, options)[0])
 
 
 @contextlib.contextmanager

@@ -42,10 +42,15 @@ def locate(url: str, options: StorageOptions) -> tuple[Any, str]:
     return filesystem, path
 
 
+def is_s3(filesystem: Any) -> bool:
+    """Whether it is s3fs itself, and neither a cache around that nor another backend for its URLs."""
+    return hasattr(type(filesystem), "call_s3")
+
+
 def for_transfers(url: str, options: StorageOptions) -> tuple[Any, str]:
     """As `locate`, but with room for our requests: by default, S3's client keeps ten connections."""
     filesystem, path = locate(url, options)
-    if "s3" in filesystem.protocol:
+    if is_s3(filesystem):
         config = {"max_pool_connections": MOST_REQUESTS, **filesystem.config_kwargs}
         filesystem = type(filesystem)(**{**filesystem.storage_options, "config_kwargs": config})
     return filesystem, path

@@ -50,7 +50,7 @@ def publish_file(
     layout: Layout, f: Any, progress: Progress, storage_options: remote.StorageOptions, *, sync: bool
 ) -> None:
     progress.expect(layout.nbytes)
-    if multipart.suits(path := path_of(f) or ""):
+    if is_url(path := path_of(f) or "") and multipart.suits(path, storage_options):
         with multipart.uploading(path, storage_options, layout.nbytes) as upload:
             write_in_order(layout, upload.write, progress)
         return
