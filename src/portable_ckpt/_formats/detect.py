@@ -12,7 +12,6 @@ from .. import _compat
 from .._errors import FormatError, dotted, listing
 from .._limits import OverLimit
 from .._nests import members as members_of
-from .._storage import remote
 from .._storage.opening import is_url, path_of
 from .._storage.sources import BytesSource, ClosedFile
 from .._tree import Ref, Source, walk
@@ -64,7 +63,7 @@ def _folder_at(path: str, context: Context) -> Folder | None:
         return Directory(path, names, context, followed=[huggingface.weights_file(names) or ""])
 
     if is_url(path):
-        names = remote.names_in(path, context.files.storage_options)
+        names = context.files.names_at(path)
         files = None if names is None else directory(names)
     else:
         files = dcp.held_open(path, directory) if os.path.isdir(path) else None

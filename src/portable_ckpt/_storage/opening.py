@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from .._errors import FormatError, quoted
 from .._tree import Source
-from .remote import StorageOptions, redacted
+from .remote import StorageOptions, look_up, redacted
 from .remote_source import RemoteSource
 from .sources import CHANGED, BytesSource, ClosedFile, FileSource, Spool, StreamSource
 from .system import most_open_files
@@ -69,6 +69,16 @@ class Files(contextlib.ExitStack):
             self._watched.append(source)
             self.callback(source.close)
         return self.remote[url]
+
+    def names_at(self, url: str) -> list[str] | None:
+        """What a folder holds, or None for a file. That is opened, as the same request says all that it takes."""
+        if url.startswith("http") or url in self.remote:
+            return None
+        if isinstance(found := look_up(url, self.storage_options), list):
+            return found
+        if found.get("size"):
+            self.open_url(url, found)
+        return None
 
     def open(self, f: Any) -> Source:
         if isinstance(f, (bytes, bytearray, memoryview)):

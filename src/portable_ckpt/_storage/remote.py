@@ -84,12 +84,12 @@ def exists(url: str, options: StorageOptions) -> bool:
     return False
 
 
-def names_in(url: str, options: StorageOptions) -> list[str] | None:
-    """What a folder holds, or None if the URL is no folder."""
+def look_up(url: str, options: StorageOptions) -> list[str] | dict[str, Any]:
+    """The names in a folder, or the identity of a file."""
     filesystem, path = locate(url, options)
     with as_os_errors(url):
-        if url.startswith("http") or _fresh_info(filesystem, path)["type"] != "directory":
-            return None
+        if (info := _fresh_info(filesystem, path))["type"] != "directory":
+            return _identity(info)
         return [name.rstrip("/").rpartition("/")[2] for name in filesystem.ls(path, detail=False)]
 
 

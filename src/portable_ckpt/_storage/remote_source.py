@@ -111,14 +111,16 @@ class RemoteSource:
         system.read_at(self._copy.fileno(), buffer, offset)
 
     def _around(self, start: int, end: int) -> list[Range]:
-        """What to fetch for a read: more and more while the reads are in order, and all of an end at once."""
+        """What to fetch for a read: more and more while the reads are in order, and both ends of the file at first."""
         (before, after), least = self._last, max(_LEAST, int(self.size * _ENDS))
-        if end > self.size - least:
-            return [(max(0, min(start, self.size - least)), self.size)]
+        tail = max(0, self.size - least), self.size
+        if end > tail[0]:
+            return [(start, end), tail]
         is_in_order = before <= start <= after
         ahead = min(2 * (after - before), MOST_REQUESTS * _MOST) if is_in_order else 0
         self._last = start, max(end, start + max(ahead, _LEAST if start else least))
-        return [self._last]
+        # A web server may know no ranges, and would send everything for each.
+        return [self._last] if start or self.url.startswith("http") else [self._last, tail]
 
     def read(self, offset: int, nbytes: int) -> bytes:
         return read_bytes(self, offset, nbytes)
