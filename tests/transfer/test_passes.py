@@ -4,7 +4,9 @@ import gc
 import os
 import threading
 import time
+import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from torch import nn
 
 import portable_ckpt as pc
 from portable_ckpt._state.moving import NewMemory
+from portable_ckpt._storage import parallelism
 from portable_ckpt._storage.progress import Progress
 from portable_ckpt._storage.stretches import Stretches
 
@@ -174,6 +177,23 @@ def test_a_far_mount_gets_many_requests_at_once(name, monkeypatch):
         assert disk.most > 8
         assert disk.alone < 40  # of several hundred
     assert_same(model, source)
+
+
+@pytest.mark.parametrize(("waits", "expected"), [("......", 1), ("..x...", 1), (".x..x.", 32)])
+def test_neither_a_cached_page_nor_one_slow_read_misleads(waits, expected, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(parallelism, "time", types.SimpleNamespace(perf_counter=lambda: sum(clock)))
+    assert (
+        parallelism.requests_in_flight(lambda at: clock.append(0.02 * (waits[at] == "x")), range(6))
+        == expected
+    )
+
+
+def test_a_cast_leaves_torchs_threads_as_they_were():
+    before = torch.get_num_threads()
+    pc.load_into(net(dtype=torch.half), pc.save(net()))
+    with ThreadPoolExecutor() as pool:
+        assert (torch.get_num_threads(), pool.submit(torch.get_num_threads).result()) == (before, before)
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30))), st.integers(0, 30), st.integers(0, 30))

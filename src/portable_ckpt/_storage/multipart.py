@@ -82,9 +82,8 @@ class Upload:
         if "UploadId" not in self._object:
             self._object["UploadId"] = self._call("create_multipart_upload")["UploadId"]
         self._wait_until(max(1, _MEMORY // self._size - 3))
-        request = self._filesystem._call_s3(
-            "upload_part", PartNumber=number + 1, Body=part.getvalue(), **self._object
-        )
+        part.seek(0)  # as `bytes`, the client would copy it
+        request = self._filesystem._call_s3("upload_part", PartNumber=number + 1, Body=part, **self._object)
         self._sent[number] = asyncio.run_coroutine_threadsafe(request, self._filesystem.loop)
         self._on_their_way.add(self._sent[number])
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
+
+import torch
 
 MOST_REQUESTS = 32
 
@@ -26,14 +29,33 @@ def thread_count(nbytes: int) -> int:
 
 
 def requests_in_flight(request: Callable[[int], object], offsets: Iterable[int]) -> int:
-    """For work that waits. A tiny request is timed at each offset, unless one proves the storage to be near."""
-    latency = math.inf
+    """For work that waits. Tiny requests are timed: some may hit a cache, and one may be slow by chance."""
+    slow = []
     for offset in offsets:
         start = time.perf_counter()
         request(offset)
-        if (latency := min(latency, time.perf_counter() - start)) < _NEAR:
-            return 1
-    return min(MOST_REQUESTS, int(latency / _WAIT_PER_REQUEST))
+        if (latency := time.perf_counter() - start) >= _NEAR:
+            slow.append(latency)
+        if len(slow) == 2:
+            return min(MOST_REQUESTS, int(min(slow) / _WAIT_PER_REQUEST))
+    return 1
+
+
+@contextlib.contextmanager
+def in_this_thread() -> Iterator[None]:
+    """Keep torch's operators from starting a team of threads for each of ours. It has no effect on other threads."""
+    before = torch.get_num_threads()
+    _set_team_size()(1)
+    try:
+        yield
+    finally:
+        _set_team_size()(before)
+
+
+@functools.cache
+def _set_team_size() -> Callable[[int], object]:
+    """OpenMP's own call, where torch's library leads to it. `torch.set_num_threads` would reach other threads."""
+    return getattr(ctypes.PyDLL(torch._C.__file__), "omp_set_num_threads", lambda _: None)
 
 
 def _own_cores() -> int:

@@ -19,6 +19,7 @@ from .system import expect_sequential_reads
 from .threads import run_all
 
 CHANGED = "it changed while it was being read. Try again once its writer has finished."
+_PROBES = 6
 
 
 def read_bytes(source: Source, offset: int, nbytes: int) -> bytes:
@@ -103,13 +104,13 @@ class FileSource(StreamSource):
     def requests_in_flight(self, offsets: Sequence[int]) -> int:
         """How many reads should be on their way at once. `offsets` are some that will be read, and have not been."""
         if self._requests == 1 and not self.is_spool:
-            probes = (offsets[len(offsets) * third // 3] for third in (1, 2))
+            probes = offsets[:: -(-len(offsets) // _PROBES)]
             self._requests = requests_in_flight(lambda offset: self.read(offset, 1), probes)
         return self._requests
 
     def read_ahead(self, ranges: Sequence[Range]) -> None:
         """On far storage, make these small reads all at once, rather than each when it is asked for."""
-        if (requests := self.requests_in_flight([start for start, _ in ranges])) > 1:
+        if (requests := self.requests_in_flight(sorted(start for start, _ in ranges))) > 1:
             found: list[tuple[int, bytes]] = []
             run_all(lambda at: found.append((at[0], self.read(at[0], at[1] - at[0]))), ranges, requests)
             self._held = sorted(self._held + found)

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from .._storage.checksums import combine, crc32
-from .._storage.parallelism import thread_count
+from .._storage.parallelism import in_this_thread, thread_count
 from .._storage.progress import Progress
 from .._storage.sources import FileSource, outermost
 from .._storage.threads import run_all
@@ -114,7 +114,7 @@ class Runner:
             elif isinstance(run.memory, Use):
                 storage, buffer = self._scratch()
                 run.read_into(buffer[: run.nbytes])
-                with torch.inference_mode():
+                with torch.inference_mode(), in_this_thread():
                     run.memory.function(as_bytes(storage, 0, run.nbytes))
             elif run.nbytes < _SMALL:
                 run.crc = crc32(run.source.read(run.start, run.nbytes))
@@ -152,7 +152,7 @@ def _requests_in_flight(runs: Sequence[Run]) -> int:
         return 1
     sample = [run for run in runs[:: -(-len(runs) // _FEW)] if run.source is middle.source] or [middle]
     return source.requests_in_flight(
-        [shift + run.start + run.nbytes * n // 3 for run in sample for n in range(3)]
+        [shift + run.start + run.nbytes * n // 4 for n in (1, 2, 3) for run in sample]
     )
 
 
