@@ -129,6 +129,21 @@ def test_views_of_one_storage_are_checked_whole_whatever_they_cover(views, data)
         pc.load_into(target(), "x.pt")
 
 
+def test_a_cast_from_meta_where_nothing_is_read_ahead():
+    data, model = pc.save(source := net()), net("meta", torch.bfloat16)
+    assert pc.diff(model, data).ok
+    with pytest.raises(pc.MismatchError, match="rename"):
+        pc.load_into(model, pc.save(tree(backbone=source)))
+    model.register_load_state_dict_post_hook(lambda *_: None)
+    pc.load_into(model, data)
+    assert_same(model, source.bfloat16())
+
+
+def test_an_empty_view_beyond_its_storage_is_no_damage():
+    torch.save({"x": (x := torch.ones(10, 6)), "none": x[10:, 3:]}, "x.pt")
+    assert pc.load_into(tree(x=x.to("meta"), none=torch.empty(0, 3, device="meta")), "x.pt").ok
+
+
 def test_what_two_objects_share_on_meta_is_loaded_into_one_memory():
     def pair(device):
         first, second = net(device), net(device)

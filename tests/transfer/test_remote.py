@@ -301,3 +301,50 @@ def test_ranks_with_other_files_and_failures_keep_in_step(web):
         web.files[f"/{value}.pt"] = data = Path("local.pt").read_bytes()
     web.files["/damaged.pt"] = data[:99_999] + b"x" + data[100_000:]
     on_ranks(3, load_unlike, web.url)
+
+
+def load_own_copy(url):
+    rank, model = dist.get_rank(), nn.Linear(99, 99)
+    for f, options in (("memory://x.pt", None), (url, {"params": {"rank": rank}})):
+        pc.save({"weight": torch.full((99, 99), float(rank)), "bias": torch.ones(99)}, "memory://x.pt")
+        pc.load_into(model, f, group=dist.group.WORLD, storage_options=options)
+        assert model.weight.unique().tolist() == [rank]
+
+
+def test_one_url_may_mean_another_file_to_each_rank():
+    class ByRank(servers.Handler):
+        def do_GET(self):
+            self.answer(200, files[int(self.path[-1])])
+
+        do_HEAD = do_GET
+
+    files = [pc.save({"weight": torch.full((99, 99), rank), "bias": torch.ones(99)}) for rank in (0.0, 1.0)]
+    with servers.serving(ByRank) as server:
+        on_ranks(2, load_own_copy, f"{server.url}/x.pt")
+
+
+def test_a_part_that_is_sent_again_is_sent_whole(s3, monkeypatch):
+    from moto.s3.exceptions import S3ClientError
+    from moto.s3.models import S3Backend
+
+    class Mismatch(S3ClientError):
+        code = 400
+
+    def refuse_each_once(self, bucket, upload, number, value, real=S3Backend.upload_part):
+        if number not in seen:
+            seen.add(number)
+            raise Mismatch("XAmzContentSHA256Mismatch", "it was damaged on its way")
+        return real(self, bucket, upload, number, value)
+
+    seen = set()
+    monkeypatch.setattr(S3Backend, "upload_part", refuse_each_once)
+    pc.save(model := large(), "s3://bucket/again.pt", storage_options=s3)
+    assert len(seen) == 4
+    assert_same(pc.load("s3://bucket/again.pt", storage_options=s3), model)
+
+
+def test_a_client_that_is_not_to_be_reused_is_not(s3):
+    from portable_ckpt._storage.remote import for_transfers
+
+    first, second = (for_transfers("s3://bucket", s3 | {"skip_instance_cache": True})[0] for _ in range(2))
+    assert first is not second

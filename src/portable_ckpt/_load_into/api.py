@@ -96,9 +96,9 @@ def load_into(
             with ranks.together(slow=slow), _closed_on_failure(held) as opened:
                 yield opened
 
-        sharing, files = Sharing(f, ranks), held.enter_context(Files(storage_options))
+        sharing = Sharing(f, files := held.enter_context(Files(storage_options)), ranks)
         opening = open_any(f, limits, verify=verify, files=files)
-        with step() as opened:
+        with step(slow=sharing.is_needed) as opened:
             check_order(target, f)
             rules, place = Rules(rename, ignore, adapt), _resolve(device)
             classes = list(classes) if isinstance(classes, Iterator) else classes
@@ -117,8 +117,8 @@ def load_into(
             if not sharing.follows:
                 checkpoint = opened.enter_context(opening)
         if sharing.is_needed:
-            sharing.hand_over(files)
-            with step() as opened:
+            sharing.hand_over(partial(step, slow=True))
+            with step(slow=True) as opened:
                 if sharing.follows:
                     checkpoint = opened.enter_context(opening)
         # Every rank has the file before any runs the caller's code, which may make collective calls of its own.

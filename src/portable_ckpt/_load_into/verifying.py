@@ -39,11 +39,12 @@ class Verification:
         self._parts: list[Blob] = []
         # By the ranks that hold some sharded tensors, where in the file each of those comes from.
         origins: dict[tuple[int, ...], list[str]] = defaultdict(list)
-        copies = [copy for job in jobs.values() for copy in job.reads() if _compat.is_dtensor(copy.target)]
+        reads = {name: list(job.reads()) for name, job in jobs.items()}
+        copies = (copy for each in reads.values() for copy in each if _compat.is_dtensor(copy.target))
         self._reader.read_headers(copy.values.blob for copy in copies if isinstance(copy.values, TensorRef))
         for name, job in jobs.items():
             self._own.update(job.blobs())
-            sharded = [copy for copy in job.reads() if self._add(copy)]
+            sharded = [copy for copy in reads[name] if self._add(copy)]
             if isinstance(job, ModuleJob):
                 sharded += (copy for copy in job.unit_copies if _compat.is_dtensor(copy.target))
             if sharded:

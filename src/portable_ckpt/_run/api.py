@@ -52,8 +52,8 @@ class Run:
         interval: The seconds after a save at which the next is `due`.
         signals: Those that make a save `due`, such as `[signal.SIGTERM]`. They are handled only within the block.
         group: Makes `resume`, `save` and `due` collective.
-        **save_options: As in `save_async`, such as `sharded` or `trainable_only`. Even with `sync=False`, what
-            is kept is synced before anything is removed.
+        **save_options: As in `save_async`, such as `sharded` or `trainable_only`. With `keep`, it syncs
+            whatever `sync` says.
 
     Attributes:
         report: What the load of the last `resume` returned, or `None` if there was nothing to load.
@@ -85,6 +85,8 @@ class Run:
         if unknown := save_options.keys() - {field.name for field in dataclasses.fields(Options)}:
             raise TypeError(f"Run() got an unexpected keyword argument {min(unknown)!r}")
         self._options, self._group = Options(**save_options), group
+        if keep is not None:  # each rank must sync its own files, before any older ones are removed
+            self._options = dataclasses.replace(self._options, sync=True)
         self._shelf, self._policy = Shelf(path, self._options.storage_options), Policy(keep, keep_every, best)
         format_for(self._shelf.folder.path_of("step"), sharded=self._options.sharded)
         self._alarm, self._heard, self._owes_a_save = Alarm(interval, signals), 0, False
@@ -290,7 +292,7 @@ class Run:
         """A failure here loses nothing, so it is only logged, and the next save tries again."""
         shelf, policy = self._shelf, self._policy
         shelf.sound.update(written)
-        (shelf.durable.update if self._options.sync else shelf.durable.difference_update)(written)
+        shelf.durable.update(written if self._options.sync else ())
         try:
             shelf.folder.settle()
             if policy.keep is None or policy.spares([entry.step for entry in shelf.entries()]):

@@ -105,7 +105,7 @@ class Shelf:
         return True
 
     def sync(self, names: Iterable[str]) -> None:
-        """Any of them may have been saved with `sync=False`, by this process or an earlier one."""
+        """Any of them may have been saved with `sync=False`, by an earlier job."""
         for name in names:
             if name not in self.durable:
                 self.folder.sync(name)

@@ -38,7 +38,11 @@ def prefetch(spans: Iterable[Span]) -> None:
 def read_headers(spans: list[Span]) -> None:
     """Prepare for many small reads, from a URL or from a network mount."""
     if len(spans) > _FEW:
-        prefetch(spans)
-        for source, ranges in by_source(spans).items():
+        groups = by_source(spans)
+        if remote := {
+            source: ranges for source, ranges in groups.items() if isinstance(source, RemoteSource)
+        }:
+            remote_source.prefetch(remote)
+        for source, ranges in groups.items():
             if isinstance(source, FileSource) and len(ranges) > _FEW:
                 source.read_ahead(ranges)

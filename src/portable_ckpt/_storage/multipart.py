@@ -12,7 +12,7 @@ from typing import Any
 from .remote import StorageOptions, as_os_errors, for_transfers, forget, is_s3, locate
 
 _LEAST_PART, _MOST_PARTS = 5 << 20, 9_900  # S3's limits, with room for a zip's directory
-_MEMORY = 170 << 20  # for the parts that are on their way
+_MEMORY = 90 << 20  # for the parts that are on their way. The client makes a copy of each.
 
 
 def suits(url: str, options: StorageOptions) -> bool:
@@ -81,9 +81,11 @@ class Upload:
     def _send(self, number: int, part: io.BytesIO) -> None:
         if "UploadId" not in self._object:
             self._object["UploadId"] = self._call("create_multipart_upload")["UploadId"]
-        self._wait_until(max(1, _MEMORY // self._size - 3))
-        part.seek(0)  # as `bytes`, the client would copy it
-        request = self._filesystem._call_s3("upload_part", PartNumber=number + 1, Body=part, **self._object)
+        self._wait_until(max(1, _MEMORY // self._size - 1))
+        # Not as a stream: s3fs would retry from its end, and S3 accepts a last part that is empty.
+        request = self._filesystem._call_s3(
+            "upload_part", PartNumber=number + 1, Body=part.getvalue(), **self._object
+        )
         self._sent[number] = asyncio.run_coroutine_threadsafe(request, self._filesystem.loop)
         self._on_their_way.add(self._sent[number])
 

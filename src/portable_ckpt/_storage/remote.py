@@ -52,7 +52,9 @@ def for_transfers(url: str, options: StorageOptions) -> tuple[Any, str]:
     filesystem, path = locate(url, options)
     if is_s3(filesystem):
         config = {"max_pool_connections": MOST_REQUESTS, **filesystem.config_kwargs}
-        filesystem = type(filesystem)(**{**filesystem.storage_options, "config_kwargs": config})
+        filesystem = type(filesystem)(
+            **{**(options or {}), **filesystem.storage_options, "config_kwargs": config}
+        )
     return filesystem, path
 
 

@@ -25,7 +25,7 @@ class RemoteSource:
     """An object behind a URL, with a local copy of the parts that have been fetched.
 
     Attributes:
-        identity: What tells one version of the object from another. It is looked up, unless another rank has.
+        identity: What tells one version of the object from another. It is looked up, unless it is given.
     """
 
     def __init__(self, url: str, options: StorageOptions, identity: Mapping[str, Any] | None = None) -> None:
@@ -41,7 +41,7 @@ class RemoteSource:
         self._last: Range = (0, 0)  # what the last read that found nothing has asked for
         self._unchecked = False
         self.size: int = self.identity.get("size") or 0
-        if not self.size and identity is None:  # a server that does not say
+        if not self.size:  # a server that does not say
             with as_os_errors(url), self._filesystem.open(self._path, "rb") as stream:
                 while chunk := stream.read(_MOST):
                     self.store(self.size, chunk)

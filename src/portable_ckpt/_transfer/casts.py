@@ -24,14 +24,12 @@ def cast_problems(
     One pass finds the largest value of each. Only what seems too large is looked at closely.
     """
     narrowed = {
-        at: (values, device)
+        # A small tensor is not worth a trip to an accelerator.
+        at: (values, device if values.nbytes >= SMALL and device.type != "meta" else CPU)
         for at, (values, new, device) in enumerate(casts)
         if isinstance(values, Lazy) and converts(device, values, new) and is_narrower(new, values.dtype)
     }
-    # A small tensor is not worth a trip to an accelerator.
-    peaks = reader.peaks(
-        [(values, device if values.nbytes >= SMALL else CPU) for values, device in narrowed.values()]
-    )
+    peaks = reader.peaks(list(narrowed.values()))
     fitting = {at for at, peak in zip(narrowed, peaks) if peak <= torch.finfo(casts[at][1]).max}
     return [
         None if at in fitting else cast_problem(values, new, reader)

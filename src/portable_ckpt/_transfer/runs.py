@@ -135,7 +135,7 @@ def with_checks(blob: Blob, runs: Iterable[Run]) -> list[Run]:
     """Runs that cover a blob once, in order, and take its checksum: these wherever they can, and others between."""
     source, position = blob.locate()
     chain, end = [], position + blob.nbytes
-    for run in sorted(runs, key=lambda run: run.start):
+    for run in sorted((run for run in runs if run.nbytes), key=lambda run: run.start):
         if run.start > position:
             chain.append(Run(source, position, run.start - position, None, 0, 0))
         if run.start >= position:

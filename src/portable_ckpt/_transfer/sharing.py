@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import itertools
+import platform
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -31,32 +32,35 @@ class _Message(NamedTuple):
 class Sharing:
     """One rank's part in that. Making it is collective, as are its methods."""
 
-    def __init__(self, f: object, ranks: Ranks) -> None:
-        self._ranks, path = ranks, path_of(f) or ""
-        urls = ranks.gather(_digest(path) if ranks.size > 1 and is_url(path) else None)
+    def __init__(self, f: object, files: Files, ranks: Ranks) -> None:
+        self._files, self._ranks, path = files, ranks, path_of(f) or ""
+        urls = ranks.gather(
+            _digest((path, files.storage_options)) if ranks.size > 1 and is_url(path) else None
+        )
         self.is_needed = len(urls) - urls.count(None) > 1
         self._first_leads = urls[0] is not None and urls.count(urls[0]) > 1
         # Such a rank opens the checkpoint after the first, from what that one has fetched.
         self.follows = self._first_leads and not ranks.is_first and urls[ranks.rank] == urls[0]
 
-    def hand_over(self, files: Files) -> None:
-        """Give the followers all that the first rank has needed to open the checkpoint."""
+    def hand_over(self, step: Step) -> None:
+        """Give the followers all that the first rank has needed to open the checkpoint, if they see the same."""
         if not self._first_leads:
             return
-        own = [(x.url, x.identity, x.size, _key(x), x.fetched()) for x in files.remote.values()]
-        opened = self._ranks.from_first(own)
-        with contextlib.suppress(
-            Exception
-        ):  # a follower meets any failure again, when it opens the checkpoint
-            for url, identity, size, _, _ in opened if self.follows else ():
-                files.open_url(url, identity).size = size
-        messages = [_Message(0, key, batch) for *_, key, fetched in opened for batch in _batches(fetched)]
-        self._pass_round(messages, {source: [(0, source.size)] for source in files.remote.values()})
+        sources = self._files.remote.values()
+        opened = self._ranks.from_first([(each.url, self._key(each), each.fetched()) for each in sources])
+        with (
+            step(),
+            contextlib.suppress(Exception),
+        ):  # a failure that matters recurs when the checkpoint is opened
+            for url, _, _ in opened if self.follows else ():
+                self._files.open_url(url)
+        messages = [_Message(0, key, batch) for _, key, fetched in opened for batch in _batches(fetched)]
+        self._pass_round(messages, {source: [(0, source.size)] for source in sources})
 
     def fetch(self, wanted: Mapping[RemoteSource, Iterable[Range]], step: Step) -> None:
         """What only this rank wants, it fetches. What several want, they take turns to."""
         lacking = {source: source.lacking(ranges) for source, ranges in wanted.items()}
-        everyone = self._ranks.gather({_key(source): ranges for source, ranges in lacking.items()})
+        everyone = self._ranks.gather({self._key(source): ranges for source, ranges in lacking.items()})
         common, messages, turn = {}, list[_Message](), itertools.count()
         for key in dict.fromkeys(itertools.chain(*everyone)):
             readers = [rank for rank, theirs in enumerate(everyone) if key in theirs]
@@ -67,14 +71,19 @@ class Sharing:
             own[message.key] += message.ranges if message.sender == self._ranks.rank else []
         with step():
             prefetch({
-                source: own[_key(source)] + [gap for each in ranges for gap in common[_key(source)].gaps(*each)]
+                source: own[self._key(source)] + [gap for each in ranges for gap in common[self._key(source)].gaps(*each)]
                 for source, ranges in lacking.items()
             })  # fmt: skip
         self._pass_round(messages, lacking)
 
+    def _key(self, source: RemoteSource) -> bytes:
+        """Equal on two ranks for one version of one object. A size alone tells that only within a host."""
+        host = platform.node() if source.identity.keys() <= {"size"} else ""
+        return _digest((source.url, self._files.storage_options, source.stamp, host))
+
     def _pass_round(self, messages: list[_Message], wanted: Mapping[RemoteSource, list[Range]]) -> None:
         """No failure may stop a rank here. What does not reach it, it will fetch for itself."""
-        sources = {_key(source): (source, Stretches(ranges)) for source, ranges in wanted.items()}
+        sources = {self._key(source): (source, Stretches(ranges)) for source, ranges in wanted.items()}
         storage = allocate(_MESSAGE + 1)
         memory = as_buffer(
             storage, _MESSAGE + 1
@@ -99,11 +108,6 @@ class Sharing:
 
 def _digest(value: object) -> bytes:
     return hashlib.sha256(repr(value).encode()).digest()
-
-
-def _key(source: RemoteSource) -> bytes:
-    """Equal on two ranks for one version of one object."""
-    return _digest((source.url, source.stamp))
 
 
 def _overlaps(ranges: Iterable[Range]) -> Iterator[Range]:
