@@ -14,15 +14,13 @@ from portable_ckpt._storage import system
 
 from support import assert_same
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="descriptors are named through /proc")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems sync by other calls")
 
 
 @pytest.fixture
 def events(monkeypatch):
     seen = []
-    monkeypatch.setattr(
-        os, "fsync", lambda fd: seen.append(("sync", Path(f"/proc/self/fd/{fd}").resolve().name))
-    )
+    monkeypatch.setattr(os, "fsync", lambda fd: seen.append(("sync", os.fstat(fd).st_ino)))
     monkeypatch.setattr(system, "start_writeback", lambda *_: seen.append(("start", "")))
     return seen
 
@@ -76,6 +74,6 @@ def test_a_run_syncs_what_it_keeps_before_it_prunes(sharded, events, monkeypatch
     monkeypatch.setattr(Shelf, "remove", lambda _, name: events.append(("remove", name)))
     with pc.Run("run", keep=1, best=("loss", "min"), **options) as run:
         run.save(state, 3, metrics={"loss": 3})
-    before = {name for _, name in events[: [kind for kind, _ in events].index("remove")]}
+    before = {inode for _, inode in events[: [kind for kind, _ in events].index("remove")]}
     kept = [path for step in "13" for path in Path("run").glob(f"step-*{step}*")]
-    assert {file.name for path in kept for file in (path, *path.glob("*"))} | {"run"} <= before
+    assert {file.stat().st_ino for path in kept for file in (path, path.parent, *path.glob("*"))} <= before

@@ -41,7 +41,7 @@ class Verification:
         origins: dict[tuple[int, ...], list[str]] = defaultdict(list)
         reads = {name: list(job.reads()) for name, job in jobs.items()}
         copies = (copy for each in reads.values() for copy in each if _compat.is_dtensor(copy.target))
-        self._reader.read_headers(copy.values.blob for copy in copies if isinstance(copy.values, TensorRef))
+        self._reader.read_headers([copy.values.blob for copy in copies if isinstance(copy.values, TensorRef)])
         for name, job in jobs.items():
             self._own.update(job.blobs())
             sharded = [copy for copy in reads[name] if self._add(copy)]

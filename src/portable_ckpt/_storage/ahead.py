@@ -13,7 +13,7 @@ from .stretches import Range
 
 Span = tuple[Source, int, int]  # with a start and an end
 
-_FEW = 8  # so few small reads are made sooner than the storage's latency is measured and threads are started
+FEW = 8  # so few small reads are made sooner than the storage's latency is measured and threads are started
 
 
 def by_source(spans: Iterable[Span]) -> dict[Source, list[Range]]:
@@ -37,12 +37,12 @@ def prefetch(spans: Iterable[Span]) -> None:
 
 def read_headers(spans: list[Span]) -> None:
     """Prepare for many small reads, from a URL or from a network mount."""
-    if len(spans) > _FEW:
+    if len(spans) > FEW:
         groups = by_source(spans)
         if remote := {
             source: ranges for source, ranges in groups.items() if isinstance(source, RemoteSource)
         }:
             remote_source.prefetch(remote)
         for source, ranges in groups.items():
-            if isinstance(source, FileSource) and len(ranges) > _FEW:
+            if isinstance(source, FileSource) and len(ranges) > FEW:
                 source.read_ahead(ranges)

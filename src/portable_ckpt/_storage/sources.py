@@ -20,6 +20,7 @@ from .threads import run_all
 
 CHANGED = "it changed while it was being read. Try again once its writer has finished."
 _PROBES = 6
+_READ_AHEAD = 1 << 20  # the system fetches a smaller file in a few requests by itself
 
 
 def read_bytes(source: Source, offset: int, nbytes: int) -> bytes:
@@ -103,7 +104,7 @@ class FileSource(StreamSource):
 
     def requests_in_flight(self, offsets: Sequence[int]) -> int:
         """How many reads should be on their way at once. `offsets` are some that will be read, and have not been."""
-        if self._requests == 1 and not self.is_spool:
+        if self._requests == 1 and self.size > _READ_AHEAD and not self.is_spool:
             probes = offsets[:: -(-len(offsets) // _PROBES)]
             self._requests = requests_in_flight(lambda offset: self.read(offset, 1), probes)
         return self._requests

@@ -71,16 +71,18 @@ class Reader:
 
     def locate(self, blobs: Iterable[Blob]) -> None:
         """Fetch blobs and find their bytes, which raises if what leads to them is damaged."""
-        new = [blob for blob in blobs if blob not in self._located]
+        if not (new := [blob for blob in blobs if blob not in self._located]):
+            return
         ahead.prefetch(blob.span() for blob in new if type(blob.source) is not FileSource)
         self.read_headers(new)
         for blob in new:
             blob.locate()
         self._located.update(new)
 
-    def read_headers(self, blobs: Iterable[Blob]) -> None:
+    def read_headers(self, blobs: Sequence[Blob]) -> None:
         """Prepare to find the blobs' bytes, without fetching those."""
-        ahead.read_headers([header for blob in blobs if (header := blob.header())])
+        if len(blobs) > ahead.FEW and not _lie_near(blobs):
+            ahead.read_headers([header for blob in blobs if (header := blob.header())])
 
     def verify(self, blobs: Iterable[Blob]) -> None:
         """Check checksums now, all in one parallel pass, rather than as each tensor is read."""
@@ -157,6 +159,8 @@ class Reader:
 
     def peaks(self, tensors: Sequence[tuple[Lazy, torch.device]]) -> list[float]:
         """The largest magnitude in each tensor, found on a device that `converts` it. It verifies on the way."""
+        if not tensors:
+            return []
         self.locate(blob for values, _ in tensors for blob in values.blobs())
         peaks: dict[Hashable, Peak] = {}
         runs: dict[Blob, list[Run]] = defaultdict(list)
@@ -337,6 +341,14 @@ def _unverified(values: Values) -> Tensor:
 def _whole_if_computed(values: Values) -> Values:
     """A computed tensor is made once, and not again for each piece."""
     return _unverified(values) if isinstance(values, Computed) else values
+
+
+def _lie_near(blobs: Sequence[Blob]) -> bool:
+    """A shortcut for the usual case, of one local file."""
+    source = blobs[0].source
+    if type(source) is not FileSource or any(blob.source is not source for blob in blobs):
+        return False
+    return source.requests_in_flight(sorted(blob.offset for blob in blobs)) == 1
 
 
 def _check_unchanged(blobs: Iterable[Blob]) -> None:

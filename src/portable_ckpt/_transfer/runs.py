@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 
+from .._storage.ahead import FEW
 from .._storage.checksums import combine, crc32
 from .._storage.parallelism import in_this_thread, thread_count
 from .._storage.progress import Progress
@@ -23,7 +24,6 @@ from .uploads import Uploads, Use, in_loads
 _CHUNK = BUFFER  # one thread's share at a time
 STEP = 1 << 20  # checksummed while still in the cache; smaller steps contend for the interpreter lock
 _SMALL = 64 << 10  # below this, threads would mostly wait for the interpreter lock
-_FEW = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -148,9 +148,9 @@ def _requests_in_flight(runs: Sequence[Run]) -> int:
     """One file stands for all, as they lie side by side."""
     middle = runs[len(runs) // 2]
     source, shift = outermost(middle.source, 0)
-    if type(source) is not FileSource or (len(runs) < _FEW and sum(run.nbytes for run in runs) <= _CHUNK):
+    if type(source) is not FileSource or (len(runs) < FEW and sum(run.nbytes for run in runs) <= _CHUNK):
         return 1
-    sample = [run for run in runs[:: -(-len(runs) // _FEW)] if run.source is middle.source] or [middle]
+    sample = [run for run in runs[:: -(-len(runs) // FEW)] if run.source is middle.source] or [middle]
     return source.requests_in_flight(
         [shift + run.start + run.nbytes * n // 4 for n in (1, 2, 3) for run in sample]
     )

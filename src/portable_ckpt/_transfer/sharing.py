@@ -51,7 +51,7 @@ class Sharing:
         with (
             step(),
             contextlib.suppress(Exception),
-        ):  # a failure that matters recurs when the checkpoint is opened
+        ):  # one that matters will recur
             for url, _, _ in opened if self.follows else ():
                 self._files.open_url(url)
         messages = [_Message(0, key, batch) for _, key, fetched in opened for batch in _batches(fetched)]
