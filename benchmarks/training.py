@@ -13,7 +13,7 @@ import portable_ckpt as pc
 
 from harness import Row, gpt2, in_ranks, race, touch_free_memory
 
-SAVES, SECONDS = 4, 3  # in one loop, and between them
+SAVES, SECONDS = 3, 3  # in one loop, and between them
 
 
 class Trained(nn.Module):

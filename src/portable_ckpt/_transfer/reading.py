@@ -25,7 +25,7 @@ from .bus import BUFFER
 from .lazy import Cast, Computed, Gathered, LiveCast, Values
 from .memory import allocate, as_buffer
 from .peaks import Peak, is_narrower
-from .runs import STEP, Run, Runner, with_checks
+from .runs import Run, Runner, with_checks
 from .uploads import Use
 from .views import view_key
 
@@ -299,7 +299,7 @@ def _run_for(
 
 
 def _piece_size(device: torch.device) -> int:
-    return STEP if device.type == "cpu" else BUFFER
+    return pieces.PIECE if device.type == "cpu" else BUFFER
 
 
 def _copy(target: Any, peak: Peak | None, piece: Tensor) -> None:

@@ -19,10 +19,12 @@ from .._storage.threads import run_all
 from .._tree import Blob, Source
 from .bus import BUFFER, THREADS, Bus
 from .memory import allocate, as_buffer, as_bytes
+from .pieces import PIECE
 from .uploads import Uploads, Use, in_loads
 
 _CHUNK = BUFFER  # one thread's share at a time
-STEP = 1 << 20  # checksummed while still in the cache; smaller steps contend for the interpreter lock
+_STEP = 1 << 20  # checksummed while still in the cache; smaller steps contend for the interpreter lock
+_SCRATCH = 40 << 20  # for the pieces that all threads together are casting
 _SMALL = 64 << 10  # below this, threads would mostly wait for the interpreter lock
 
 
@@ -57,8 +59,8 @@ class Run:
     def read_into(self, buffer: memoryview) -> None:
         if self.crc is None:
             return self.source.read_into(buffer, self.start)
-        for done in range(0, self.nbytes, STEP):
-            self.read_step(buffer[done : done + STEP], done)
+        for done in range(0, self.nbytes, _STEP):
+            self.read_step(buffer[done : done + _STEP], done)
         return None
 
     def read_step(self, buffer: memoryview, done: int) -> None:
@@ -95,7 +97,7 @@ class Runner:
         tasks += (partial(self._to_host, load, progress) for load in in_loads(used))
         requests = _requests_in_flight(runs)
         threads = max(requests, thread_count(sum(run.nbytes for run in large)))
-        threads = min(threads, THREADS) if by_device else threads
+        threads = min(threads, THREADS if by_device else _SCRATCH // PIECE if used else threads)
         with Bus(by_device) as bus:
             uploads = Uploads(bus)
             for device, chunks in by_device.items():
@@ -120,14 +122,14 @@ class Runner:
                 run.crc = crc32(run.source.read(run.start, run.nbytes))
             else:
                 _, buffer = self._scratch()
-                for done in range(0, run.nbytes, STEP):
-                    run.read_step(buffer[: run.nbytes - done], done)
+                for done in range(0, run.nbytes, _STEP):
+                    run.read_step(buffer[: min(_STEP, run.nbytes - done)], done)
             progress.advance(run.nbytes * run.passes)
 
     def _scratch(self) -> tuple[torch.UntypedStorage, memoryview]:
         if not hasattr(self._local, "storage"):
-            self._local.storage = allocate(STEP)
-            self._local.buffer = as_buffer(self._local.storage, STEP)
+            self._local.storage = allocate(PIECE)
+            self._local.buffer = as_buffer(self._local.storage, PIECE)
         return self._local.storage, self._local.buffer
 
 

@@ -69,11 +69,11 @@ class Sharing:
         own: dict[bytes, list[Range]] = defaultdict(list)
         for message in messages:
             own[message.key] += message.ranges if message.sender == self._ranks.rank else []
+        for source, ranges in lacking.items():
+            key = self._key(source)
+            own[key] += (gap for each in ranges for gap in common[key].gaps(*each))
         with step():
-            prefetch({
-                source: own[self._key(source)] + [gap for each in ranges for gap in common[self._key(source)].gaps(*each)]
-                for source, ranges in lacking.items()
-            })  # fmt: skip
+            prefetch({source: own[self._key(source)] for source in lacking})
         self._pass_round(messages, lacking)
 
     def _key(self, source: RemoteSource) -> bytes:
