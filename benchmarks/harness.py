@@ -77,7 +77,7 @@ def settle():
 
 
 def race(
-    contenders, *, rounds, seconds=30, warm_up=True, before=lambda name: None, after=lambda name, result: None
+    contenders, *, rounds, seconds=60, warm_up=True, before=lambda name: None, after=lambda name, result: None
 ):
     """Each contender's median time in milliseconds. After `seconds`, no round is begun but the first two counted."""
     times = {name: [] for name in contenders}

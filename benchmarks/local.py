@@ -36,6 +36,7 @@ def cached_load(label, model, target, names, **options):
         else {}
     )
     if floor:
+        remove(BARE_READS), touch_free_memory(model)
         floors.write_and_sync(floors.chunks_of(model), BARE_READS)
     return Row(label, loading(model, target, names, **options, **floor), {BARE_READS: 1 / 1.2})
 
@@ -58,11 +59,7 @@ def quick():
 def main():
     unsynced = [name for name in ("torch", "safetensors", "tensorizer") if name in SAVERS]
     model, target = gpt2(), gpt2()
-    yield from saves(
-        model,
-        ["safetensors, synced", "DCP"],
-        unsynced,
-    )
+    yield from saves(model, ["safetensors, synced", "DCP"], unsynced)
     write_afresh(model)
     yield cached_load("`load_into`, cached", model, target, LOADERS)
     others = {

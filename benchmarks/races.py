@@ -27,7 +27,7 @@ def remove(name):
         os.sync()
 
 
-def saving(model, names, rounds=ROUNDS, seconds=30, **more):
+def saving(model, names, rounds=ROUNDS, seconds=60, **more):
     """Each writes a new file, which is then removed: what an unsynced one leaves to the disk slows nobody else."""
     savers = {name: partial(SAVERS[name], model, file_of(name)) for name in names} | more
     return race(
@@ -47,7 +47,7 @@ def write_afresh(model, names=LOADERS):
         sync(file_of(name))
 
 
-def loading(model, target, names=LOADERS, rounds=ROUNDS, seconds=30, *, cold=False, **more):
+def loading(model, target, names=LOADERS, rounds=ROUNDS, seconds=60, *, cold=False, **more):
     loaders = {name: partial(LOADERS[name][1], target, file_of(LOADERS[name][0])) for name in names} | more
 
     def before(name):
@@ -59,7 +59,7 @@ def loading(model, target, names=LOADERS, rounds=ROUNDS, seconds=30, *, cold=Fal
     return race(loaders, rounds=rounds, seconds=seconds, before=before, after=lambda *_: check(target, model))
 
 
-def from_meta(model, names, seconds=30):
+def from_meta(model, names, seconds=60):
     """Into a model that has no memory yet, with nothing cached. Each peer does it in its own usual way."""
     targets = []
 
