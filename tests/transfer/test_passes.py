@@ -194,6 +194,22 @@ def test_a_far_mount_gets_many_requests_at_once(name, monkeypatch):
     assert_same(model, source)
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_large_tensors_on_a_far_mount_are_cut_smaller_and_still_checked(device, dtype, monkeypatch):
+    def make(device="cpu"):
+        return nn.Sequential(*(nn.Linear(1111, 1777, device=device) for _ in range(4)))
+
+    pc.save(source := make(), "x.pt")
+    disk = Disk(monkeypatch, latency=0.02)
+    pc.load_into(model := make(device).to(dtype), "x.pt")
+    assert_same(model, source.to(dtype))
+    assert disk.most > 4
+    flip_bit("x.pt", "data/2", source[1].weight.numel() * 4 - 1)
+    with pytest.raises(pc.FormatError, match="checksum"):
+        pc.load_into(make(device).to(dtype), "x.pt")
+
+
 @pytest.mark.parametrize(("waits", "expected"), [("......", 1), ("..x...", 1), (".x..x.", 32)])
 def test_neither_a_cached_page_nor_one_slow_read_misleads(waits, expected, monkeypatch):
     clock = [0.0]

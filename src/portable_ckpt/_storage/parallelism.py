@@ -28,7 +28,9 @@ def thread_count(nbytes: int) -> int:
     return min(_own_cores(), _MOST_THREADS, nbytes // _BYTES_PER_THREAD)
 
 
-def requests_in_flight(request: Callable[[int], object], offsets: Iterable[int]) -> int:
+def requests_in_flight(
+    request: Callable[[int], object], offsets: Iterable[int], most: int = MOST_REQUESTS
+) -> int:
     """For work that waits. Tiny requests are timed: some may hit a cache, and one may be slow by chance."""
     slow = []
     for offset in offsets:
@@ -37,7 +39,7 @@ def requests_in_flight(request: Callable[[int], object], offsets: Iterable[int])
         if (latency := time.perf_counter() - start) >= _NEAR:
             slow.append(latency)
         if len(slow) == 2:
-            return min(MOST_REQUESTS, int(min(slow) / _WAIT_PER_REQUEST))
+            return min(most, int(min(slow) / _WAIT_PER_REQUEST))
     return 1
 
 

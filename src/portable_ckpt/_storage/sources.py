@@ -20,6 +20,7 @@ from .threads import run_all
 
 CHANGED = "it changed while it was being read. Try again once its writer has finished."
 _PROBES = 6
+_MOST_READS = 64  # at once. Unlike a write or a request to a URL, a read needs next to no memory.
 _READ_AHEAD = 1 << 20  # the system fetches a smaller file in a few requests by itself
 
 
@@ -106,7 +107,7 @@ class FileSource(StreamSource):
         """How many reads should be on their way at once. `offsets` are some that will be read, and have not been."""
         if self._requests == 1 and self.size > _READ_AHEAD and not self.is_spool:
             probes = offsets[:: -(-len(offsets) // _PROBES)]
-            self._requests = requests_in_flight(lambda offset: self.read(offset, 1), probes)
+            self._requests = requests_in_flight(lambda offset: self.read(offset, 1), probes, _MOST_READS)
         return self._requests
 
     def read_ahead(self, ranges: Sequence[Range]) -> None:

@@ -22,9 +22,9 @@ from .memory import allocate, as_buffer, as_bytes
 from .pieces import PIECE
 from .uploads import Uploads, Use, in_loads
 
-_CHUNK = BUFFER  # one thread's share at a time
+_CHUNK = BUFFER  # the most that one thread takes at a time
 _STEP = 1 << 20  # checksummed while still in the cache; smaller steps contend for the interpreter lock
-_SCRATCH = 40 << 20  # for the pieces that all threads together are casting
+_SCRATCH = 40 << 20  # for what all threads together are casting or checking
 _SMALL = 64 << 10  # below this, threads would mostly wait for the interpreter lock
 
 
@@ -40,20 +40,20 @@ class Run:
     crc: int | None  # None if it is not wanted
     passes: int = 1  # how many it counts for, in the progress
 
-    def chunks(self) -> list[Run]:
-        if self.nbytes <= _CHUNK:
+    def chunks(self, size: int) -> list[Run]:
+        if self.nbytes <= size or isinstance(self.memory, Use):
             return [self]
         return [
             Run(
                 self.source,
                 self.start + at,
-                min(_CHUNK, self.nbytes - at),
+                min(size, self.nbytes - at),
                 self.memory,
                 self.at + at,
                 self.crc,
                 self.passes,
             )
-            for at in range(0, self.nbytes, _CHUNK)
+            for at in range(0, self.nbytes, size)
         ]
 
     def read_into(self, buffer: memoryview) -> None:
@@ -78,7 +78,10 @@ class Runner:
         """Afterwards each run's bytes have arrived, and its `crc`, if wanted, is set."""
         if not runs:
             return
-        large = {run: run.chunks() for run in runs if run.nbytes >= _SMALL}
+        requests = _requests_in_flight(runs)
+        size = _CHUNK if requests == 1 else _fair_chunk(runs, requests)
+        large = {run: run.chunks(size) for run in runs if run.nbytes >= _SMALL}
+        to_host = partial(self._to_host, progress, min(_STEP, _SCRATCH // requests))
         small: list[Run] = []
         tasks: list[Callable[[], None]] = []
         by_device: dict[torch.device, list[Run]] = defaultdict(list)
@@ -91,11 +94,10 @@ class Runner:
             elif run in large and isinstance(run.memory, Use):
                 used.append(run)
             elif run in large:
-                tasks += (partial(self._to_host, [chunk], progress) for chunk in large[run])
+                tasks += (partial(to_host, [chunk]) for chunk in large[run])
             else:
                 small.append(run)
-        tasks += (partial(self._to_host, load, progress) for load in in_loads(used))
-        requests = _requests_in_flight(runs)
+        tasks += (partial(to_host, load) for load in in_loads(used))
         threads = max(requests, thread_count(sum(run.nbytes for run in large)))
         threads = min(threads, THREADS if by_device else _SCRATCH // PIECE if used else threads)
         with Bus(by_device) as bus:
@@ -103,13 +105,13 @@ class Runner:
             for device, chunks in by_device.items():
                 tasks += (partial(_to_device, uploads, device, load, progress) for load in in_loads(chunks))
             tasks = _in_turns(tasks, threads)
-            tasks += (partial(self._to_host, small[at::requests], progress) for at in range(requests))
+            tasks += (partial(to_host, small[at::requests]) for at in range(requests))
             run_all(lambda task: task(), tasks, threads)
         for run, chunks in large.items():
             if run.crc is not None:
                 run.crc = combine([(chunk.crc or 0, chunk.nbytes) for chunk in chunks])
 
-    def _to_host(self, runs: Sequence[Run], progress: Progress) -> None:
+    def _to_host(self, progress: Progress, step: int, runs: Sequence[Run]) -> None:
         for run in runs:
             if isinstance(run.memory, torch.UntypedStorage):
                 run.read_into(as_buffer(run.memory, run.at + run.nbytes)[run.at :])
@@ -122,8 +124,8 @@ class Runner:
                 run.crc = crc32(run.source.read(run.start, run.nbytes))
             else:
                 _, buffer = self._scratch()
-                for done in range(0, run.nbytes, _STEP):
-                    run.read_step(buffer[: min(_STEP, run.nbytes - done)], done)
+                for done in range(0, run.nbytes, step):
+                    run.read_step(buffer[: min(step, run.nbytes - done)], done)
             progress.advance(run.nbytes * run.passes)
 
     def _scratch(self) -> tuple[torch.UntypedStorage, memoryview]:
@@ -156,6 +158,11 @@ def _requests_in_flight(runs: Sequence[Run]) -> int:
     return source.requests_in_flight(
         [shift + run.start + run.nbytes * n // 4 for n in (1, 2, 3) for run in sample]
     )
+
+
+def _fair_chunk(runs: Sequence[Run], threads: int) -> int:
+    """A size that gives each thread a few turns, so that at the end none waits long for the others."""
+    return max(PIECE, min(_CHUNK, sum(run.nbytes for run in runs) // (4 * threads) // _STEP * _STEP))
 
 
 def _to_device(uploads: Uploads, device: torch.device, load: Sequence[Run], progress: Progress) -> None:
