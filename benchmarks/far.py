@@ -79,6 +79,7 @@ def racing_loads(loaders, model, target):
     figures = race(
         loaders,
         rounds=5,
+        seconds=120,
         before=lambda _: (clear(target), touch_free_memory(model)),
         after=lambda name, _: name in WIDTHS or check(target, model),
     )
@@ -120,7 +121,7 @@ def _bucket_rows(label, address, model, target):
         "torch": torch_save,
     }
     savers |= {width: partial(bare_put, address, memory, width) for width in WIDTHS}
-    figures = race(savers, rounds=5, before=lambda _: touch_free_memory(model))
+    figures = race(savers, rounds=5, seconds=120, before=lambda _: touch_free_memory(model))
     yield Row(f"{label}, `save`", with_best_bare(figures), {"bare transfer": CLOSE, "torch": 1})
 
     loaders = {

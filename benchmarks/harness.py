@@ -79,14 +79,12 @@ def settle():
 def race(
     contenders, *, rounds, seconds=60, warm_up=True, before=lambda name: None, after=lambda name, result: None
 ):
-    """Each contender's median time in milliseconds. After `seconds`, no round is begun but the first two counted."""
+    """Each contender's median time in milliseconds. After `seconds`, no round is begun but the first counted."""
     times = {name: [] for name in contenders}
     order = random.Random(0)  # so that nobody always inherits the same rival's leftovers
     deadline = time.monotonic() + seconds
     for number in range(-warm_up, rounds):
-        if (
-            number >= 2 and time.monotonic() > deadline and not dist.is_initialized()
-        ):  # ranks must keep in step
+        if number >= 1 and time.monotonic() > deadline and not dist.is_initialized():  # ranks keep in step
             break
         for name in order.sample(list(contenders), len(contenders)):
             before(name)

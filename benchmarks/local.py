@@ -47,7 +47,7 @@ def cold_from_meta(model, names, **options):
 
 
 def quick():
-    """The headline rows. On a slow disk there are fewer rounds."""
+    """The headline rows. On a slow disk there are fewer rounds, down to one."""
     model, target, names = gpt2(), gpt2(), ["ours", "torch", "safetensors"]
     yield from saves(model, ["safetensors, synced"], names[1:], seconds=10)
     write_afresh(model, names)

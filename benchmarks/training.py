@@ -83,7 +83,9 @@ def losses(group=None):
             dist.barrier()
 
     loops = {"ours": ours, "torch": partial(loop, by_torch), "DCP, async": by_dcp}
-    figures = race(loops | {"none": partial(loop, lambda _: None)}, rounds=3, before=before, warm_up=False)
+    figures = race(
+        loops | {"none": partial(loop, lambda _: None)}, rounds=3, seconds=180, before=before, warm_up=False
+    )
     return {name: (figures[name] - figures["none"]) / SAVES for name in loops}
 
 
