@@ -7,16 +7,21 @@ import torch
 from torch import nn
 
 
+def dropout(x):
+    """torch's own gives another mask for the same seed in another build."""
+    return 2 * x * (torch.rand(x.shape, dtype=torch.float64) < 0.5)
+
+
 class Net(nn.Module):
     """It has a buffer, draws random numbers, and has sizes that the ranks do not divide."""
 
     def __init__(self):
         super().__init__()
-        self.first, self.drop, self.second = nn.Linear(5, 8), nn.Dropout(), nn.Linear(8, 7)
+        self.first, self.second = nn.Linear(5, 8), nn.Linear(8, 7)
         self.register_buffer("scale", torch.rand(7))
 
     def forward(self, x):
-        return {"loss": (self.second(self.drop(self.first(x))) * self.scale).square().mean()}
+        return {"loss": (self.second(dropout(self.first(x))) * self.scale).square().mean()}
 
 
 def optimize(model):
