@@ -33,7 +33,7 @@ _CONTAINERS = (dict, list, set, deque, bytearray, array.array)
 _NO_STATE = (tuple, frozenset, types.CellType, *CODE, *LOCKS)
 _SAMPLED = 256
 _ABSENT = object()
-_MADE_AT_RUN_TIME = 1 << 9  # CPython's flag for a class that is not compiled in
+_IMMUTABLE = 1 << 8  # a flag of CPython's that most classes written in C have, and no others
 
 
 class CannotUndo(Exception):
@@ -147,8 +147,7 @@ def _has_hidden_state(kind: type) -> bool:
     """Whether a class has a base written in C, so that its objects may hold more than their attributes."""
     classes = (cls for cls in kind.__mro__ if cls not in (object, types.SimpleNamespace))
     return any(
-        not cls.__flags__ & _MADE_AT_RUN_TIME
-        or isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+        cls.__flags__ & _IMMUTABLE or isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
         for cls in classes
         if cls is not typing.Generic
     )
