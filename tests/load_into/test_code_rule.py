@@ -8,6 +8,7 @@ import collections
 import copy
 import functools
 import gc
+import hashlib
 import pickle
 import random
 import threading
@@ -181,14 +182,25 @@ def test_code_that_cannot_be_rehearsed_may_still_bridge_keys_or_fail_to(device):
     assert_same([model.a.weight, model.b.bias], [state["a.kernel"].t(), state["b.bias"]])
 
 
-def test_a_hook_that_closes_over_its_model_is_rehearsed_and_its_fix_works():
+HELD = {
+    "as it is": lambda hook: hook,
+    "partial": functools.partial,
+    "argument": lambda hook: functools.partial(lambda call, *rest: call(*rest), hook),
+    "closure": lambda hook: lambda *rest: hook(*rest),
+    "default": lambda hook: lambda *rest, call=hook: call(*rest),
+    "list": lambda hook: functools.partial(lambda *rest, calls: calls[0](*rest), calls=[hook]),
+}
+
+
+@pytest.mark.parametrize("held", HELD)
+def test_a_hook_that_closes_over_its_model_is_rehearsed_and_its_fix_works(held):
     model = tree(a=nn.Linear(2, 2), b=nn.Linear(2, 2))
 
     def rename(state, prefix, *_):
         model.loaded = True
         state[prefix + "weight"] = state.pop(prefix + "kernel")
 
-    model.a._register_load_state_dict_pre_hook(rename)
+    model.a._register_load_state_dict_pre_hook(HELD[held](rename))
     state = {
         key.replace("a.weight", "a.kernel"): value
         for key, value in scrambled(copy.deepcopy(model)).state_dict().items()
@@ -238,6 +250,13 @@ def test_what_cannot_be_undone_is_named_and_never_called_unchanged(make):
             pc.load_into({"x": target}, state)
     assert caught.value.target_changed
     assert "not changed" not in str(caught.value) + str(caught.value.report)
+
+
+def test_hidden_state_is_noticed_in_any_class_that_is_written_in_c():
+    digest = hashlib.sha256()
+    file = types.SimpleNamespace(write=lambda text: digest.update(text.encode()), digest=digest)
+    with pytest.raises(pc.MismatchError, match=r"HASH cannot be undone"):
+        pc.load_into({"x": Journal(file)}, {"x": {"n": 2}})
 
 
 class Changing:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import threading
 import types
 import weakref
@@ -123,15 +124,17 @@ class Clone:
             for cell in function.__closure__ or ()
             if self._leads_back(cell)
         }
+        twins: dict[int, Any] = {}
         for function in functions:
             closure = tuple(
                 cells[id(cell)][1] if id(cell) in cells else cell for cell in function.__closure__ or ()
             )
             named = closures.named_globals(function).values()
             space = dict(function.__globals__) if any(map(self._leads_back, named)) else function.__globals__
-            memo[id(function)] = types.FunctionType(
+            twins[id(function)] = types.FunctionType(
                 function.__code__, space, function.__name__, None, closure
             )
+        memo |= twins
         for inner in module.modules():  # copying a DDP would build a second reducer, which is collective
             if isinstance(inner, nn.parallel.DistributedDataParallel):
                 memo[id(inner)] = stand_in = nn.DataParallel.__new__(nn.DataParallel)
@@ -140,12 +143,12 @@ class Clone:
         clone = copy.deepcopy(module, memo)
 
         def followed(value: Any) -> Any:
-            return copy.deepcopy(value, memo) if self._leads_back(value) else value
+            return twins.get(id(value)) or (copy.deepcopy(value, memo) if self._leads_back(value) else value)
 
         for old, new in cells.values():
             new.cell_contents = followed(old.cell_contents)
         for function in functions:
-            twin = memo[id(function)]
+            twin = twins[id(function)]
             twin.__defaults__ = tuple(map(followed, function.__defaults__ or ()))
             twin.__kwdefaults__ = {
                 name: followed(value) for name, value in (function.__kwdefaults__ or {}).items()
@@ -159,6 +162,9 @@ class Clone:
         for original in seen:
             if isinstance(original, nn.Module) and isinstance(twin := memo.get(id(original)), type(original)):
                 self._complete(twin, original, memo)
+        for original in seen if twins else ():
+            if (copied := memo.get(id(original), original)) is not original:
+                _swap_functions(copied, twins)
         return clone
 
     def _complete(self, twin: nn.Module, original: nn.Module, memo: dict[int, Any]) -> None:
@@ -176,6 +182,25 @@ class Clone:
 
     def _leads_back(self, obj: Any) -> bool:
         return self._live.any_in(reachable([obj], through_code=True))
+
+
+def _swap_functions(copied: Any, twins: dict[int, types.FunctionType]) -> None:
+    """From Python 3.14 on, `deepcopy` keeps a function whatever its memo says."""
+
+    def swapped(value: Any) -> Any:
+        return twins.get(id(value), value)
+
+    cls = type(copied)
+    if cls is list:
+        copied[:] = map(swapped, copied)
+    elif cls is functools.partial:
+        copied.__setstate__(
+            (swapped(copied.func), tuple(map(swapped, copied.args)), copied.keywords, vars(copied))
+        )
+    for table in (copied, None if cls is Unavailable else getattr(copied, "__dict__", None)):
+        if isinstance(table, dict):
+            for name in [name for name, value in table.items() if id(value) in twins]:
+                table[name] = swapped(table[name])
 
 
 def _stand_ins(module: nn.Module, memo: dict[int, Any]) -> dict[int, Unavailable]:
