@@ -213,6 +213,50 @@ def test_a_hook_that_closes_over_its_model_is_rehearsed_and_its_fix_works(held):
     assert_same(model.a.weight, state["a.kernel"])
 
 
+class HookHolder:
+    def __init__(self, hook):
+        self.hook = hook
+
+
+class SameAttributes(HookHolder):
+    def __deepcopy__(self, memo):
+        twin = object.__new__(SameAttributes)
+        twin.__dict__ = vars(self)
+        return twin
+
+
+class Proxy:
+    __slots__ = ("held",)
+
+    def __init__(self, hook):
+        self.held = HookHolder(hook)
+
+    def __getattr__(self, name):
+        return getattr(self.held, name)
+
+    def __deepcopy__(self, memo):
+        twin = Proxy(None)
+        twin.held = self.held
+        return twin
+
+
+@pytest.mark.parametrize("make", [SameAttributes, Proxy])
+def test_a_rehearsal_does_not_write_to_attributes_that_a_copy_shares(make):
+    model = nn.Linear(2, 2)
+
+    def hook(*_):
+        model.loaded = True
+
+    model.holder = make(hook)
+    model._register_load_state_dict_pre_hook(lambda *rest: model.holder.hook(*rest))
+    state = scrambled(nn.Linear(2, 2)).state_dict()
+    assert pc.diff(model, state).ok
+    assert model.holder.hook is hook and not hasattr(model, "loaded")
+    pc.load_into(model, state)
+    assert model.loaded
+    assert_same(model.state_dict(), state)
+
+
 class Logging(nn.Linear):
     def __init__(self, file):
         super().__init__(2, 2)

@@ -17,7 +17,7 @@ from ... import _compat
 from ..._errors import log, summarised
 from ..._state import closures
 from ..._state.inventory import all_tensors
-from .reach import LOCKS, LiveTarget, class_data, reachable, seen_by_code
+from .reach import LOCKS, LiveTarget, attributes_of, class_data, reachable, seen_by_code
 from .tensor_watch import ReachesOutside
 
 
@@ -162,9 +162,9 @@ class Clone:
         for original in seen:
             if isinstance(original, nn.Module) and isinstance(twin := memo.get(id(original)), type(original)):
                 self._complete(twin, original, memo)
-        for original in seen if twins else ():
-            if (copied := memo.get(id(original), original)) is not original:
-                _swap_functions(copied, twins)
+        if twins:
+            for part in _made_anew(seen, memo):
+                _swap_functions(part, twins)
         return clone
 
     def _complete(self, twin: nn.Module, original: nn.Module, memo: dict[int, Any]) -> None:
@@ -184,23 +184,28 @@ class Clone:
         return self._live.any_in(reachable([obj], through_code=True))
 
 
+def _made_anew(seen: list[Any], memo: dict[int, Any]) -> list[Any]:
+    """The copies of these objects and their tables of attributes, less those that an original shares."""
+    live = {id(part): part for obj in seen for part in (obj, attributes_of(obj))}
+    copies = (memo[id(obj)] for obj in seen if id(obj) in memo)
+    return [part for obj in copies for part in (obj, attributes_of(obj)) if id(part) not in live]
+
+
 def _swap_functions(copied: Any, twins: dict[int, types.FunctionType]) -> None:
     """From Python 3.14 on, `deepcopy` keeps a function whatever its memo says."""
 
     def swapped(value: Any) -> Any:
         return twins.get(id(value), value)
 
-    cls = type(copied)
-    if cls is list:
+    if type(copied) is list:
         copied[:] = map(swapped, copied)
-    elif cls is functools.partial:
-        copied.__setstate__(
+    elif type(copied) is functools.partial:
+        copied.__setstate__(  # type: ignore[attr-defined]
             (swapped(copied.func), tuple(map(swapped, copied.args)), copied.keywords, vars(copied))
         )
-    for table in (copied, None if cls is Unavailable else getattr(copied, "__dict__", None)):
-        if isinstance(table, dict):
-            for name in [name for name, value in table.items() if id(value) in twins]:
-                table[name] = swapped(table[name])
+    elif isinstance(copied, dict):
+        for name in [name for name, value in copied.items() if id(value) in twins]:
+            copied[name] = swapped(copied[name])
 
 
 def _stand_ins(module: nn.Module, memo: dict[int, Any]) -> dict[int, Unavailable]:

@@ -83,6 +83,14 @@ def _kind(cls: type) -> str | None:
     return next((kind for kind, bases in kinds.items() if issubclass(cls, bases)), "object")
 
 
+def attributes_of(obj: Any) -> dict[str, Any] | None:
+    """An object's own `__dict__`. A proxy's `__getattr__`, which would give another's, is not asked."""
+    with contextlib.suppress(AttributeError):
+        if type(attributes := object.__getattribute__(obj, "__dict__")) is dict:
+            return attributes
+    return None
+
+
 def is_long(obj: Any) -> bool:
     cls: type = type(obj)
     return _kind(cls) == "collection" and len(obj) > _LONGEST

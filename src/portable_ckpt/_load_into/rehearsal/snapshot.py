@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import contextlib
 import functools
 import io
 import pickle
@@ -25,7 +24,7 @@ from ..._state.inventory import all_tensors
 from ..._transfer.fitting import collapsed
 from ..._transfer.views import view_key
 from ..._tree import SCALARS
-from .reach import CODE, LOCKS, is_long, is_numpy_generator, reachable
+from .reach import CODE, LOCKS, attributes_of, is_long, is_numpy_generator, reachable
 
 CHEAP = 8 << 20  # bytes that are copied without asking whether it is needed
 
@@ -108,9 +107,8 @@ class Snapshot:
             self._steps.append(partial(_set_class, obj, type(obj)))
             tables = (vars(obj).get(name) for name in _compat.BOOKKEEPING)
             self._steps += (table.clear for table in tables if isinstance(table, (dict, set)) and not table)
-        with contextlib.suppress(AttributeError):
-            if type(attributes := object.__getattribute__(obj, "__dict__")) is dict:
-                self._steps.append(partial(_refill, attributes, dict(attributes)))
+        if (attributes := attributes_of(obj)) is not None:
+            self._steps.append(partial(_refill, attributes, dict(attributes)))
         cls: type = type(obj)
         self._steps += (partial(_set_slot, obj, slot, _get_slot(obj, slot)) for slot in _slots(cls))
 
