@@ -240,7 +240,24 @@ class Proxy:
         return twin
 
 
-@pytest.mark.parametrize("make", [SameAttributes, Proxy])
+class Singleton(HookHolder):
+    only = None
+
+    def __new__(cls, *_):
+        cls.only = cls.only or super().__new__(cls)
+        return cls.only
+
+
+class Borg(HookHolder):
+    attributes: ClassVar = {}
+
+    def __new__(cls, *_):
+        new = super().__new__(cls)
+        new.__dict__ = cls.attributes
+        return new
+
+
+@pytest.mark.parametrize("make", [SameAttributes, Proxy, Singleton, Borg])
 def test_a_rehearsal_does_not_write_to_attributes_that_a_copy_shares(make):
     model = nn.Linear(2, 2)
 
@@ -248,10 +265,11 @@ def test_a_rehearsal_does_not_write_to_attributes_that_a_copy_shares(make):
         model.loaded = True
 
     model.holder = make(hook)
+    model.holder.__dict__["model"] = model
     model._register_load_state_dict_pre_hook(lambda *rest: model.holder.hook(*rest))
     state = scrambled(nn.Linear(2, 2)).state_dict()
     assert pc.diff(model, state).ok
-    assert model.holder.hook is hook and not hasattr(model, "loaded")
+    assert model.holder.hook is hook and model.holder.model is model and not hasattr(model, "loaded")
     pc.load_into(model, state)
     assert model.loaded
     assert_same(model.state_dict(), state)

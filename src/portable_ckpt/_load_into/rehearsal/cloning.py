@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import threading
@@ -113,6 +114,8 @@ class Clone:
                     raise ReachesOutside
                 # The end of its copy might close or delete something that the original still needs.
                 memo[id(obj)] = self.stand_ins[id(obj)] = Unavailable()
+            elif _is_singleton(obj):  # `deepcopy` would put the copies of its attributes into the original
+                memo[id(obj)] = obj
         return memo
 
     def _copy(self, module: nn.Module, seen: list[Any], memo: dict[int, Any]) -> nn.Module:
@@ -182,6 +185,19 @@ class Clone:
 
     def _leads_back(self, obj: Any) -> bool:
         return self._live.any_in(reachable([obj], through_code=True))
+
+
+def _is_singleton(obj: Any) -> bool:
+    """Whether the new object that `deepcopy` would ask its class for has the very same attributes."""
+    cls: Any = type(obj)
+    if (
+        isinstance(cls.__new__, types.FunctionType)
+        and not hasattr(cls, "__deepcopy__")
+        and attributes_of(obj)
+    ):
+        with contextlib.suppress(Exception):  # it needs arguments
+            return attributes_of(cls.__new__(cls)) is attributes_of(obj)
+    return False
 
 
 def _made_anew(seen: list[Any], memo: dict[int, Any]) -> list[Any]:
