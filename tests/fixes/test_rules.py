@@ -11,7 +11,7 @@ from torch import nn
 
 import portable_ckpt as pc
 
-from support import TORCH, assert_same, flip_bit, quietly, refused, scrambled, tree
+from support import assert_same, flip_bit, needs_fsdp2, quietly, refused, scrambled, tree
 from support.processes import on_ranks
 from support.renamings import module_of
 
@@ -281,7 +281,7 @@ def _into_shards():
         assert_same({key: x.full_tensor() for key, x in model.net.state_dict().items()}, state)
 
 
-@pytest.mark.skipif(TORCH < (2, 6), reason="fully_shard is public from 2.6")
+@needs_fsdp2
 def test_a_sharded_target():
     on_ranks(2, _into_shards)
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import portable_ckpt as pc
 from portable_ckpt.cli import main
 
-from support import OTHER_TRAINERS, TORCH, assert_same, flip_bit, python, quietly, refused
+from support import OTHER_TRAINERS, assert_same, flip_bit, needs_fsdp2, python, quietly, refused
 from support.processes import on_ranks
 from support.tiny_run import Net, draws, optimize, train
 
@@ -101,7 +101,7 @@ def into_shards(name):
     assert_same(model.second.weight.full_tensor(), expected(name)["model"]["second.weight"])
 
 
-@pytest.mark.skipif(TORCH < (2, 6), reason="fully_shard is newer")
+@needs_fsdp2
 def test_three_ranks_files_load_on_two():
     on_ranks(2, into_shards, "verl")
 

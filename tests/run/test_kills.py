@@ -17,7 +17,7 @@ from torch import nn
 
 import portable_ckpt as pc
 
-from support import TORCH, assert_same, linux_only
+from support import assert_same, linux_only, needs_fsdp2
 from support.processes import start_method
 from support.s3 import serving_s3
 
@@ -155,7 +155,7 @@ def test_two_ranks_under_ddp():
     survive(Job("run", "ddp"), 6, 0.2)
 
 
-@pytest.mark.skipif(TORCH < (2, 6), reason="fully_shard is newer")
+@needs_fsdp2
 def test_two_ranks_under_fully_shard_into_folders():
     survive(Job("run", "fsdp", {"sharded": True}), 3, 0.6)
 

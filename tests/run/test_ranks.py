@@ -10,11 +10,9 @@ from torch import nn
 
 import portable_ckpt as pc
 
-from support import TORCH, assert_same, flip_bit
+from support import assert_same, flip_bit, needs_fsdp2
 from support.layouts import build, step
 from support.processes import on_ranks
-
-fully_shard = pytest.mark.skipif(TORCH < (2, 6), reason="fully_shard is newer")
 
 
 def beside_training(layouts):
@@ -35,7 +33,7 @@ def beside_training(layouts):
                 assert_same(pc.load(path), pc.load("expected.pt"))
 
 
-@pytest.mark.parametrize("layouts", [["ddp", "zero"], pytest.param(["fsdp"], marks=fully_shard)], ids=str)
+@pytest.mark.parametrize("layouts", [["ddp", "zero"], pytest.param(["fsdp"], marks=needs_fsdp2)], ids=str)
 def test_a_background_save_has_the_state_of_its_call(layouts):
     on_ranks(2, beside_training, layouts)
 
@@ -111,6 +109,6 @@ def slimmed():
                     pc.load_into(tuned(other, 1), path, group=group)
 
 
-@fully_shard
+@needs_fsdp2
 def test_casts_and_frozen_parameters_under_any_layout():
     on_ranks(2, slimmed)

@@ -16,20 +16,10 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import portable_ckpt as pc
 
-from support import (
-    ROOT,
-    TORCH,
-    assert_same,
-    environment,
-    flip_bit,
-    posix_only,
-    python,
-    quietly,
-)
+from support import ROOT, assert_same, environment, flip_bit, needs_fsdp2, posix_only, python, quietly
 from support.layouts import BATCH, LAYOUTS, build, step
 from support.processes import on_ranks
 
-needs_fsdp2 = pytest.mark.skipif(TORCH < (2, 6), reason="fully_shard and DTensor are public from 2.6")
 KINDS = {"pt": False, "sharded": True}
 
 

@@ -13,12 +13,11 @@ from torch.distributed.device_mesh import init_device_mesh
 import portable_ckpt as pc
 from portable_ckpt.cli import main
 
-from support import TORCH, assert_same, flip_bit, quietly, tree
+from support import assert_same, flip_bit, needs_fsdp2, quietly, tree
 from support.awkward import describe
 from support.processes import on_ranks
 from support.routes import CONTAINERS, convert
 
-needs_dtensor = pytest.mark.skipif(TORCH < (2, 6), reason="fully_shard and DTensor are public from 2.6")
 KINDS = {"x.pt": False, "folder": True}
 
 
@@ -87,7 +86,7 @@ def sharded_state_in_another_order():
     assert not os.listdir()
 
 
-@needs_dtensor
+@needs_fsdp2
 def test_sharded_optimizer_state_in_another_order_is_refused():
     on_ranks(2, sharded_state_in_another_order)
 
@@ -134,7 +133,7 @@ def asked_for_different_things():
     assert_same([p.to_local() for p in target.parameters()], before)
 
 
-@needs_dtensor
+@needs_fsdp2
 def test_ranks_compare_what_they_were_asked_to_do():
     on_ranks(2, asked_for_different_things)
 
@@ -224,12 +223,12 @@ def irregular_sharded_tensors():
         assert pc.load("folder")["x"].tolist() == [0, 1, 2, 3]
 
 
-@needs_dtensor
+@needs_fsdp2
 def test_irregular_sharded_tensors_are_right_or_refused():
     on_ranks(2, irregular_sharded_tensors)
 
 
-@needs_dtensor
+@needs_fsdp2
 def test_every_placement_is_right_or_refused():
     on_ranks(4, every_placement)
 
@@ -311,7 +310,7 @@ def interrupted():
         save({"new": sharded_layers()}, "folder", progress=ctrl_c)
 
 
-@needs_dtensor
+@needs_fsdp2
 def test_ctrl_c_on_one_rank_stays_ctrl_c_and_leaves_the_old_folder():
     on_ranks(2, interrupted)
     assert_same(pc.load("folder"), layers())

@@ -25,6 +25,7 @@ OTHER_TRAINERS = Path(os.environ.get("OTHER_TRAINERS", DATA))  # `nox -s other_t
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+needs_fsdp2 = pytest.mark.skipif(TORCH < (2, 6), reason="fully_shard and DTensor are public from 2.6")
 
 
 class Net(nn.Module):

@@ -21,7 +21,7 @@ from portable_ckpt._storage import parallelism
 from portable_ckpt._storage.progress import Progress
 from portable_ckpt._storage.stretches import Stretches
 
-from support import TORCH, assert_same, flip_bit, refused, tree
+from support import assert_same, flip_bit, needs_fsdp2, refused, tree
 from support.processes import on_ranks
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "preadv"), reason="reads are counted at the system's calls")
@@ -173,7 +173,7 @@ def shards_from_meta():
         assert_same(model[0].weight.full_tensor(), source[0].weight.full_tensor())
 
 
-@pytest.mark.skipif(TORCH < (2, 6), reason="fully_shard is newer")
+@needs_fsdp2
 def test_shards_on_meta_are_read_once_too():
     on_ranks(2, shards_from_meta)
 
