@@ -163,6 +163,13 @@ def _shows_progress() -> bool:
     return sys.stderr.isatty() and importlib.util.find_spec("tqdm") is not None
 
 
+def _shown(file: str) -> str:
+    from ._storage.opening import is_url
+    from ._storage.remote import shown
+
+    return shown(file) if is_url(file) else file
+
+
 def _cut(lines: list[str]) -> list[str]:
     if len(lines) <= _LISTED:
         return lines
@@ -199,6 +206,7 @@ def _diff(options: argparse.Namespace) -> _Result:
     from ._diff.api import compare, with_values
     from ._formats.checkpoint import open_checkpoint
     from ._matching.fix import Call
+    from ._storage.opening import printable_path
     from ._verify import spelled_key
 
     a, b, remote, rules = options.a, options.b, options.storage_options, _rules(options)
@@ -206,7 +214,7 @@ def _diff(options: argparse.Namespace) -> _Result:
     given = {
         name: value for name, value in {"values": options.values, "storage_options": remote}.items() if value
     }
-    call = Call("diff", [a, b], given, shell=True)
+    call = Call("diff", [printable_path(a) or "URL_A", printable_path(b) or "URL_B"], given, shell=True)
     with (
         open_checkpoint(b, storage_options=remote) as second,
         open_checkpoint(a, storage_options=remote) as first,
@@ -244,12 +252,13 @@ def _convert(options: argparse.Namespace) -> _Result:
         raise ValueError(
             f"--dtype {options.dtype} is no floating-point dtype. Choose from: {listing(floats, 30)}."
         )
+    destination = _shown(options.destination)
     if options.destination.lower().endswith(("/", ".onnx", ".gguf", ".h5", ".npz")):
         raise ValueError(
-            f"OUT is a file in torch's format, or one ending in .safetensors, not {options.destination}."
+            f"OUT is a file in torch's format, or one ending in .safetensors, not {destination}."
         )
     if not options.force and exists(options.destination, options.storage_options):
-        raise CheckpointError(f"{options.destination} exists. Pass --force to replace it.")
+        raise CheckpointError(f"{destination} exists. Pass --force to replace it.")
     done = convert(
         options.source,
         options.destination,
@@ -259,10 +268,10 @@ def _convert(options: argparse.Namespace) -> _Result:
         progress=_shows_progress(),
         storage_options=options.storage_options,
     )
-    lines = [f"Wrote {counted(done.tensors, 'tensor')} to {options.destination}."]
+    lines = [f"Wrote {counted(done.tensors, 'tensor')} to {destination}."]
     lines += _cut([f"  left out {name}: {why}" for name, why in done.left_out.items()])
     return _Result(
-        _FINE, lines + [f"  note: {note}" for note in done.notes], {"file": options.destination, **vars(done)}
+        _FINE, lines + [f"  note: {note}" for note in done.notes], {"file": destination, **vars(done)}
     )
 
 
@@ -282,14 +291,14 @@ def _verify(options: argparse.Namespace) -> _Result:
             unsound = isinstance(error, FormatError) and (error._damaged or not os.path.isdir(file))
             status = max(status, _DIFFERS if unsound else _TROUBLE)
             lines += _explained(error).splitlines()
-            data.append({"file": file, "ok": False, "error": _explained(error)})
+            data.append({"file": _shown(file), "ok": False, "error": _explained(error)})
             continue
         status = max(status, _DIFFERS if found.not_finite else _FINE)
         caveat = "" if found.checksummed else "; it has no checksums, so a changed value cannot be detected"
         lines.append(
-            f"{file}: {'not finite' if found.not_finite else 'ok'}, {counted(found.tensors, 'tensor')}{caveat}"
+            f"{_shown(file)}: {'not finite' if found.not_finite else 'ok'}, {counted(found.tensors, 'tensor')}{caveat}"
         )
         lines += _cut([f"  {name}: {count:,} NaN or infinite" for name, count in found.not_finite.items()])
         lines += [f"  note: {note}" for note in found.notes]
-        data.append({"file": file, "ok": not found.not_finite, **vars(found)})
+        data.append({"file": _shown(file), "ok": not found.not_finite, **vars(found)})
     return _Result(status, lines, {"ok": status == _FINE, "files": data})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -72,9 +73,8 @@ class PortableCheckpointIO(TorchCheckpointIO):
     def remove_checkpoint(self, path: Any) -> None:
         if not is_url(str(path)):
             return super().remove_checkpoint(path)
-        filesystem, name = remote.locate(str(path), self._storage_options)  # Lightning's own takes no options
-        if filesystem.exists(name):
-            filesystem.rm(name)
+        with contextlib.suppress(FileNotFoundError):
+            remote.remove(str(path), self._storage_options)  # Lightning's own takes no options
         return None
 
 

@@ -19,7 +19,7 @@ from .._matching.rules import Rules
 from .._nests import walk_nest
 from .._save import pipeline
 from .._save.rewrite import Rewrite
-from .._storage.opening import path_of
+from .._storage.opening import label_of, path_of
 from .._storage.progress import ProgressOption
 from .._storage.remote import StorageOptions
 from .._transfer.views import view_key
@@ -94,7 +94,7 @@ def _refuse_empty(draft: Draft, source: str, left_out: dict[str, str]) -> None:
     if left_out and all(as_tensor(value) is None for _, value in walk_nest(draft.root)):
         reasons = listing([f"{name} ({why})" for name, why in left_out.items()], 3)
         raise CheckpointError(
-            f"no tensor of {quoted(source)} would be in it. Left out: {reasons}. "
+            f"no tensor of {label_of(source)} would be in it. Left out: {reasons}. "
             "Run `portable-ckpt inspect` on that file to see what it holds."
         )
 

@@ -20,7 +20,7 @@ from .._nests import walk_nest
 from .._opaque import Opaque
 from .._state.capture import Capture, is_stateful, peek
 from .._state.generators import Generator, is_generator
-from .._storage.opening import Files, path_of
+from .._storage.opening import Files, printable_path
 from .._storage.remote import StorageOptions
 from .._tree import KeyPath
 
@@ -128,4 +128,4 @@ def open_any(
 
 def as_argument(f: Any, otherwise: str) -> str:
     """How a printed call passes `f` again."""
-    return otherwise if (path := path_of(f)) is None else source(path)
+    return otherwise if (path := printable_path(f)) is None else source(path)

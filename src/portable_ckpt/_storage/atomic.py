@@ -39,9 +39,8 @@ def is_replaceable(path: str) -> bool:
 @contextlib.contextmanager
 def replacing(path: str, *, sync: bool = True) -> Iterator[int]:
     """Yield the descriptor of a sibling file that becomes `path` if the block succeeds: with `sync`, durably."""
-    target = os.path.realpath(path)  # write through a symbolic link, not over it
+    target = prepare_target(path, sync=sync)
     folder = os.path.dirname(target)
-    make_folders(folder, sync=sync)
     old = status_to_replace(target, path)
     remove_leftovers(folder)
     temporary, descriptor = "", -1
@@ -81,6 +80,15 @@ def replacing(path: str, *, sync: bool = True) -> Iterator[int]:
             os.close(descriptor)
     if sync:
         sync_folder(folder)
+
+
+def prepare_target(path: str, *, sync: bool) -> str:
+    """Make the folders that lead to `path`, and return its real path: a save writes through a link, not over it."""
+    if os.pardir in path:  # "missing/../x.pt" opens only if "missing" exists
+        os.makedirs(os.path.dirname(path.rstrip(os.sep)) or os.curdir, exist_ok=True)
+    target = os.path.realpath(path)
+    make_folders(os.path.dirname(target), sync=sync)
+    return target
 
 
 def _discard(descriptor: int, temporary: str) -> None:

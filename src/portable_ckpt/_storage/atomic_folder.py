@@ -55,11 +55,10 @@ class Workplace:
 @contextlib.contextmanager
 def replacing(path: str, naming: Naming, *, sync: bool = True) -> Iterator[Workplace]:
     """Yield a place for files that become `path` if the block succeeds."""
-    target = os.path.realpath(path)  # write through a symbolic link, not over it
+    target = atomic.prepare_target(path, sync=sync)
     _check_replaceable(target, naming)
     old = atomic.status_to_replace(os.path.join(target, naming.index), path)
     parent = os.path.dirname(target)
-    atomic.make_folders(parent, sync=sync)
     settle = atomic.sync_folder if sync else lambda folder: None
     for folder in (parent, target):
         atomic.remove_leftovers(folder)

@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from .._errors import FormatError, quoted
 from .._tree import Source
-from .remote import StorageOptions, look_up, redacted
+from .remote import StorageOptions, look_up, shown
 from .remote_source import RemoteSource
 from .sources import CHANGED, BytesSource, ClosedFile, FileSource, Spool, StreamSource
 from .system import most_open_files
@@ -48,8 +48,14 @@ def label_of(f: object) -> str:
     """How messages refer to `f`."""
     name = path_of(f) or getattr(f, "name", None)
     if isinstance(name, str) and is_url(name):
-        name = redacted(name)
+        name = shown(name)
     return quoted(name) if isinstance(name, str) else "the checkpoint"
+
+
+def printable_path(f: object) -> str | None:
+    """The path that `f` means, unless it is a URL with a password or a signature."""
+    path = path_of(f)
+    return None if path and is_url(path) and shown(path) != path else path
 
 
 class Files(contextlib.ExitStack):

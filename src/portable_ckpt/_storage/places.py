@@ -52,9 +52,12 @@ class LocalFolder:
             return os.unlink(path)
         names = sorted(os.listdir(path))  # a hidden index comes first
         if all(map(is_part, names)):
-            with contextlib.suppress(OSError):
+            try:
                 os.rename(path, doomed := atomic.temporary_name(self.path))
-                return shutil.rmtree(doomed, ignore_errors=True)  # or else, as a leftover
+            except OSError:  # some mounts rename no folder
+                pass
+            else:
+                return shutil.rmtree(doomed)
         for part in filter(is_part, names):
             os.unlink(os.path.join(path, part))
         with contextlib.suppress(OSError):

@@ -8,15 +8,19 @@ import os
 import re
 import tempfile
 import textwrap
+import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from .._errors import FormatError, import_extra, printable, summarised
 from .parallelism import MOST_REQUESTS
 
 StorageOptions = Mapping[str, Any] | None
 
-ATTEMPTS = 4
+T = TypeVar("T")
+
+_OUTAGE = 6  # seconds for which a request that fails is tried again
+_ATTEMPTS = 4  # to confirm a rename
 _IDENTITY = (
     "size",
     "ETag",
@@ -34,12 +38,33 @@ _ATOMIC = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oss", "hf", "http",
 
 
 def locate(url: str, options: StorageOptions) -> tuple[Any, str]:
+    """The file system of a URL, and the path within it."""
     core = import_extra("fsspec.core", "remote", "A URL")
     try:
+        if url.startswith(("http://", "https://")):  # `url_to_fs` would take a "::" for a chain of URLs
+            web = core.get_filesystem_class(url.partition(":")[0])
+            return web(**_web_options(url, options or {})), url
         filesystem, path = core.url_to_fs(url, **(options or {}))
     except TypeError as error:
-        raise ValueError(f"The storage options do not suit {redacted(url)}: {error}") from error
+        raise ValueError(f"The storage options do not suit {shown(url)}: {error}") from error
     return filesystem, path
+
+
+def _web_options(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The caller's options, with defaults under which aiohttp fetches what urllib does."""
+    aiohttp = import_extra("aiohttp", "remote", "A web URL")
+    given = given.get(url.partition(":")[0], given)  # fsspec also takes options under the protocol's name
+    client = {
+        "trust_env": True,  # use $https_proxy
+        "requote_redirect_url": False,
+        "timeout": aiohttp.ClientTimeout(sock_connect=30, sock_read=300),  # no limit while bytes arrive
+    }
+    return {
+        "encoded": url.isascii() and " " not in url,  # a signature covers the URL exactly as it is spelled
+        **given,
+        "client_kwargs": client | (given.get("client_kwargs") or {}),
+        "headers": {"Accept-Encoding": "identity", **(given.get("headers") or {})},
+    }
 
 
 def is_s3(filesystem: Any) -> bool:
@@ -75,35 +100,46 @@ def _fresh_info(filesystem: Any, path: str) -> dict[str, Any]:
     return dict(filesystem.info(path))
 
 
-def identity_at(filesystem: Any, path: str) -> dict[str, Any]:
-    return _identity(_fresh_info(filesystem, path))
+def retried(url: str, request: Callable[[], T]) -> T:
+    """Make a request that changes nothing, and make it again for as long as a short outage lasts."""
+    pause, deadline = 0.1, None
+    while True:
+        try:
+            with as_os_errors(url):
+                return request()
+        except ConnectionError:
+            deadline = deadline or time.monotonic() + _OUTAGE
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(pause)
+        pause = min(2 * pause, 1)
+
+
+def identity_at(url: str, filesystem: Any, path: str) -> dict[str, Any]:
+    return _identity(retried(url, lambda: _fresh_info(filesystem, path)))
 
 
 def exists(url: str, options: StorageOptions) -> bool:
-    filesystem, path = locate(url, options)
-    with contextlib.suppress(FileNotFoundError), as_os_errors(url):
-        return bool(_fresh_info(filesystem, path))
-    return False
+    try:
+        identity_at(url, *locate(url, options))
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def look_up(url: str, options: StorageOptions) -> list[str] | dict[str, Any]:
     """The names in a folder, or the identity of a file."""
     filesystem, path = locate(url, options)
-    with as_os_errors(url):
-        if (info := _fresh_info(filesystem, path))["type"] != "directory":
-            return _identity(info)
-        return [name.rstrip("/").rpartition("/")[2] for name in filesystem.ls(path, detail=False)]
+    info = retried(url, lambda: _fresh_info(filesystem, path))
+    return list(listing(url, options)) if info["type"] == "directory" else _identity(info)
 
 
 def listing(url: str, options: StorageOptions) -> dict[str, dict[str, Any]]:
     """By name, the size of each entry of a folder, and whatever tells one version of it from another."""
     filesystem, path = locate(url, options)
-    with as_os_errors(url):
-        _forget(filesystem, path)
-        return {
-            each["name"].rstrip("/").rpartition("/")[2]: _identity(each)
-            for each in filesystem.ls(path, detail=True)
-        }
+    _forget(filesystem, path)
+    entries = retried(url, lambda: filesystem.ls(path, detail=True))
+    return {each["name"].rstrip("/").rpartition("/")[2]: _identity(each) for each in entries}
 
 
 def _identity(info: Mapping[str, Any]) -> dict[str, Any]:
@@ -113,6 +149,14 @@ def _identity(info: Mapping[str, Any]) -> dict[str, Any]:
 def remove(url: str, options: StorageOptions) -> None:
     filesystem, path = locate(url, options)
     with as_os_errors(url):
+        _remove_file(filesystem, path)
+
+
+def _remove_file(filesystem: Any, path: str) -> None:
+    """`rm` would take the path for a glob pattern, and s3fs's would hide a refusal."""
+    try:
+        filesystem.rm_file(path)
+    except NotImplementedError:  # DBFS has only `rm`, which takes its path literally
         filesystem.rm(path)
 
 
@@ -120,7 +164,7 @@ def rename(url: str, name: str, options: StorageOptions) -> None:
     """Within its folder."""
     filesystem, path = locate(url, options)
     if why := _rename(filesystem, path, f"{path.rpartition('/')[0]}/{name}"):
-        raise OSError(f"{redacted(url)} could not be renamed ({redacted(why)}).")
+        raise OSError(f"{shown(url)} could not be renamed ({redacted(why)}).")
 
 
 def upload(url: str, options: StorageOptions, write: Callable[[int], object]) -> None:
@@ -143,13 +187,13 @@ def upload(url: str, options: StorageOptions, write: Callable[[int], object]) ->
                 filesystem.put_file(local, temporary)
             except BaseException:
                 with contextlib.suppress(Exception):
-                    filesystem.rm_file(temporary)
+                    _remove_file(filesystem, temporary)
                 raise
             why = _replace(filesystem, temporary, path)
     if why:
-        kept = redacted(url) + temporary.removeprefix(path)
+        kept = shown(url) + temporary.removeprefix(path)
         raise OSError(
-            f"{redacted(url)} could not be replaced ({redacted(why)}). The new checkpoint is whole, in {kept}."
+            f"{shown(url)} could not be replaced ({redacted(why)}). The new checkpoint is whole, in {kept}."
         )
 
 
@@ -167,7 +211,7 @@ def _replace(filesystem: Any, temporary: str, path: str) -> str | None:
         is_lost = not filesystem.exists(path) and _rename(filesystem, aside, path)
     if why is None:
         with contextlib.suppress(Exception):
-            filesystem.rm_file(aside)
+            _remove_file(filesystem, aside)
     return f"{why}, and the old one is now {aside}" if is_lost else why
 
 
@@ -175,13 +219,22 @@ def _rename(filesystem: Any, old: str, new: str) -> str | None:
     """Returns why not, if it fails. The outcome is looked up, as WebHDFS refuses in silence."""
     why = "the rename was refused"
     try:
-        filesystem.mv(old, new)
+        if _renames_by_copying(filesystem):
+            filesystem.cp_file(old, new)
+            _remove_file(filesystem, old)
+        else:
+            filesystem.mv(old, new)
     except Exception as error:  # it may be only the answer that has failed
         why = summarised(error)
-    for _ in range(ATTEMPTS):
+    for _ in range(_ATTEMPTS):
         with contextlib.suppress(Exception):
             return None if _has_moved(filesystem, old, new) else why
     return "its rename could not be confirmed"
+
+
+def _renames_by_copying(filesystem: Any) -> bool:
+    """Whether its `mv` is a copy and a removal, which take their paths for glob patterns."""
+    return bool(filesystem.async_impl or type(filesystem).mv.__module__ == "fsspec.spec")
 
 
 def _has_moved(filesystem: Any, old: str, new: str) -> bool:
@@ -203,11 +256,11 @@ def as_os_errors(url: str) -> Iterator[None]:
         cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
         status = _status_of(cause)  # fsspec takes any failure of HTTP for an absent file
         if _is_absence(error, cause):  # the service's words may be a hint to log in
-            raise FileNotFoundError(errno.ENOENT, _in_a_line(error), redacted(url)) from None
+            raise FileNotFoundError(errno.ENOENT, _in_a_line(error), shown(url)) from None
         if isinstance(cause, FileNotFoundError) or status in (404, 410):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), redacted(url)) from None
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), shown(url)) from None
         refused = isinstance(cause, PermissionError) or status in (401, 403)
-        message = f"{redacted(url)} could not be transferred ({type(cause).__name__}: {_in_a_line(cause)})."
+        message = f"{shown(url)} could not be transferred ({type(cause).__name__}: {_in_a_line(cause)})."
         raise (PermissionError if refused else ConnectionError)(message) from None
 
 
@@ -231,6 +284,11 @@ def _is_absence(error: Exception, cause: BaseException) -> bool:
     )
 
 
+def shown(url: str) -> str:
+    """A URL as messages show it: without its password, and without its query, which may hold a signature."""
+    return redacted(url.partition("?")[0])
+
+
 def redacted(text: str) -> str:
-    """Without the passwords and signatures of its URLs."""
-    return re.sub(r"(?<=://)[^/@\s]*@|\?[^\s'\"]+", "", text)
+    """A message of another library, without the passwords and queries of the URLs in it."""
+    return re.sub(r"(?<=://)[^/@\s]*@|\?\S*[^\s'\",.)]", "", text)

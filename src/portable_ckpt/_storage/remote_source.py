@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import tempfile
 import threading
-import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._errors import FormatError, truncated
 from . import system
 from .parallelism import MOST_REQUESTS
-from .remote import ATTEMPTS, StorageOptions, as_os_errors, for_transfers, identity_at, redacted
+from .remote import StorageOptions, for_transfers, identity_at, retried, shown
 from .sources import CHANGED, read_bytes
 from .stretches import Range, Stretches, cut
 from .threads import run_all
@@ -34,7 +33,7 @@ class RemoteSource:
         # The hub's backend would read 5 MB ahead of each range.
         self._exactly = {"cache_type": "none"} if url.startswith("hf:") else {}
         self.identity = identity or self._current_identity()
-        self.stamp = redacted(url), repr(self.identity)
+        self.stamp = shown(url), repr(self.identity)
         self._copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (closed by `close`)
         self._lock, self._fetch_lock = threading.Lock(), threading.Lock()
         self._fetched = Stretches()
@@ -42,17 +41,20 @@ class RemoteSource:
         self._unchecked = False
         self.size: int = self.identity.get("size") or 0
         if not self.size:  # a server that does not say
-            with as_os_errors(url), self._filesystem.open(self._path, "rb") as stream:
-                while chunk := stream.read(_MOST):
-                    self.store(self.size, chunk)
-                    self.size += len(chunk)
+            retried(url, self._fetch_whole)
 
     def close(self) -> None:
         self._copy.close()
 
+    def _fetch_whole(self) -> None:
+        self.size = 0
+        with self._filesystem.open(self._path, "rb") as stream:
+            while chunk := stream.read(_MOST):
+                self.store(self.size, chunk)
+                self.size += len(chunk)
+
     def _current_identity(self) -> dict[str, Any]:
-        with as_os_errors(self.url):
-            return identity_at(self._filesystem, self._path)
+        return identity_at(self.url, self._filesystem, self._path)
 
     def changed(self) -> bool:
         """Whether what was fetched may be a mixture of two objects."""
@@ -79,20 +81,20 @@ class RemoteSource:
 
     def fetch(self, request: Range) -> None:
         start, end = request
-        for attempt in range(1, ATTEMPTS + 1):
+
+        def get() -> Any:
             self._unchecked = True
             try:
-                with as_os_errors(self.url):
-                    data = self._filesystem.cat_file(self._path, start=start, end=end, **self._exactly)
+                data = self._filesystem.cat_file(self._path, start=start, end=end, **self._exactly)
                 if len(data) not in (end - start, self.size):  # a server without ranges sends it all
-                    raise ConnectionError(f"{redacted(self.url)} sent a part of what was asked for.")
-                break
-            except OSError as error:
+                    raise ConnectionError("the server sent a part of what was asked for")
+            except Exception:
                 if self.changed():
-                    raise FormatError(CHANGED) from error
-                if attempt == ATTEMPTS or isinstance(error, (FileNotFoundError, PermissionError)):
-                    raise
-                time.sleep(0.05 * 2**attempt)
+                    raise FormatError(CHANGED) from None
+                raise
+            return data
+
+        data = retried(self.url, get)
         self.store(start if len(data) == end - start else 0, data)
 
     def store(self, start: int, data: bytes | memoryview) -> None:
