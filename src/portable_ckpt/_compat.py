@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import functools
 import importlib.util
 import math
@@ -345,13 +346,17 @@ def sole_device_kind(group: Any) -> str | None:
     return kinds[0] if kinds and "cpu" not in kinds else None
 
 
-def private_gloo(group: Any, name: str) -> Any:
+def private_gloo(group: Any, name: str, timeout: datetime.timedelta) -> Any:
     """Collective. New connections between a group's ranks, which torch's list of groups does not know of."""
     dist: Any = torch.distributed
     store = dist.PrefixStore(name, dist.distributed_c10d._get_process_group_store(group))
-    return dist.ProcessGroupGloo(
-        store, dist.get_rank(group), dist.get_world_size(group), dist.default_pg_timeout
-    )
+    return dist.ProcessGroupGloo(store, dist.get_rank(group), dist.get_world_size(group), timeout)
+
+
+def start_all_gather(gloo: Any, everyones: list[Tensor], own: Tensor, timeout: datetime.timedelta) -> Any:
+    options = torch._C._distributed_c10d.AllgatherOptions()
+    options.timeout = timeout
+    return gloo.allgather([everyones], [own], options)
 
 
 # --- Data loaders

@@ -92,9 +92,10 @@ def own_device(kind: str) -> torch.device:
         if hasattr(backend, "memory_reserved")
         else []
     )
-    if any(held) and not machine.current:
-        return torch.device(kind, held.index(max(held)))
-    return torch.device(kind, (machine.current or machine.local_rank or 0) % count)
+    index = (machine.current or machine.local_rank or 0) % count
+    if any(held) and not machine.current and not held[index]:
+        index = held.index(max(held))
+    return torch.device(kind, index)
 
 
 def make_current(device: torch.device) -> None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import datetime
 import os
 import pickle
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,46 +16,63 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _compat
+from ._errors import CheckpointError, summarised
 
 _SHORT = 56  # a message up to this size travels with its length
+_MOST_AT_ONCE = 8 << 20  # bytes that a rank receives in one collective
+_CONNECTING = 60  # seconds for a rank to reach the others, in a small group
 
 
 class Post:
-    """The collectives of one group, on one device."""
+    """The collectives of one group, on one device.
+
+    It uses only `all_gather` and `broadcast`. For `gather` and `scatter`, NCCL would open a connection to each rank,
+    and keep memory on the first rank's GPU for each.
+    """
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group, self._device, self._size = group, device, dist.get_world_size(group)
         self._first, self._is_first = dist.get_global_rank(group, 0), dist.get_rank(group) == 0
 
-    def aside(self) -> Post:
-        """A post for another thread, as the collectives of two threads on one group would get mixed up."""
+    def aside(self, together: Callable[[], contextlib.AbstractContextManager[None]]) -> Post:
+        """A post for another thread, as the collectives of two threads on one group would get mixed up.
+
+        `together` makes a block fail on all ranks if it fails on one.
+        """
         if self._group not in _side_posts:
-            name = self.all_gather(os.urandom(6).hex())[0]  # the store may have served an earlier group
-            _side_posts[self._group] = _SidePost(self._group, name)
+            name = self.from_first(os.urandom(6).hex())  # the store may have served an earlier group
+            with together():
+                post = _SidePost(self._group, name)
+            _side_posts[self._group] = post
         return _side_posts[self._group]
 
-    def all_gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any, *, keeps: bool = True) -> list[Any]:
+        """Every rank's value, or nothing for a rank that does not keep them.
+
+        Long messages travel in slices, so that the device needs little memory.
+        """
         data = pickle.dumps(value)
         sizes, messages = self._announce(data)
-        if max(sizes) > _SHORT:
-            self._exchange(tensors := self._empty(max(sizes)), self._tensor(data, max(sizes)))
-            messages = list(map(_bytes, tensors))
-        return list(map(pickle.loads, messages))
+        step = max(_SHORT, _MOST_AT_ONCE // self._size)
+        for start in range(_SHORT, max(sizes), step):
+            length = min(step, max(sizes) - start)
+            self._exchange(tensors := self._empty(length), self._tensor(data[start : start + length], length))
+            for message, size, tensor in zip(messages, sizes, tensors):
+                if keeps and start < size:
+                    message += _bytes(tensor)
+        return list(map(pickle.loads, messages)) if keeps else []
 
-    def gather(self, value: Any) -> list[Any]:
-        """On the first rank every rank's value, and on the others nothing."""
-        data = pickle.dumps(value)
-        size = max(self._announce(data)[0])
-        tensors = self._empty(size) if self._is_first else []
-        dist.gather(self._tensor(data, size), tensors or None, self._first, self._group)
-        return [pickle.loads(_bytes(tensor)) for tensor in tensors]
-
-    def scatter(self, values: Sequence[Any]) -> Any:
-        messages = list(map(pickle.dumps, values)) if self._is_first else []
-        size = max(self._announce(max(messages, key=len, default=b""))[0])
-        own = self._tensor(b"", size)
-        dist.scatter(own, [self._tensor(data, size) for data in messages] or None, self._first, self._group)
-        return pickle.loads(_bytes(own))
+    def from_first(self, value: Any) -> Any:
+        """The first rank's value."""
+        data = pickle.dumps(value) if self._is_first else b""
+        sizes, (message, *_) = self._announce(data)
+        for start in range(_SHORT, sizes[0], _MOST_AT_ONCE):
+            length = min(_MOST_AT_ONCE, sizes[0] - start)
+            dist.broadcast(
+                tensor := self._tensor(data[start : start + length], length), self._first, self._group
+            )
+            message += _bytes(tensor)
+        return pickle.loads(message)
 
     def broadcast(self, data: Tensor, sender: int, *, sends: bool, keeps: bool) -> None:
         on_host = self._device.type == "cpu"
@@ -62,12 +81,12 @@ class Post:
         if keeps and not on_host:
             data.copy_(carrier)
 
-    def _announce(self, data: bytes) -> tuple[list[int], list[bytes]]:
+    def _announce(self, data: bytes) -> tuple[list[int], list[bytearray]]:
         """The length of every rank's message, and its start."""
         own = self._tensor(len(data).to_bytes(8, "little") + data[:_SHORT], 8 + _SHORT)
         self._exchange(tensors := self._empty(8 + _SHORT), own)
         heads = list(map(_bytes, torch.stack(tensors).cpu()))
-        return [int.from_bytes(head[:8], "little") for head in heads], [head[8:] for head in heads]
+        return [int.from_bytes(head[:8], "little") for head in heads], [bytearray(head[8:]) for head in heads]
 
     def _exchange(self, everyones: list[Tensor], own: Tensor) -> None:
         dist.all_gather(everyones, own, self._group)
@@ -85,14 +104,24 @@ class _SidePost(Post):
 
     def __init__(self, group: dist.ProcessGroup, name: str) -> None:
         self._device, self._size = torch.device("cpu"), dist.get_world_size(group)
-        self._rank, self._gloo = dist.get_rank(group), _compat.private_gloo(group, f"portable_ckpt/{name}")
+        self._timeout = datetime.timedelta(seconds=_CONNECTING + self._size // 4)
+        try:
+            self._gloo = _compat.private_gloo(group, f"portable_ckpt/{name}", self._timeout)
+            self.all_gather(None)  # gloo may connect only now
+        except RuntimeError as error:
+            raise CheckpointError(
+                f"Background saves need gloo connections between the ranks, and these failed ({summarised(error)}). "
+                "Set GLOO_SOCKET_IFNAME to the network interface that joins the hosts, such as eth0: gloo does not "
+                "read NCCL_SOCKET_IFNAME."
+            ) from error
+        self._timeout = dist.default_pg_timeout
 
-    def scatter(self, values: Sequence[Any]) -> Any:
-        return self.all_gather(values if self._rank == 0 else None)[0][self._rank]
+    def from_first(self, value: Any) -> Any:
+        return self.all_gather(value)[0]
 
     def _exchange(self, everyones: list[Tensor], own: Tensor) -> None:
         # Kept, because gloo's thread would abort the process if it freed the tensors while Python exits.
-        self._work = self._gloo.allgather([everyones], [own])
+        self._work = _compat.start_all_gather(self._gloo, everyones, own, self._timeout)
         self._work.wait()
 
 

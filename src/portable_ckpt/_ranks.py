@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import pickle
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -62,7 +63,7 @@ class Ranks:
             threading.Lock(),
         )  # the group may be destroyed before it ends
         if self.size > 1:
-            twin._post = self._post.aside()
+            twin._post = self._post.aside(functools.partial(self.together, slow=True))
         return twin
 
     def gather(self, value: Any) -> list[Any]:
@@ -71,15 +72,17 @@ class Ranks:
 
     def collect(self, value: Any) -> list[Any]:
         """Every rank's value on the first rank, and an empty list on the others."""
-        return [value] if self.size == 1 else self._post.gather(value)
+        return [value] if self.size == 1 else self._post.all_gather(value, keeps=self.is_first)
 
     def deal(self, values: Sequence[Any]) -> Any:
         """This rank's item of the list that the first rank passes."""
-        return values[0] if self.size == 1 else self._post.scatter(values)
+        if self.size == 1:
+            return values[0]
+        return pickle.loads(self.from_first(list(map(pickle.dumps, values)))[self.rank])
 
     def from_first(self, value: Any) -> Any:
         """The first rank's value, on every rank."""
-        return self.deal([value] * self.size)
+        return value if self.size == 1 else self._post.from_first(value)
 
     def broadcast(self, data: Tensor, sender: int, *, keeps: bool) -> None:
         """Send one rank's tensor, on the host, into that of each other rank that `keeps` it."""

@@ -17,6 +17,7 @@ from .._opaque import Opaque
 from .._storage.opening import Files, can_seek, label_of
 from .._storage.remote import StorageOptions
 from .._storage.sources import CHANGED
+from .._transfer import background
 from .._transfer.reading import ChecksumError, Reader
 from .._tree import SCALARS, Blob, Global, Instance, KeyPath, Ref, blobs_in
 from . import detect
@@ -229,9 +230,11 @@ def open_checkpoint(
 ) -> Iterator[Checkpoint]:
     """Open a file as a tree. A `FormatError` from within the block gets the file's name.
 
+    This process's pending saves to the file land first.
     With `partial`, a sound file opens even if its weights cannot be recovered. A stream is left after
     the checkpoint, or with `rewind` or on failure, where it was. `files` may have some of it open already.
     """
+    background.wait_for(f)
     label, checkpoint = label_of(f), None
     position = f.tell() if hasattr(f, "read") and can_seek(f) else None
     with files or Files(storage_options) as files:

@@ -82,8 +82,6 @@ class StatefulJob(Job):
         elif isinstance(obj, torch.amp.GradScaler) and bool(self._state) != obj.is_enabled():
             self._skipped = True
             c.notes.append(f"skipped, as the scaler {'is' if self._state else 'was'} disabled")
-        elif isinstance(obj, randomness.RandomState):
-            c.notes += randomness.differences(self._state)
         elif isinstance(obj, DataLoader):
             c.notes += loaders.caveats(obj)
 
@@ -170,6 +168,14 @@ class StatefulJob(Job):
         for saved, live in zip(state.get("_schedulers", ()), current.get("_schedulers", ())):
             if isinstance(saved, Mapping) and isinstance(live, Mapping):
                 self._check_keys(saved, live)
+
+    def check_values(self, device: torch.device | None = None) -> None:
+        if isinstance(self.obj, randomness.RandomState) and not self.comparison.mismatched:
+            if device is not None and device.type == "cpu":
+                self.obj = randomness.StartedGenerators()
+            self.comparison.notes += randomness.differences(self._state, self.obj)
+        for inner in self._inner:
+            inner.check_values(device)
 
     def holds_module(self) -> bool:
         return self._live.modules_in(reachable([self.obj], through_code=True))

@@ -9,6 +9,7 @@ from .._errors import FormatError, as_size, printable
 from .._formats.manifest import json_metrics
 from .._storage.opening import path_of
 from .._storage.remote import StorageOptions
+from .._transfer import background
 from .shelf import Saved, Shelf
 
 
@@ -16,6 +17,7 @@ def checkpoints_in(folder: str, storage_options: StorageOptions) -> list[dict[st
     """The oldest first, fit for JSON. There are none if it is no run's folder."""
     if folder.startswith(("http:", "https:")):  # listing a file there would download it
         return []
+    background.wait_for(folder)
     shelf, rows = Shelf(path_of(folder) or "", storage_options), []
     try:
         entries = shelf.entries()

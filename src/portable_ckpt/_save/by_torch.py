@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import pickle
 from typing import IO, Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _torch_settings
 from .._errors import listing, warn
@@ -15,8 +16,10 @@ from .._state import wrappers
 from .._state.capture import Capture
 from .._storage.opening import label_of
 from .._storage.progress import reporting
-from .._transfer.publishing import check_writable, identify, publish_stream
-from . import background, pipeline
+from .._storage.threads import others_may_be_training
+from .._transfer import background
+from .._transfer.publishing import check_writable, publish_stream
+from . import pipeline
 from .options import Options
 
 _KNOWN = ("torch", "portable_ckpt")  # nobody expects their optimizers and the like as objects
@@ -63,9 +66,24 @@ def save(obj: Any, f: Any, options: Options, reason: str, *arguments: Any, in_gr
             f"save with classes=[{names[0]}]. Otherwise, save its state_dict()."
         )
 
+    # torch takes a tensor's checksum and its bytes at different times.
+    if others_may_be_training() and reason != "skip_data":
+        state = _copied(state)
+
     def write(stream: IO[bytes]) -> None:
         _torch_settings.SAVE(state, stream, *arguments)
 
-    background.wait_for(lambda: identify(f))
+    background.wait_for(f)
     with reporting(options.progress, "saving"):
         publish_stream(write, f, options.storage_options, sync=options.sync)
+
+
+def _copied(state: Any) -> Any:
+    """The state with copies of its tensors and modules. Tensors that share memory still do."""
+    memo: dict[int, Any] = {}
+
+    def copied(_: object, value: Any) -> Any:
+        is_trained = isinstance(value, nn.Module) or (isinstance(value, Tensor) and value.is_leaf)
+        return copy.deepcopy(value, memo) if is_trained else value
+
+    return map_nest(copied, state)

@@ -21,10 +21,11 @@ from .._state.capture import Capture
 from .._storage.opening import label_of, path_of
 from .._storage.progress import ProgressOption, reporting
 from .._storage.remote import StorageOptions
+from .._transfer import background
 from .._transfer.layout import FolderLayout, Layout
 from .._transfer.lazy import Gathered
-from .._transfer.publishing import identify, publish_file, publish_folder
-from . import background, by_rank, frozen, gathering
+from .._transfer.publishing import publish_file, publish_folder
+from . import by_rank, frozen, gathering
 from .options import Options
 
 
@@ -98,7 +99,7 @@ def publish(
     with contextlib.ExitStack() as stack:
         with ranks.together(slow=True):
             if after_pending:
-                background.wait_for(lambda: identify(f))
+                background.wait_for(f)
             writes = ranks.is_first or isinstance(layout, FolderLayout)
             counter = stack.enter_context(reporting(progress if writes else None, label))
         if isinstance(layout, FolderLayout):

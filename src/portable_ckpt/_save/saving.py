@@ -14,10 +14,11 @@ from .._formats.table import Format, format_for
 from .._opaque import runs_anything
 from .._ranks import Ranks
 from .._storage.opening import label_of, path_of
+from .._transfer import background
 from .._transfer.detaching import Room, detached
 from .._transfer.layout import FolderLayout, Layout
-from .._transfer.publishing import check_writable, identify, pinned
-from . import background, pipeline
+from .._transfer.publishing import check_writable, pinned
+from . import pipeline
 from .options import Options
 
 
@@ -88,7 +89,7 @@ class Saving:
 
             return write
 
-        return background.submit(identify(f), label_of(self._f), prepare)
+        return background.submit(self._f, prepare)
 
     def _copy(self, room: Room) -> Layout | FolderLayout:
         """The layout, with copies of the tensors that this rank will write."""

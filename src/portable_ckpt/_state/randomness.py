@@ -30,6 +30,8 @@ class RandomState:
         True
     """
 
+    _only_started = False  # whether a load leaves alone the accelerators that this process has not used
+
     def state_dict(self) -> dict[str, Any]:
         own = host_generators()
         machine = _devices.this_machine(only_started=True)
@@ -56,7 +58,7 @@ class RandomState:
             torch.default_generator.manual_seed(seed("torch"))
         if "numpy" not in saved and sys.modules.get("numpy"):
             importlib.import_module("numpy.random").seed(seed("numpy"))
-        machine = _devices.this_machine()
+        machine = _devices.this_machine(only_started=self._only_started)
         for kind, count in machine.counts.items():
             backend, states = getattr(torch, kind), saved.get("devices", {}).get(kind, [])
             # Start the backend first, or a `manual_seed` that it has queued would be applied after our state.
@@ -70,6 +72,12 @@ class RandomState:
                 else:
                     fresh = torch.Generator(torch.device(kind, index)).manual_seed(seed(kind, position))
                     backend.set_rng_state(fresh.get_state(), index)
+
+
+class StartedGenerators(RandomState):
+    """`RandomState` for a load that names the CPU, and so must not ask whether there is an accelerator."""
+
+    _only_started = True
 
 
 def host_generators() -> dict[str, Any]:
@@ -89,7 +97,7 @@ def set_host_generators(states: Mapping[str, Any]) -> None:
         importlib.import_module("numpy.random").set_state(states["numpy"])
 
 
-def differences(state: Any) -> list[str]:
+def differences(state: Any, target: RandomState) -> list[str]:
     """Notes on how this run's ranks and devices differ from the saved one's."""
     ranks = state.get("ranks") if isinstance(state, Mapping) else None
     if not isinstance(ranks, Mapping):
@@ -104,7 +112,7 @@ def differences(state: Any) -> list[str]:
         saved = {kind: len(states) for kind, states in ranks[rank].get("devices", {}).items()}
     except (AttributeError, TypeError):  # it is no random state, which loading it will say
         return notes
-    if saved != (present := dict(_devices.this_machine().counts)):
+    if saved != (present := dict(_devices.this_machine(only_started=target._only_started).counts)):
         notes.append(
             f"saved with the accelerators {saved}, and loaded with {present}; new ones get derived seeds"
         )

@@ -13,7 +13,7 @@ import time
 import zlib
 from collections.abc import Iterator
 
-from . import system, whole_files
+from . import forks, system, whole_files
 
 if sys.platform != "win32":
     import fcntl
@@ -191,7 +191,9 @@ def sync_folder(folder: str) -> None:
 
 def _create_locked(temporary: str, mode: int) -> int:
     """Create the file and mark it as live. Returns -1 if it was taken for a leftover in between."""
-    descriptor = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), mode)
+    descriptor = forks.opener(
+        temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), mode
+    )
     if sys.platform != "win32":
         with contextlib.suppress(OSError):  # where there are no locks, nobody removes leftovers either
             fcntl.flock(descriptor, fcntl.LOCK_EX)

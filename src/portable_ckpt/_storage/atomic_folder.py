@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from .._errors import CheckpointError, quoted
-from . import atomic, system, whole_files
+from . import atomic, forks, system, whole_files
 
 _ID = re.compile(r"[0-9a-f]{12}(?=[_.])")
 
@@ -47,7 +47,7 @@ class Workplace:
             with whole_files.replacing(path) as descriptor:
                 yield descriptor
         else:
-            with open(path, "xb") as file:
+            with open(path, "xb", opener=forks.opener) as file:
                 yield file.fileno()
                 system.settle(file.fileno(), durably=sync)
 

@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from .._errors import FormatError, quoted
 from .._tree import Source
+from . import forks
 from .remote import StorageOptions, look_up, shown
 from .remote_source import RemoteSource
 from .sources import CHANGED, BytesSource, ClosedFile, FileSource, Spool, StreamSource
@@ -42,6 +43,12 @@ def path_of(f: object) -> str | None:
 
 def is_url(path: str) -> bool:
     return re.match(r"[a-zA-Z][\w+.-]+(://|::[\w+.-]+(://|::))", path) is not None
+
+
+def identify(f: object) -> object:
+    """Equal for two spellings of one file or folder."""
+    path = path_of(f)
+    return id(f) if path is None else path.rstrip("/") if is_url(path) else os.path.realpath(path)
 
 
 def label_of(f: object) -> str:
@@ -94,7 +101,7 @@ class Files(contextlib.ExitStack):
         if path is not None and self._watched and len(self._watched) >= most_open_files() // 4:
             return ClosedFile(path)  # the rest of the process needs descriptors too
         if path is not None:
-            f = self.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
+            f = self.enter_context(open(path, "rb", buffering=0, opener=forks.opener))  # noqa: SIM115
         if isinstance(f, io.TextIOBase):
             raise TypeError(f'{label_of(f)} is open as text. Open it in binary mode: open(path, "rb").')
         if not hasattr(f, "read"):

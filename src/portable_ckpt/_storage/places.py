@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections.abc import Callable, Hashable
 
-from . import atomic, remote, system
+from . import atomic, forks, remote, system
 from .opening import is_url
 from .sources import stamp_of
 
@@ -70,7 +70,7 @@ class LocalFolder:
         for file in (
             [entry.path for entry in os.scandir(path) if entry.is_file()] if os.path.isdir(path) else [path]
         ):
-            with open(file, "r+b" if sys.platform == "win32" else "rb") as stream:
+            with open(file, "r+b" if sys.platform == "win32" else "rb", opener=forks.opener) as stream:
                 system.sync(stream.fileno())
         atomic.sync_folder(path if os.path.isdir(path) else self.path)
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from .._errors import FormatError, import_extra, printable, summarised
+from . import forks
 from .parallelism import MOST_REQUESTS
 
 StorageOptions = Mapping[str, Any] | None
@@ -172,7 +173,7 @@ def upload(url: str, options: StorageOptions, write: Callable[[int], object]) ->
     filesystem, path = locate(url, options)
     with tempfile.TemporaryDirectory() as folder:
         local = os.path.join(folder, "checkpoint")
-        with open(local, "wb") as file:
+        with open(local, "wb", opener=forks.opener) as file:
             write(file.fileno())
         with as_os_errors(url):
             if url.partition(":")[0] in _ATOMIC:

@@ -10,6 +10,14 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+def others_may_be_training() -> bool:
+    """Whether another thread of the script may be changing tensors. Daemons, which log or load data, do not count."""
+    if threading.current_thread() is not (main := threading.main_thread()):
+        return True
+    others = (thread for thread in threading.enumerate() if thread is not main and not thread.daemon)
+    return any(not thread.name.startswith("portable_ckpt") for thread in others)
+
+
 def run_all(
     work: Callable[[T], object], tasks: Sequence[T], threads: int, *, aside: Sequence[T] = ()
 ) -> None:

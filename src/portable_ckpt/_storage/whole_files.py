@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from .._errors import quoted, warn
-from . import system
+from . import forks, system
 
 _NOT_SUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ESPIPE)
 _BLOCK = 8 << 20
@@ -67,7 +67,7 @@ def unplaced_name(path: str) -> str:
 
 def _copy(file: IO[bytes], path: str) -> None:
     file.seek(0)
-    with open(path, "wb", buffering=0) as target:
+    with open(path, "wb", buffering=0, opener=forks.opener) as target:
         try:
             while block := memoryview(file.read(_BLOCK)):
                 while block:

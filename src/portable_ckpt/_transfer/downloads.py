@@ -29,20 +29,12 @@ def is_on_accelerator(part: object) -> bool:
     return isinstance(part, Tensor) and not part.is_cpu and part.numel() > 0 and _compat.has_memory(part)
 
 
-def may_change(part: object) -> bool:
-    """Other processes may be training what is in shared memory, and a checksum must be of the bytes written."""
-    if not isinstance(part, Tensor) or not part.is_cpu or not _compat.has_memory(part):
-        return False
-    return bool(part.untyped_storage().is_shared())
-
-
 def fetch(part: Part) -> memoryview:
     """The bytes of a part that is not on an accelerator, in row-major order."""
     if not isinstance(part, Tensor):
         return memoryview(part)
     if part.is_cpu and part.is_contiguous():
-        data = as_buffer(part, part.nbytes)
-        return memoryview(bytearray(data)) if may_change(part) else data
+        return as_buffer(part, part.nbytes)
     flat = torch.empty(part.shape, dtype=part.dtype, device="cpu")
     if part.is_cpu:
         for target, source in pieces.serial(flat, part):
@@ -126,9 +118,7 @@ class Downloads:
 
     def cut(self, payload: Part) -> Iterator[Part]:
         """Parts of a bounded size. If each is added before the next is cut, they fill the buffers without gaps."""
-        if not isinstance(payload, Tensor) or (
-            payload.is_cpu and payload.is_contiguous() and not may_change(payload)
-        ):
+        if not isinstance(payload, Tensor) or (payload.is_cpu and payload.is_contiguous()):
             whole = fetch(payload)
             yield from (whole[at : at + _CHUNK] for at in range(0, len(whole), _CHUNK))
         elif payload.is_cpu or (not payload.is_contiguous() and is_on_accelerator(payload)):

@@ -35,12 +35,6 @@ def pinned(f: Any) -> Any:
     return f if path is None or is_url(path) else os.path.join(os.getcwd(), path)
 
 
-def identify(f: Any) -> object:
-    """Equal for two spellings of one destination."""
-    path = path_of(f)
-    return id(f) if path is None else path if is_url(path) else os.path.realpath(path)
-
-
 def exists(f: str, storage_options: remote.StorageOptions) -> bool:
     path = path_of(f) or ""
     return remote.exists(path, storage_options) if is_url(path) else os.path.lexists(path)

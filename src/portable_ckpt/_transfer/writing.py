@@ -10,21 +10,35 @@ from typing import IO
 
 from torch import Tensor
 
+from .. import _compat
 from .._storage import system
 from .._storage.checksums import combine, crc32
 from .._storage.parallelism import requests_in_flight, thread_count
 from .._storage.progress import Progress
-from .._storage.threads import run_all
+from .._storage.threads import others_may_be_training, run_all
 from .._tree import Lazy
-from .downloads import Downloads, Part, Task, fetch, is_on_accelerator, may_change
+from .downloads import Downloads, Part, Task, fetch, is_on_accelerator
 from .layout import Checksum, Layout, Record, parts
+from .lazy import LiveCast
 from .reading import Reader
 
 _SMALL = 256 << 10  # smaller records are gathered, and written together
 _BATCH = 2 << 20
+_IN_MEMORY = 16 << 20  # a smaller record that may change is copied to memory, not to a file
 
 _Bytes = bytes | bytearray | memoryview
 _Write = Callable[[_Bytes, int], object]  # puts bytes at a position
+
+
+def _may_change(record: Record, *, threaded: bool) -> bool:
+    """Whether a record's tensor may be trained as it is written: by another thread, or in shared memory.
+
+    Such bytes are copied first, as a checksum must be of the bytes that were written.
+    """
+    tensor = record.payload.tensor if isinstance(record.payload, LiveCast) else record.payload
+    if not isinstance(tensor, Tensor):
+        return False
+    return threaded or (tensor.is_cpu and _compat.has_memory(tensor) and tensor.untyped_storage().is_shared())
 
 
 def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> None:
@@ -42,10 +56,11 @@ def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> No
 
     if layout.start is not None:
         return _through_a_file(layout, send)
-    downloads = Downloads()
+    downloads, threaded = Downloads(), others_may_be_training()
     for record in layout.records:
-        if may_change(record.payload):
-            downloads.add(partial(_through_a_file, Layout([record]), send))
+        if _may_change(record, threaded=threaded):
+            send_once = _through_memory if record.nbytes < _IN_MEMORY else _through_a_file
+            downloads.add(partial(send_once, Layout([record]), send))
             continue
         cut, checksum = [part for part, _ in parts(record.payload, downloads, layout.reader)], Checksum()
         for part in cut if record.checked else ():
@@ -57,6 +72,17 @@ def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> No
             downloads.run()
     downloads.run()
     return send(layout.trailer())
+
+
+def _through_memory(layout: Layout, send: Callable[[_Bytes], None]) -> None:
+    """Send a small record that would not be the same if it were read twice."""
+    copy = memoryview(bytearray(layout.nbytes))
+
+    def write(data: _Bytes, position: int) -> None:
+        copy[position : position + len(data)] = data
+
+    write_in_order(layout, write, Progress())
+    send(copy)
 
 
 def _through_a_file(layout: Layout, send: Callable[[bytes], None]) -> None:
@@ -96,6 +122,7 @@ class _Piece:
     nbytes: int
     position: int
     crc: int | None  # None if it is not wanted
+    may_change: bool
 
 
 class _Writer:
@@ -103,7 +130,7 @@ class _Writer:
 
     def __init__(self, write: _Write, progress: Progress) -> None:
         self._write, self._progress = write, progress
-        self._downloads = Downloads()
+        self._downloads, self._threaded = Downloads(), others_may_be_training()
         self._writes: dict[int, Task] = {}  # by position
         self._checksums: list[Task] = []
 
@@ -163,10 +190,12 @@ class _Writer:
             self._writes[position] = lambda: write(*map(fetch, given))
 
     def _add_pieces(self, record: Record, start: int, reader: Reader) -> Iterator[_Piece]:
-        position = start + len(record.header)
+        position, is_live = start + len(record.header), _may_change(record, threaded=self._threaded)
         for part, size in parts(record.payload, self._downloads, reader):
-            piece = _Piece(size, position, 0 if record.checked else None)
-            if isinstance(part, Tensor):  # its bytes have to be fetched, which is done once
+            piece = _Piece(
+                size, position, 0 if record.checked else None, is_live and not is_on_accelerator(part)
+            )
+            if isinstance(part, Tensor) or is_live:  # its bytes have to be fetched, which is done once
                 self._add(partial(self._write_piece, piece), position, part)
             else:
                 self._writes[position] = partial(self._write_counted, part, position)
@@ -191,11 +220,13 @@ class _Writer:
     def _write_batch(self, records: list[Record], start: int, *payloads: memoryview) -> None:
         data = bytearray()
         for record, payload in zip(records, payloads):
-            data += record.seal(crc32(payload)) if record.checked else record.header
-            data += payload
+            copy = bytes(payload)  # it may be changing
+            data += record.seal(crc32(copy)) if record.checked else record.header
+            data += copy
         self._write_counted(data, start)
 
-    def _write_piece(self, piece: _Piece, data: memoryview) -> None:
+    def _write_piece(self, piece: _Piece, data: _Bytes) -> None:
+        data = bytes(data) if piece.may_change else data
         _checksum(piece, data)
         self._write_counted(data, piece.position)
 

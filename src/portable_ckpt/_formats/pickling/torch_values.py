@@ -232,15 +232,20 @@ def sparse(layout: Any, data: Any) -> CompositeRef:
 
     def assemble(*built: Tensor) -> Tensor:
         # An index outside the shape would let a later operation read or write outside the tensor.
+        # The checks are asked for twice, as torch 2.11 warns that they are off if it gets only the argument.
         if layout is not torch.sparse_coo:
             # On a GPU a failed check would end its context, so the check is the CPU's.
             rows, columns, values = (part if part.is_meta else part.cpu() for part in built)
-            tensor = torch.sparse_compressed_tensor(
-                rows, columns, values, shape, layout=layout, check_invariants=True
-            )
+            with torch.sparse.check_sparse_tensor_invariants():
+                tensor = torch.sparse_compressed_tensor(
+                    rows, columns, values, shape, layout=layout, check_invariants=True
+                )
             return tensor.to(built[-1].device)
         flag = bool(coalesced and coalesced[0])
-        return torch.sparse_coo_tensor(built[0], built[1], shape, is_coalesced=flag, check_invariants=True)
+        with torch.sparse.check_sparse_tensor_invariants():
+            return torch.sparse_coo_tensor(
+                built[0], built[1], shape, is_coalesced=flag, check_invariants=True
+            )
 
     return CompositeRef(parts[-1].dtype, shape, parts=parts, assemble=assemble, layout=layout)
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
-import multiprocessing
 import os
 import threading
 import traceback
@@ -16,46 +16,42 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from .._errors import log
+from .._storage import forks
 from .._storage.checksums import crc32
-from .._transfer.detaching import Room
+from .._storage.opening import identify, label_of
+from .detaching import Room
 
 Prepare = Callable[[Room], Callable[[], None]]  # copies the state into a room, and returns a way to write it
 
 _MOST_PENDING = 2  # one being written and one waiting; a third call waits for room
 
 
-class _Outcome(Future[None]):
-    """A future whose failure is logged, once it is dropped or at exit, if nobody has asked for it."""
+class _Failure:
+    """The failure of one save. It is logged once its future is dropped, or at exit, unless somebody has seen it."""
 
-    _complaint: Any = None
-
-    def fail(self, error: BaseException, label: str) -> None:
+    def __init__(self, future: Future[None], error: BaseException, label: str) -> None:
         details = "".join(traceback.format_exception(error))
-        self._complaint = weakref.finalize(
-            self, log.error, "Saving %s failed, unnoticed:\n%s", label, details
+        self.log: Any = weakref.finalize(
+            future, log.error, "Saving %s failed, unnoticed:\n%s", label, details
         )
-        if multiprocessing.parent_process() is not None:  # a forked one skips `atexit`, but waits for threads
-            with contextlib.suppress(RuntimeError):
-                threading.Thread(
-                    target=_call_at_exit, args=(self._complaint,), name="portable_ckpt-exit"
-                ).start()
-        self.set_exception(error)
+        self.is_seen = False
+
+
+class _Outcome(Future[None]):
+    """A future that notes whether anybody has asked for its failure."""
+
+    failure: _Failure | None = None
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        if self._complaint is not None:
-            self._complaint.detach()
+        if self.failure is not None:
+            self.failure.is_seen = True
+            self.failure.log.detach()
         return error
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
         return super().result()
-
-
-def _call_at_exit(complaint: Any) -> None:
-    while complaint.alive and threading.main_thread().is_alive():
-        threading.main_thread().join(0.2)
-    complaint()  # this does nothing if the complaint has been made or withdrawn
 
 
 @dataclass(eq=False)
@@ -91,16 +87,18 @@ class _Queue:
     """
 
     def __init__(self) -> None:
-        self._saves: list[_Save] = []
+        self.saves: list[_Save] = []
         self._turn = threading.RLock()  # held while a save is written and its callbacks run
         self._writer: int | None = None  # the thread that holds it
         self._writing = False
-        self._spare: list[Room] = []  # that of the last save, for the next
+        self.spare: list[Room] = []  # that of the last save, for the next
+        self.failures: list[_Failure] = []
+        self.last_has_failed = False
 
     def submit(self, save: _Save, prepare: Prepare) -> None:
         try:
-            self._saves.append(save)
-            ahead = list(itertools.takewhile(lambda other: other is not save, list(self._saves)))
+            self.saves.append(save)
+            ahead = list(itertools.takewhile(lambda other: other is not save, list(self.saves)))
             if threading.get_ident() != self._writer:  # a callback may always add one
                 self.wait_for(ahead[: max(0, len(ahead) + 1 - _MOST_PENDING)])
             save.room = self._room()
@@ -122,23 +120,30 @@ class _Queue:
 
     def _work(self, save: _Save) -> None:
         save.has_thread = True
-        self._land(save)
+        with forks.hiding_files():
+            self._land(save)
 
     def _room(self) -> Room:
         try:
-            return self._spare.pop()
+            return self.spare.pop()
         except IndexError:
             return Room()
 
     def _remove(self, save: _Save) -> None:
         if save.room is not None:
-            self._spare[:], save.room = [save.room], None
+            self.spare[:], save.room = [save.room], None
         with contextlib.suppress(ValueError):
-            self._saves.remove(save)
+            self.saves.remove(save)
         save.end()
 
-    def pending(self, destination: object) -> list[_Save]:
-        return [save for save in list(self._saves) if save.destination == destination]
+    def pending(self, destination: object = None) -> list[_Save]:
+        """The saves to a destination or into it, or with none, all."""
+        inside = (f"{destination}/", f"{destination}{os.sep}")
+        return [
+            save
+            for save in list(self.saves)
+            if destination in (None, save.destination) or str(save.destination).startswith(inside)
+        ]
 
     def wait_for(self, saves: Iterable[_Save]) -> None:
         me = threading.get_ident()
@@ -161,7 +166,7 @@ class _Queue:
             try:
                 # A save that is called during a write, by a progress function or a signal, cannot go first.
                 while last.write is not None and not self._writing:
-                    self._write(next(save for save in list(self._saves) if save.write is not None))
+                    self._write(next(save for save in list(self.saves) if save.write is not None))
             finally:
                 self._writer = before
 
@@ -180,7 +185,13 @@ class _Queue:
         # A failure's traceback leads to this frame and to `save`, which must not keep the future alive.
         outcome, save.outcome = save.outcome, _Outcome()
         try:
-            outcome.set_result(None) if failure is None else outcome.fail(failure, save.label)
+            self.last_has_failed = failure is not None
+            if failure is None:
+                outcome.set_result(None)
+            else:
+                outcome.failure = _Failure(outcome, failure, save.label)
+                self.failures.append(outcome.failure)
+                outcome.set_exception(failure)
             if isinstance(failure, (KeyboardInterrupt, SystemExit)) and not save.has_thread:
                 raise failure  # it was meant for the caller, who was writing in the thread's place
         finally:
@@ -190,17 +201,46 @@ class _Queue:
 _queues: dict[int, _Queue] = {}  # by process: a forked child has its parent's queue, but not its thread
 
 
-def submit(destination: object, label: str, prepare: Prepare) -> Future[None]:
-    """Call `prepare` now, once there is room, and what it returns later."""
-    # Import the checksum's library now: a fork during an import in the worker would inherit its lock.
-    crc32(b"")
-    save = _Save(destination, label)
+def submit(f: object, prepare: Prepare) -> Future[None]:
+    """Queue a save to `f`: call `prepare` now, once there is room, and what it returns later."""
+    _set_up()
+    save = _Save(identify(f), label_of(f))
     outcome = save.outcome
     _queues.setdefault(os.getpid(), _Queue()).submit(save, prepare)
     return outcome
 
 
-def wait_for(destination: Callable[[], object]) -> None:
-    """Let earlier saves to a destination land. It is a function, as working it out is usually not needed."""
+def wait_for(f: object) -> None:
+    """Let the pending saves to a file, or into a folder, land."""
+    if (queue := _queues.get(os.getpid())) is not None and queue.saves:
+        queue.wait_for(queue.pending(identify(f)))
+
+
+def free_spare_memory() -> None:
+    """Give back the copy of the last save, which is otherwise kept for the next."""
     if (queue := _queues.get(os.getpid())) is not None:
-        queue.wait_for(queue.pending(destination()))
+        queue.spare.clear()
+
+
+@functools.cache
+def _set_up() -> None:
+    from .._storage import at_exit  # its imports would slow down the first load
+
+    crc32(
+        b""
+    )  # Import the checksum's library now: a fork during an import in the worker would inherit its lock.
+    at_exit.register(_finish, _log_failures)
+
+
+def _finish() -> None:
+    if (queue := _queues.get(os.getpid())) is not None:
+        queue.wait_for(queue.pending())
+
+
+def _log_failures() -> bool:
+    """At exit. Returns whether the last save has failed, and nobody has seen that."""
+    if (queue := _queues.get(os.getpid())) is None:
+        return False
+    for failure in queue.failures:
+        failure.log()  # this does nothing a second time
+    return queue.last_has_failed and not queue.failures[-1].is_seen
