@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import datetime
 import functools
+import gc
 import importlib.util
 import math
+import multiprocessing
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -94,6 +97,15 @@ def inner_tensors(tensor: Tensor) -> list[Tensor]:
     if tensor.is_sparse:
         return [tensor._indices(), tensor._values()]
     return [] if tensor.layout is torch.strided and not tensor.is_nested else [tensor.detach().values()]
+
+
+def plain_parts(tensor: Tensor) -> list[Tensor]:
+    """The tensors of plain memory that hold this rank's values of a tensor of any kind."""
+    if has_memory(tensor) or is_out_of_reach(tensor):
+        return [tensor]
+    if tensor.is_quantized:
+        return [tensor.dequantize()]
+    return [part for inner in inner_tensors(tensor) for part in plain_parts(inner)]
 
 
 def has_dispatch(tensor: Tensor) -> bool:
@@ -362,6 +374,28 @@ def start_all_gather(gloo: Any, everyones: list[Tensor], own: Tensor, timeout: d
 # --- Data loaders
 
 
+def when_loader_worker_starts(action: Callable[[], None]) -> None:
+    """In a new process: if it becomes a loader's worker, call `action` once torch has set its signal handlers."""
+    utils: Any = torch.utils.data._utils
+    set_handlers = utils.signal_handling._set_worker_signal_handlers
+
+    def set_handlers_and_act() -> None:
+        set_handlers()
+        action()
+        # torch takes the fork server for the parent, and would end the worker if a signal ended that server.
+        if (parent := multiprocessing.parent_process()) is not None and parent.pid != os.getppid():
+            utils.worker.ManagerWatchdog.is_alive = lambda _: parent.is_alive()
+
+    utils.signal_handling._set_worker_signal_handlers = set_handlers_and_act
+
+
+def loader_workers() -> list[int]:
+    """The process ids of all loaders' live workers. torch keeps no list of them that Python can read."""
+    kind = torch.utils.data.dataloader._BaseDataLoaderIter
+    iterators = [obj for obj in gc.get_objects() if issubclass(type(obj), kind)]
+    return [worker.pid for each in iterators for worker in getattr(each, "_workers", ()) if worker.is_alive()]
+
+
 def around_next_start(loader: Any, context: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
     """Have a data loader make its next iterator, and only that one, within a context."""
     vars(loader)["_get_iterator"] = functools.partial(_start_within, loader, context)
@@ -393,6 +427,18 @@ def release_ddp(wrapper: nn.Module) -> None:
     """Take a discarded wrapper's hooks off the parameters, or their next backward may be collective."""
     if isinstance(wrapper, nn.parallel.DistributedDataParallel):
         wrapper._remove_autograd_hooks()
+
+
+def synced_buffers(wrapper: nn.Module, ranks: Iterable[int]) -> list[Tensor]:
+    """The buffers that a DDP wrapper makes equal on all these ranks before each forward."""
+    if not isinstance(wrapper, nn.parallel.DistributedDataParallel) or not wrapper.broadcast_buffers:
+        return []
+    own_ranks = torch.distributed.get_process_group_ranks(wrapper.process_group)
+    if hasattr(wrapper, "buffer_hook") or not set(ranks) <= set(own_ranks):
+        return []
+    return [
+        buffer for name, buffer in wrapper.module.named_buffers() if name not in wrapper.parameters_to_ignore
+    ]
 
 
 def compiled_in_place(module: nn.Module) -> bool:

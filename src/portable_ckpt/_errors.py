@@ -9,7 +9,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -103,12 +103,23 @@ def within(error: FormatError, where: str) -> FormatError:
 
 def warn(message: str) -> None:
     """Warn at the nearest line outside this package, however deep the call is."""
+    warnings.warn(message, CheckpointWarning, stacklevel=_caller()[1])
+
+
+def warn_from_here() -> Callable[[str], None]:
+    """A `warn` for another thread to call later. It points at the line that `warn` would point at now."""
+    frame, _ = _caller()
+    where = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__")
+    return lambda message: warnings.warn_explicit(message, CheckpointWarning, *where)
+
+
+def _caller() -> tuple[FrameType, int]:
+    """The nearest frame outside this package, and its `stacklevel` for the function that asks."""
     inside = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(inside):
+    frame, level = sys._getframe(1), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(inside):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, CheckpointWarning, stacklevel=level)
+    return frame, level
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -112,6 +112,8 @@ def load(
     _warn_of_stand_ins(checkpoint.label, builder)
     for warning in placement.warnings.values():
         warn(warning)
+    if about_ranks := contents.manifest.warning_about_ranks([as_path(key)]):
+        warn(about_ranks)
     if contents.caveats:
         warn(f"Not all of {checkpoint.label} was read: {'; '.join(contents.caveats[:3])}.")
     if trusted:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -204,6 +204,14 @@ class WrapperRef(Ref):
         return stored_bytes(self.attributes)
 
 
+class Block(NamedTuple):
+    """The part of a frozen parameter that one rank had, and the CRC of its bytes in each of some dtypes."""
+
+    offsets: Shape
+    sizes: Shape
+    crcs: Mapping[torch.dtype, int]
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
 class Frozen(Ref):
     """A parameter that was left out of a checkpoint, and its fingerprint. With no samples, none could be taken."""
@@ -211,6 +219,7 @@ class Frozen(Ref):
     position: int  # among its module's keys
     samples: Sequence[int] = ()  # the bits of a few values
     checksum: int = 0  # of the sums of all, along each dimension
+    blocks: Sequence[Block] = ()
 
 
 @dataclass(frozen=True, slots=True)

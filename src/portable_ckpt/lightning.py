@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
 
+from ._building.trust import with_classes
 from ._errors import import_extra
 from ._load import load
 from ._save.api import save
@@ -43,12 +44,7 @@ class PortableCheckpointIO(TorchCheckpointIO):
 
     def __init__(self, *, classes: Any = (), storage_options: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        own = {f"{cls.__module__}.AttributeDict": cls for cls in _HYPERPARAMETERS}
-        self._classes = (
-            {**own, **classes}
-            if isinstance(classes, Mapping)
-            else [*_HYPERPARAMETERS, *([classes] if callable(classes) else classes)]
-        )
+        self._classes = with_classes(classes, _HYPERPARAMETERS)
         self._storage_options = storage_options
 
     @override

@@ -23,6 +23,13 @@ def _full_name(cls: Any) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
+def with_classes(classes: Classes, more: Iterable[type]) -> Classes:
+    """The caller's `classes`, in either form, with some more."""
+    if isinstance(classes, Mapping):
+        return {**{_full_name(cls): cls for cls in more}, **classes}
+    return [*([classes] if callable(classes) else classes), *more]
+
+
 @functools.cache
 def torch_layers() -> dict[str, type]:
     members = vars(torch.nn).values()

@@ -74,6 +74,11 @@ def convert(
     done.notes += [
         f"removed wrappers from the keys of {named(at, 'the weights')}" for at in rewrite.unwrapped
     ]
+    if frozen := [named(path) for path in found.draft.manifest.frozen]:
+        done.notes.append(
+            f"the frozen weights are absent, as the source was saved with trainable_only: {listing(frozen, 3)}. For a "
+            "whole model, load the base, then load_into the source, and save that"
+        )
     if output.separated:
         done.notes.append(f"no longer sharing memory with another tensor: {listing(output.separated)}")
     if dtype is not None:

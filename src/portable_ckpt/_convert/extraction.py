@@ -51,10 +51,10 @@ class Extraction:
         self._on_the_way = {table.path[:depth] for table in tables for depth in range(len(table.path))}
         self._as_tensors = only_weights
         self._unshares = bool(rules.ignore)  # a pattern may name only one of the paths to a shared container
-        for path in checkpoint.contents.manifest.within(start).by_rank:
-            self.left_out[f"{dotted((*start, *path))} of other ranks"] = (
-                "only the first rank's state is taken"
-            )
+        for path, savers in checkpoint.contents.manifest.within(start).by_rank.items():
+            if len(savers.ranks) > 1:
+                name = dotted((*start, *path)) or "the values"
+                self.left_out[f"{name} of other ranks"] = "only the first rank's state is taken"
 
         taken = tables[0].path if only_weights else start
         self._note_outside(taken)

@@ -68,7 +68,7 @@ def diff(
     with open_any(b, limits, storage_options=storage_options, rewind=True) as second:
         shapes_only = isinstance(b, nn.Module) and any(parameter.is_meta for parameter in b.parameters())
         if is_target(a) and not shapes_only:
-            call = report_text.call_to_load(a, b, **options)
+            call = report_text.call_to_load(a, b, options)
             plan = Plan(a, Supply(second), rules, key)
             plan.check_values()
             report = plan.report(report_text.Wording(second.label, call, key), plan.extra(call.positional[1]))
@@ -121,7 +121,9 @@ def _compare_bases(
         a, b = first.get(path), second.get(path)
         if a is None or b is None or a.dtype != b.dtype or not (a.samples and b.samples):
             found.not_compared.append(dotted(path))
-        elif (a.samples, a.checksum) != (b.samples, b.checksum):
+        elif (a.samples, a.checksum) != (b.samples, b.checksum) or any(
+            ours[:2] == theirs[:2] and ours.crcs != theirs.crcs for ours, theirs in zip(a.blocks, b.blocks)
+        ):
             found.entries[dotted(path)] = "frozen, of one base", "frozen, of another"
 
 

@@ -10,7 +10,7 @@ from .._ranks import Ranks
 from .._transfer.layout import FolderLayout, Layout
 from .._transfer.reading import Reader
 from .manifest import Manifest
-from .pickling.pickler import Substitute
+from .pickling.pickler import Labels, Substitute
 
 
 @dataclass
@@ -24,6 +24,11 @@ class Draft:
     ranks: Ranks = field(default_factory=lambda: Ranks(None))  # those that hold a draft of it
     # By rank, a zip of what differs from `root`.
     own_states: Mapping[int, bytes] = field(default_factory=dict)
+    own_copy: Layout | None = None  # on a rank other than the first: that zip of its own
+    digests: Mapping[int, Any] = field(
+        default_factory=dict
+    )  # by a tensor's id, if the ranks have compared it
+    watched: Labels = field(default_factory=dict)  # the tensors that the layout should say the places of
     reader: Reader = field(default_factory=Reader)  # for its lazy tensors
     checksums: bool = True  # these two are for torch's zip
     alignment: int = 64

@@ -6,17 +6,19 @@ golden file for the new one to the tests. A new field that older readers may ski
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import _compat
-from .._errors import FormatError, damaged, unreadable_here
-from .._tree import Frozen, KeyPath
+from .._devices import rank_and_size
+from .._errors import USE_A_GROUP, FormatError, counted, damaged, dotted, listing, unreadable_here
+from .._tree import Block, Frozen, KeyPath
 from .._version import __version__
 
 VERSION = 1
@@ -24,10 +26,24 @@ NAME = "portable_ckpt.json"
 
 
 class Milestone(NamedTuple):
-    """Where a `Run` stood when it saved a checkpoint."""
+    """Where a `Run` stood when it saved a checkpoint, and what it found in the values."""
 
     step: int
     metrics: dict[str, float]
+    diverged: str | None = None  # the first key whose values show that training has diverged
+    by_design: Sequence[str] | None = None  # keys that hold NaN or a mask on purpose. None: not examined.
+
+
+class Savers(NamedTuple):
+    """The global ranks whose own values a checkpoint holds. Its tree has those of the first."""
+
+    ranks: tuple[int, ...]
+    world_size: int
+
+    @property
+    def includes_this_rank(self) -> bool:
+        rank, size = rank_and_size()
+        return size == self.world_size and rank in self.ranks
 
 
 @dataclass
@@ -44,15 +60,36 @@ class Manifest:
     # For safetensors, which cannot express these itself:
     ties: list[tuple[int, str, str]] = field(default_factory=list)  # position, alias, stored name
     versions: Any = None  # the state dict's `_metadata`
-    # If the ranks that saved had states of their own:
-    ranks: list[int] = field(default_factory=list)  # those ranks. The tree holds the first one's values.
-    # The objects that differed, and on how many ranks.
-    by_rank: dict[KeyPath, int] = field(default_factory=dict)
+    savers: Savers | None = None  # if ranks had values of their own
+    by_rank: dict[KeyPath, Savers] = field(default_factory=dict)  # the objects and plain values that had
     frozen: dict[KeyPath, Frozen] = field(
         default_factory=dict
     )  # by the path of its module, and its key there
     metadata: dict[str, str] = field(default_factory=dict)  # the caller's own
     milestone: Milestone | None = None
+
+    def warning_about_ranks(self, loaded: Collection[KeyPath]) -> str | None:
+        """What to say if this rank gets another rank's values in some of the `loaded` entries."""
+        rank, size = rank_and_size()
+        borrowed = {
+            path: savers
+            for path, savers in self.by_rank.items()
+            if not savers.includes_this_rank
+            and (len(savers.ranks) > 1 or (size > 1 and rank not in savers.ranks))
+            and any(path[: len(entry)] == entry[: len(path)] for entry in loaded)
+        }
+        if not borrowed:
+            return None
+        names, (first, *others) = (
+            listing([dotted(path) or "The state" for path in borrowed], 3),
+            max(borrowed.values())[0],
+        )
+        if not others:
+            return f"{names}: rank {first} saved this alone, so rank {rank} will repeat its stream. {USE_A_GROUP}"
+        return (
+            f"{names}: this was saved on {len(others) + 1} ranks, each with its own values, and is loaded on "
+            f"{counted(size, 'rank')}. Rank {rank} gets the values of rank {first}."
+        )
 
     def adopt(self, inner: Manifest, at: KeyPath) -> None:
         """Take in the manifest of a checkpoint that has become the entry `at`."""
@@ -105,17 +142,24 @@ class Manifest:
         }
         if self.ties or self.versions is not None:
             record |= {"ties": self.ties, "versions": self.versions}
-        if self.ranks:
-            record |= {"ranks": self.ranks, "by_rank": list(self.by_rank)}
+        if self.savers:
+            record |= self.savers._asdict() | {"by_rank": list(self.by_rank)}
         if self.frozen:
             record["frozen"] = [
-                [path, x.position, str(x.dtype).removeprefix("torch."), x.shape, x.samples, x.checksum]
+                [path, x.position, _name(x.dtype), x.shape, x.samples, x.checksum]
                 for path, x in self.frozen.items()
+            ]
+            record["frozen_blocks"] = [
+                [
+                    [offsets, sizes, {_name(dtype): crc for dtype, crc in crcs.items()}]
+                    for offsets, sizes, crcs in x.blocks
+                ]
+                for x in self.frozen.values()
             ]
         if self.metadata:
             record["metadata"] = self.metadata
         if self.milestone:
-            record["run"] = {"step": self.milestone.step, "metrics": json_metrics(self.milestone.metrics)}
+            record["run"] = self.milestone._asdict() | {"metrics": json_metrics(self.milestone.metrics)}
         # A key that JSON cannot hold is written as its type's name: a repr may contain an address.
         return json.dumps(record, separators=(",", ":"), default=lambda key: type(key).__name__).encode()
 
@@ -130,6 +174,9 @@ class Manifest:
                     "Upgrade portable_ckpt."
                 )
             modules = [(_path(module["path"]), module) for module in record["modules"]]
+            ranks = tuple(map(int, record.get("ranks", ())))
+            savers = Savers(ranks, int(record.get("world_size", max(ranks, default=0) + 1)))
+            blocks = itertools.chain(record.get("frozen_blocks", ()), itertools.repeat(()))
             return cls(
                 version,
                 f"portable_ckpt {record['library_version']}, torch {record['torch_version']}",
@@ -146,9 +193,12 @@ class Manifest:
                 },
                 [(int(position), str(alias), str(name)) for position, alias, name in record.get("ties", ())],
                 record.get("versions"),
-                [int(rank) for rank in record.get("ranks", ())],
-                {_path(path): len(record["ranks"]) for path in record.get("by_rank", ())},
-                {_path(path): _frozen(*rest) for path, *rest in record.get("frozen", ())},
+                savers if ranks else None,
+                {_path(path): savers for path in record.get("by_rank", ()) if ranks},
+                {
+                    _path(path): _frozen(own, *rest)
+                    for (path, *rest), own in zip(record.get("frozen", ()), blocks)
+                },
                 {name: str(text) for name, text in record.get("metadata", {}).items()},
                 _milestone(**record["run"]) if "run" in record else None,
             )
@@ -163,20 +213,46 @@ def json_metrics(metrics: dict[str, float]) -> dict[str, float | str]:
     return {name: x if math.isfinite(x) else str(x) for name, x in metrics.items()}
 
 
-def _frozen(position: Any, dtype: Any, shape: Any, samples: Any, checksum: Any) -> Frozen:
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _frozen(blocks: Any, position: Any, dtype: Any, shape: Any, samples: Any, checksum: Any) -> Frozen:
     if dtype not in _compat.DTYPES:  # of a newer torch, so that no model here has it
         dtype, samples = "uint8", ()
-    return Frozen(
+    frozen = Frozen(
         _compat.DTYPES[dtype],
         tuple(map(int, shape)),
         position=int(position),
         samples=list(map(int, samples)),
         checksum=int(checksum),
+        blocks=[_block(*each) for each in blocks],
     )
+    is_sound = all(
+        len(x.offsets) == len(x.sizes) == len(shape) and min((1, *x.sizes)) > 0 for x in frozen.blocks
+    )
+    covered = sum(math.prod(block.sizes) for block in frozen.blocks)
+    if (
+        not is_sound
+        or covered > math.prod(frozen.shape)
+        or any(not -(1 << 63) <= bits < 1 << 63 for bits in frozen.samples)
+    ):
+        raise ValueError("a fingerprint does not suit its parameter")
+    return frozen
 
 
-def _milestone(step: Any, metrics: Any, **_: Any) -> Milestone:
-    return Milestone(int(step), {name: float(value) for name, value in metrics.items()})
+def _block(offsets: Any, sizes: Any, crcs: Any) -> Block:
+    known = {_compat.DTYPES[name]: int(crc) for name, crc in crcs.items() if name in _compat.DTYPES}
+    return Block(tuple(map(int, offsets)), tuple(map(int, sizes)), known)
+
+
+def _milestone(step: Any, metrics: Any, diverged: Any = None, by_design: Any = None, **_: Any) -> Milestone:
+    return Milestone(
+        int(step),
+        {name: float(value) for name, value in metrics.items()},
+        None if diverged is None else str(diverged),
+        None if by_design is None else list(map(str, by_design)),
+    )
 
 
 def _path(keys: Any) -> KeyPath:

@@ -181,6 +181,8 @@ def _notes_on(manifest: Manifest) -> Iterator[str]:
     if manifest.milestone:
         metrics = (f", {name} {value:g}" for name, value in manifest.milestone.metrics.items())
         yield f"step {manifest.milestone.step:,} of a run{''.join(metrics)}"
+        if manifest.milestone.diverged is not None:
+            yield f"training had diverged: {manifest.milestone.diverged} is not finite"
     if manifest.frozen:
         yield f"leaves out {counted(len(manifest.frozen), 'frozen parameter')}, which the model must have already"
 

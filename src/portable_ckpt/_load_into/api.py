@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from .._building.trust import Classes
 from .._building.values import Supply
 from .._errors import DeviceError, MismatchError, log, warn
 from .._limits import Limits
+from .._matching.fix import Call
 from .._matching.report import Report
 from .._matching.rules import Adapt, Ignore, Rename, Rules
 from .._ranks import Ranks
@@ -25,11 +26,29 @@ from .._storage.progress import ProgressOption, reporting
 from .._storage.remote import StorageOptions
 from .._transfer.sharing import Sharing
 from . import preloading
-from .arguments import check_order, open_any
+from .arguments import as_argument, check_order, open_any
 from .commit import commit
 from .plan import Plan
 from .report_text import Wording, call_to_load
 from .verifying import Verification
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """The options that `load_into` and `Run.resume` share."""
+
+    device: _devices.DeviceLike | None = None
+    strict: bool = True
+    key: Any = None
+    rename: Rename = None
+    ignore: Ignore = ()
+    adapt: Adapt = None
+    classes: Classes = ()
+    verify: bool = True
+    group: torch.distributed.ProcessGroup | None = None
+    progress: ProgressOption = None
+    limits: Limits | None = None
+    storage_options: StorageOptions = None
 
 
 def load_into(
@@ -88,7 +107,26 @@ def load_into(
         >>> load_into(nn.Linear(2, 1), "last.pt", device="cpu").extra["epoch"]
         3
     """
-    ranks = Ranks(group)
+    options = LoadOptions(
+        device=device,
+        strict=strict,
+        key=key,
+        rename=rename,
+        ignore=ignore,
+        adapt=adapt,
+        classes=list(classes) if isinstance(classes, Iterator) else classes,
+        verify=verify,
+        group=group,
+        progress=progress,
+        limits=limits,
+        storage_options=storage_options,
+    )
+    return load_for(call_to_load(target, f, vars(options)), target, f, options)
+
+
+def load_for(call: Call, target: Any, f: Any, options: LoadOptions) -> Report:
+    """Carry out a load. A fix will be printed as a change to the caller's `call`."""
+    ranks, strict, key = Ranks(options.group), options.strict, options.key
     with contextlib.ExitStack() as held:
 
         @contextlib.contextmanager
@@ -96,24 +134,12 @@ def load_into(
             with ranks.together(slow=slow), _closed_on_failure(held) as opened:
                 yield opened
 
-        sharing = Sharing(f, files := held.enter_context(Files(storage_options)), ranks)
-        opening = open_any(f, limits, verify=verify, files=files)
+        sharing = Sharing(f, files := held.enter_context(Files(options.storage_options)), ranks)
+        opening = open_any(f, options.limits, verify=options.verify, files=files)
         with step(slow=sharing.is_needed) as opened:
             check_order(target, f)
-            rules, place = Rules(rename, ignore, adapt), _resolve(device)
-            classes = list(classes) if isinstance(classes, Iterator) else classes
-            call = call_to_load(
-                target,
-                f,
-                device=device,
-                strict=strict,
-                classes=classes,
-                verify=verify,
-                group=group,
-                limits=limits,
-                storage_options=storage_options,
-            )
-            counter = opened.enter_context(reporting(progress, "loading"))
+            rules, place = Rules(options.rename, options.ignore, options.adapt), _resolve(options.device)
+            counter = opened.enter_context(reporting(options.progress, "loading"))
             if not sharing.follows:
                 checkpoint = opened.enter_context(opening)
         if sharing.is_needed:
@@ -123,15 +149,17 @@ def load_into(
                     checkpoint = opened.enter_context(opening)
         # Every rank has the file before any runs the caller's code, which may make collective calls of its own.
         with step() as opened:
-            plan = Plan(target, Supply(checkpoint, classes=classes), rules, key)
+            plan = Plan(target, Supply(checkpoint, classes=options.classes), rules, key)
             opened.callback(preloading.release, plan)
-            plan.check_target(place, named=device != "auto")
+            plan.check_target(place, named=options.device != "auto")
             verification = Verification(plan.present, checkpoint)
         verification.agree(ranks, proceeds=(proceeds := plan.allows(strict=strict)))
         if sharing.is_needed:
             sharing.fetch(verification.remote_parts() if proceeds else {}, partial(step, slow=True))
         subject = "The model" if isinstance(target, nn.Module) else "The target"
-        verdict = _Verdict(plan, Wording(checkpoint.label, call, key, f"{subject} was not changed."), strict)
+        verdict = _Verdict(
+            plan, Wording(checkpoint.label, call, key, f"{subject} was not changed."), strict, f
+        )
         with step():
             with verification.running(counter) if proceeds else contextlib.nullcontext():
                 if proceeds:
@@ -139,6 +167,7 @@ def load_into(
                 plan.check_values(place)
             verdict.before_loading()
         commit(plan, place, counter, ranks, verdict.after_untried_code, verdict.wording.verdict)
+        plan.note_trained()
     report = verdict.report
     log.info("%s", report)
     return report
@@ -162,15 +191,16 @@ def _closed_on_failure(held: contextlib.ExitStack) -> Iterator[contextlib.ExitSt
 class _Verdict:
     """Decides whether a plan may be carried out, and makes the report or the error."""
 
-    def __init__(self, plan: Plan, wording: Wording, strict: bool) -> None:
+    def __init__(self, plan: Plan, wording: Wording, strict: bool, f: Any) -> None:
         self._plan, self.wording, self._strict = plan, wording, strict
+        self._file = as_argument(f, "f")
         self.report = Report()
 
     def before_loading(self) -> None:
         """Raise all that can be raised, warnings included, while the target is still as it was."""
         plan = self._plan
         self._refuse_mismatch()
-        self.report = Report(extra=plan.extra(self.wording.call.positional[1]))
+        self.report = Report(extra=plan.extra(self._file))
         for text in plan.warnings:
             warn(text)
         if not any(job.untried for job in plan.modules.values()):

@@ -33,7 +33,7 @@ from .rehearsal.trial import Unit
 _CONVERT_FIRST = "Quantize or convert the model as the saved one was, and load again."
 _BASE_NOTES = {
     (True, True): "and the same in the model",
-    (True, False): "and the same in the model",
+    (True, False): "and the same in the model but for rounding",
     (None, True): "and not compared, as it had or has no plain values",
     (None, False): "and not compared, as the model has another dtype",
 }

@@ -30,9 +30,11 @@ from .._state import moving
 from .._state.capture import peek
 from .._state.generators import Generator
 from .._state.inventory import Inventory, all_tensors
+from .._state.plain_values import PlainValue
 from .._state.randomness import RandomState
+from .._state.trained import parameters_in
 from .._transfer.views import Footprint
-from .._tree import KeyPath
+from .._tree import Frozen, KeyPath
 from . import arguments, copy_checks, find_weights, report_text
 from .extras import read_extra
 from .job import Job
@@ -118,6 +120,9 @@ class Plan:
                 self.modules[name] = job
         self.present = {name: job for name, job in self.jobs.items() if not isinstance(job, _Absent)}
         self.warnings = [text for job in self.jobs.values() for text in job.warnings]
+        # The entries that a dict target leaves come back in `extra`, to be resumed from as well.
+        loaded = [job.path for job in self.present.values()] if () in self.objects else [()]
+        self.warnings += filter(None, [self.checkpoint.contents.manifest.warning_about_ranks(loaded)])
         if not any(job.comparison.matched for job in self.present.values()):
             for job in self.modules.values():
                 if job.inventory.shapes and job.comparison.ok:
@@ -249,6 +254,13 @@ class Plan:
                 job, copy = named[name]
                 job.comparison.mismatched[copy.key] = Mismatch(None, None, problem)
 
+    def note_trained(self) -> None:
+        """After a load. What a `trainable_only` checkpoint holds is not the base's, so later ones must hold it too."""
+        for job in self.modules.values() if self.checkpoint.contents.manifest.frozen else ():
+            for (key,), parameter in parameters_in({(): job.inventory.model}):
+                if key in job.comparison.file and type(job.arranged.entries.get(key)) is not Frozen:
+                    parameter.note_trained()
+
     def extra(self, file: str) -> Mapping[Any, Any]:
         return read_extra(self.supply, {job.path: job.leftovers() for job in self.present.values()}, file)
 
@@ -261,9 +273,8 @@ class Plan:
                 needs_key = True
             fine = Advice.as_given(job.comparison, self.rules)
             advice = fine if job.comparison.ok else job.advise()
-            parts.append(
-                report_text.Part(name, job.comparison, advice, path, needs_key, name in self.modules)
-            )
+            kinds = name in self.modules, isinstance(self.objects[name], PlainValue)
+            parts.append(report_text.Part(name, job.comparison, advice, path, needs_key, *kinds))
         return report_text.report(parts, self.notes, wording, {} if extra is None else extra)
 
     @functools.cached_property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from .._tree import KeyPath
 from .arguments import as_argument
 
 _MOST_SECTIONS = 4
+_NOT_REPEATED = ("key", "rename", "ignore", "adapt", "progress")
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Part:
     path: KeyPath  # its entry in the checkpoint
     needs_key: bool = False  # with the advice followed, another entry would fit as well
     is_module: bool = True
+    is_plain: bool = False  # a number or the like, which is restored only within the caller's own dict
 
 
 @dataclass
@@ -46,21 +48,23 @@ class Wording:
     sides: Sides = Sides()  # noqa: RUF009 (frozen)
 
 
-def call_to_load(target: Any, f: Any, **options: Any) -> Call:
-    """A call of `load_into` as the caller might have written it, without the options left at their defaults."""
+def call_to_load(target: Any, f: Any, options: Mapping[str, Any]) -> Call:
+    """A call of `load_into` as the caller might have written it."""
+    arguments = ["state" if isinstance(target, Mapping) else "model", as_argument(f, "f")]
+    return Call("load_into", arguments, shown_options(**options))
+
+
+def shown_options(**options: Any) -> dict[str, Any]:
+    """The options of a load that a printed fix repeats as they are: not its rules, nor those left at their defaults."""
     shown = {}
     for name, value in options.items():
-        if name == "classes":
-            value = (
-                value if isinstance(value, (Mapping, list)) else [value] if callable(value) else list(value)
-            )
+        if name == "classes" and not isinstance(value, (Mapping, list)):
+            value = [value] if callable(value) else list(value) if isinstance(value, Collection) else value
         if name == "device" and isinstance(value, torch.device):
             value = str(value)
-        if value is not None and value is not True and value not in ([], {}):
+        if name not in _NOT_REPEATED and value is not None and value is not True and value not in ([], {}):
             shown[name] = value
-    return Call(
-        "load_into", ["state" if isinstance(target, Mapping) else "model", as_argument(f, "f")], shown
-    )
+    return shown
 
 
 def report(parts: Sequence[Part], notes: list[str], wording: Wording, extra: Mapping[Any, Any]) -> Report:
@@ -93,7 +97,7 @@ def report(parts: Sequence[Part], notes: list[str], wording: Wording, extra: Map
 
 def _lines(parts: Sequence[Part], notes: list[str], calls: Sequence[Call], wording: Wording) -> list[str]:
     failing = [part for part in parts if not part.comparison.ok]
-    fits, loading = "does not fit" if failing else "fits", wording.call.function == "load_into"
+    fits, loading = "does not fit" if failing else "fits", wording.call.function != "diff"
     if parts[0].name:
         lines = [
             f"{wording.label} {fits} the target: {len(parts) - len(failing)} of {len(parts)} entries match."
@@ -165,7 +169,16 @@ def _fixes(parts: Sequence[Part], wording: Wording) -> list[Call]:
     kept = [part for part in parts if part.comparison.ok or part.advice.possible]
     if not kept:
         return []
-    if (joint := _joint(kept, mendable)) is not None:
+    joint = _joint(kept, mendable)
+    if any(part.is_plain for part in kept) and (joint is None or len(kept) < len(parts)):
+        # No call can name only a part of the target. But `strict=False` passes over an entry that the file lacks.
+        lacking = all(
+            part.comparison.missing == [""]
+            for part in parts
+            if not (part.comparison.ok or part.advice.possible)
+        )
+        return [_call(parts, parts, wording, replace(joint, lenient=True))] if joint and lacking else []
+    if joint is not None:
         return [_call(kept, parts, wording, joint)]
     # The rules reach every module of a dict, and these would harm one another.
     sound = [part for part in kept if part.comparison.ok]
@@ -219,7 +232,7 @@ def _call(chosen: Sequence[Part], parts: Sequence[Part], wording: Wording, advic
             key = {name: entry for name, entry in (key or {}).items() if as_path(name) in used}
             key = key | {as_key(part.name): as_key(part.path) for part in chosen if part.needs_key} or None
     options = ({} if key is None else {"key": key}) | wording.call.options | advice.options
-    if advice.lenient and wording.call.function == "load_into":
+    if advice.lenient and wording.call.function != "diff":
         options["strict"] = False
     return replace(wording.call, positional=[target, *others], options=options)
 

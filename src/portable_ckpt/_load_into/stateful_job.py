@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from .. import _compat, _devices
 from .._building.values import Supply, Unusable
-from .._errors import CheckpointError, MismatchError, dotted, listing, quoted, summarised
+from .._errors import USE_A_GROUP, CheckpointError, MismatchError, dotted, listing, quoted, summarised
 from .._formats.pickling import pickler
 from .._libraries import random_states
 from .._matching.comparison import Comparison, Mismatch
@@ -24,6 +24,7 @@ from .._ranks import BY_RANK, own_rank_among
 from .._state import loaders, moving, optimizers, randomness
 from .._state.capture import is_stateful, peek
 from .._state.moving import Undo
+from .._state.plain_values import PlainValue
 from .._transfer.casts import cast_problem
 from .._transfer.fitting import localised
 from .._tree import SCALARS, Instance, KeyPath
@@ -86,16 +87,23 @@ class StatefulJob(Job):
             c.notes += loaders.caveats(obj)
 
     def _own(self, node: Any) -> Any:
-        """This rank's state, if the entry lists one for each rank. Warns if the number of ranks has changed."""
-        saved = self.supply.checkpoint.contents.manifest.by_rank.get(self.path)
-        effect = "Each rank gets one of those states."
+        """This rank's state, for a data loader. Warns if the number of ranks has changed."""
+        rank, size = _devices.rank_and_size()
         if isinstance(node, Mapping) and isinstance(states := node.get(BY_RANK), dict) and states:
-            saved, node = len(states), states[own_rank_among(list(states))]
-            effect = "Samples may be repeated or skipped until the end of this epoch."
-        if saved is not None and saved != (size := _devices.rank_and_size()[1]):
+            if len(states) != size:
+                self.warnings = [
+                    f"The {type(self.obj).__name__} was saved on {len(states)} ranks, each with its own state, and is "
+                    f"loaded on {size}. Samples may be repeated or skipped until the end of this epoch."
+                ]
+            return states[own_rank_among(list(states))]
+        if (
+            isinstance(self.obj, DataLoader)
+            and rank
+            and self.path not in self.supply.checkpoint.contents.manifest.by_rank
+        ):
             self.warnings = [
-                f"The {type(self.obj).__name__} was saved on {saved} ranks, each with its own state, "
-                f"and is loaded on {size}. {effect}"
+                f"The {type(self.obj).__name__} was saved by one process, so rank {rank} will go on from that "
+                f"process's position. To keep each rank's own: {USE_A_GROUP}"
             ]
         return node
 
@@ -246,7 +254,12 @@ class StatefulJob(Job):
 
 
 def class_problem(obj: Any, path: KeyPath, supply: Supply) -> str | None:
-    saved, live = supply.checkpoint.contents.manifest.objects.get(path, ""), optimizers.class_name(obj)
+    manifest = supply.checkpoint.contents.manifest
+    if isinstance(obj, PlainValue):
+        for at, name in (manifest.modules | manifest.objects).items():
+            if at[: len(path)] == path:
+                return f"holds the state of a {name.rpartition('.')[2]} in the file: build that before you resume"
+    saved, live = manifest.objects.get(path, ""), optimizers.class_name(obj)
     if saved != live and saved.startswith("torch.") and live.startswith("torch."):
         return f"is {saved.rpartition('.')[2]} in the file, and {live.rpartition('.')[2]} here"
     return None

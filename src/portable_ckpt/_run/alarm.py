@@ -5,7 +5,8 @@ from __future__ import annotations
 import signal
 import time
 from collections.abc import Iterable
-from typing import Any
+
+from .children import Handler, Listeners
 
 
 class Alarm:
@@ -18,8 +19,10 @@ class Alarm:
         self._signals = list(
             dict.fromkeys(map(signal.Signals, [signals] if isinstance(signals, int) else signals))
         )
-        self._before: dict[signal.Signals, Any] = {}  # the handlers that ours have replaced
-        self.arrivals = 0
+        self._handlers: dict[signal.Signals, Handler] = {}
+        self._earlier_arrivals = 0
+        if self._signals:
+            Listeners.of_this_process().add(self._signals, 0)
         self.restart()
 
     def restart(self) -> None:
@@ -30,22 +33,27 @@ class Alarm:
         return self._interval is not None and time.monotonic() - self._since >= self._interval
 
     @property
+    def arrivals(self) -> int:
+        return self._earlier_arrivals + sum(handler.arrivals for handler in self._handlers.values())
+
+    @property
     def is_deaf(self) -> bool:
         """Whether it was given signals, and is not listening for them."""
-        return bool(self._signals) and not self._before
+        return bool(self._signals) and not self._handlers
 
     def listen(self) -> None:
         try:
             for number in self._signals:
-                self._before[number] = signal.signal(number, self._note)
+                signal.signal(number, handler := Handler(number))
+                self._handlers[number] = handler
+                Listeners.of_this_process().add([number], 1)
         except BaseException:
             self.stop_listening()
             raise
 
     def stop_listening(self) -> None:
-        while self._before:
-            number, handler = self._before.popitem()
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None: it was not Python's
-
-    def _note(self, *_: object) -> None:
-        self.arrivals += 1
+        while self._handlers:
+            number, handler = self._handlers.popitem()
+            signal.signal(number, handler.replaced)
+            self._earlier_arrivals += handler.arrivals
+            Listeners.of_this_process().add([number], -1)

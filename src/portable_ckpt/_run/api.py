@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import dataclasses
-import os
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -13,29 +10,34 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._errors import CheckpointError, dotted, listing, log, public, quoted, warn
+from .._building.trust import with_classes
+from .._errors import CheckpointError, log, public, warn_from_here
 from .._formats.manifest import Milestone
 from .._formats.table import format_for
-from .._load_into.api import load_into
+from .._load_into.api import LoadOptions, load_for
+from .._load_into.report_text import shown_options
+from .._matching.fix import Call
 from .._matching.report import Report
 from .._ranks import Ranks
-from .._save.options import Options
+from .._save.frozen import Bases
+from .._save.options import Options, RunOptions
 from .._save.saving import Saving
-from .._storage.folder_lock import FolderLock
-from .._storage.opening import PathLike, is_url, label_of, path_of
-from .._tree import Frozen, KeyPath
+from .._state import plain_values
+from .._state.capture import modules_in
+from .._storage.opening import PathLike, is_url, path_of
+from .._transfer import background
+from .._tree import KeyPath
+from . import divergence
 from .alarm import Alarm
 from .policy import Policy, natural
 from .resuming import Resumption
-from .shelf import Saved, Shelf, name_for
+from .shelf import Entry, Saved, Shelf, name_for
+from .writer import Writer
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _ATTEMPTS = 20
-_writers: weakref.WeakValueDictionary[str, Run] = (
-    weakref.WeakValueDictionary()
-)  # by their folders' real paths
 
 
 @public
@@ -46,12 +48,13 @@ class Run:
 
     Args:
         folder: A path or a URL.
-        keep: How many of the newest checkpoints to keep. By default nothing is ever removed.
+        keep: How many of the newest checkpoints to keep. The newest finite one is kept too. By default nothing is
+            ever removed.
         keep_every: Also keep each step that is a multiple of this.
         best: A metric and its direction, such as `("loss", "min")`. The best checkpoint is kept too.
         interval: The seconds after a save at which the next is `due`.
         signals: Those that make a save `due`, such as `[signal.SIGTERM]`. They are handled only within the block.
-        group: Makes `resume`, `save` and `due` collective.
+        group: Makes entering the block, `resume`, `save` and `due` collective.
         **save_options: As in `save_async`, such as `sharded` or `trainable_only`. With `keep`, it syncs
             whatever `sync` says.
 
@@ -89,72 +92,106 @@ class Run:
             self._options = dataclasses.replace(self._options, sync=True)
         self._shelf, self._policy = Shelf(path, self._options.storage_options), Policy(keep, keep_every, best)
         format_for(self._shelf.folder.path_of("step"), sharded=self._options.sharded)
+        self._writer, self._bases = Writer(self._shelf, self._policy), Bases()
         self._alarm, self._heard, self._owes_a_save = Alarm(interval, signals), 0, False
         self._pending: deque[tuple[int, Future[None]]] = deque()  # with its step. All ranks have the same.
-        self._is_entered = self._is_writer = self._has_a_sound_one = False
-        self._lock: FolderLock | None = None
-        self._newest = (
-            -1
-        )  # the latest step that has landed. Only the first rank knows this, and the next two.
-        self._foreign: set[str] = set()  # the names of later steps that something else has taken
-        self._frozen: dict[KeyPath, Frozen] = {}
+        self._step = -1  # the latest step that has been resumed, or has landed
+        self._is_entered = False
         self.report: Report | None = None
         self.stopping = False
 
     @property
     def latest(self) -> Path | str | None:
-        """The path of the newest checkpoint that has landed. Any process may ask, at any time."""
-        return self._find(lambda saved: next(saved, None))
+        """The path of the newest checkpoint, once this process's pending saves have landed. Any process may ask."""
+        return self._find(lambda saved: saved)
 
     @property
     def best(self) -> Path | str | None:
-        """The path of the checkpoint with the best value of the metric, if any has one."""
-        return self._find(self._policy.best)
+        """The path of the finite checkpoint with the best value of the metric, if any has one. It waits as well."""
+        return self._find(lambda saved: self._shelf.finite(self._policy.ranked(saved)))
 
-    def resume(self, state: Any, **load_options: Any) -> int:
-        """Load the newest checkpoint that is sound into `state`, and return its step, or 0 if there is none.
+    def resume(self, state: Any, *, step: int | None = None, **load_options: Any) -> int:
+        """Load the newest checkpoint that is sound and finite, and return its step, or 0 if there is none.
 
-        A damaged one is renamed to `NAME.damaged`, with a warning. `load_options` are those of `load_into`.
+        A later one is renamed to `NAME.damaged` or `NAME.diverged`, with a warning. Nothing is removed.
+
+        Args:
+            state: What `save` is given. Its numbers, lists and other plain values are restored too.
+            step: Load this very step. The next `save` renames each later checkpoint to `NAME.rolled-back`.
+            **load_options: Those of `load_into`.
 
         Raises:
-            FormatError: There are checkpoints, and all are damaged.
+            FormatError: There are checkpoints, and each is damaged or has diverged.
             MismatchError: The newest does not fit. An older one is not tried, nor after an error of the system.
         """
         ranks = self._ranks
         self._raise_failures(len(self._pending))
-        with ranks.together():
-            self._become_writer(ranks)
-        options = {"storage_options": self._options.storage_options, "group": self._group, **load_options}
-        found = Resumption(self._shelf, ranks, options.get("limits")).run(
-            partial(load_into, state, **options)
-        )
-        step, self.report = found or (0, None)
-        self._newest, self._has_a_sound_one = step if found else -1, found is not None
+        with ranks.together(slow=True):
+            step = None if step is None else natural("step", step, least=0)
+            target = plain_values.as_target(state)
+            modules = modules_in(state, within_objects=self._options.trainable_only)
+            if self._options.trainable_only:
+                self._bases.note_start(modules)
+            call = Call("run.resume", ["state"], shown_options(step=step, **load_options))
+            options = self._load_options(target, load_options)
+            self._shelf.roles, self._shelf.limits = divergence.roles_in(modules), options.limits
+            if ranks.is_first:
+                self._writer.claim(alone=self._is_entered)
+                background.wait_for(self._shelf.folder.path)
+        if odd := ranks.odd_one_out(step):
+            raise CheckpointError(
+                f"Rank {odd[0]} resumes with step={odd[1]}, and the first rank with step={odd[2]}."
+            )
+        ranks.aside()  # as on entering the block
+        resumption = Resumption(self._shelf, ranks, partial(load_for, call, target, options=options))
+        found = resumption.from_newest() if step is None else resumption.from_step(step)
+        self._step, self.report = found or (-1, None)
+        plain_values.put_back(state, target)
+        with ranks.together(slow=True):
+            if ranks.is_first:
+                self._writer.note_resumed(step, resumption.left_in_place)
         self._alarm.restart()
-        return step
+        return max(self._step, 0)
 
     def save(self, state: Any, step: int, *, metrics: Mapping[str, Any] | None = None) -> Future[None]:
         """Copy `state` now, and in the background write it and then prune. A metric is a number, or a tensor of one.
 
+        Saving the latest step again replaces its checkpoint, and keeps the metrics that are not given again.
+
         Raises:
-            CheckpointError: `step` is not after the latest. An earlier save that has failed raises its own error.
+            CheckpointError: `step` is before the latest, or the folder has steps that this run has not resumed from.
+                An earlier save that has failed raises its own error.
         """
         ranks = self._ranks
         self._confer()
         with ranks.together(slow=True):
-            milestone = Milestone(step := natural("step", step, least=0), _numbers(metrics or {}))
-            self._become_writer(ranks)
-            name = name_for(step, sharded=self._options.sharded)
+            step = natural("step", step, least=0)
+            new = Saved(
+                name_for(step, sharded=self._options.sharded), step, _numbers(metrics or {}), None, ()
+            )
             if ranks.is_first:
-                self._check_step(step, name)
+                self._check(new)
         if odd := ranks.odd_one_out(step):
             raise CheckpointError(
                 f"Rank {odd[0]} saves step {odd[1]:,}, and the first rank step {odd[2]:,}. Nothing was written."
             )
-        saving = Saving(state, self._shelf.folder.path_of(name), ranks, self._options, milestone=milestone)
-        with ranks.together():
-            self._compare_frozen(saving.draft.manifest.frozen if ranks.is_first else {})
-        future = saving.in_background(partial(self._prune, name) if ranks.is_first else lambda: None)
+        watched: list[tuple[Any, divergence.Watched]] = []
+
+        def watch(root: Any, objects: Mapping[KeyPath, Any]) -> dict[int, divergence.Watched]:
+            watched.extend(divergence.watched_now(root, objects))
+            return {id(tensor): label for tensor, label in reversed(watched)}
+
+        extras = RunOptions(Milestone(step, new.metrics), self._bases, watch)
+        saving = Saving(state, self._shelf.folder.path_of(new.name), ranks, self._options, run=extras)
+        overtakes = (
+            self.stopping and self._pending and not any(ranks.gather(divergence.has_flaws_now(watched)))
+        )
+        self._writer.last_save = new if overtakes else None
+        try:
+            future = saving.in_background(partial(self._writer.write, new=new, warn=warn_from_here()))
+        except BaseException:
+            self._writer.last_save = None
+            raise
         self._pending.append((step, future))
         self._alarm.restart()
         self._owes_a_save = False
@@ -169,38 +206,41 @@ class Run:
     def __enter__(self) -> Run:
         if self._is_entered:
             raise CheckpointError("This Run is in a `with` block already.")
+        self._ranks.aside()  # if the ranks cannot connect, that shows now, and not at the first save
         self._alarm.listen()
         self._is_entered = True
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
         try:
-            while kind is not None and self._pending:  # the block's own error is the one to raise
+            while has_failed and self._pending:  # the block's own error is the one to raise
                 step, future = self._pending.popleft()
-                if error := future.exception():
-                    log.error("Saving step %s of %s failed: %s", step, self._label, error)
+                if failure := future.exception():
+                    log.error("Saving step %s of %s failed: %s", step, self._shelf.label, failure)
             self._raise_failures(len(self._pending))
-            if (
-                kind is None and self._is_writer and self._has_a_sound_one
-            ):  # a kill may have come before a pruning
-                self._prune()
         finally:
-            self._stop_writing()
+            self._writer.release()
             self._alarm.stop_listening()
             self._is_entered = False
+            background.free_spare_memory()
 
     @cached_property
     def _ranks(self) -> Ranks:
         return Ranks(self._group)
 
-    @property
-    def _label(self) -> str:
-        return label_of(self._shelf.folder.path)
+    def _load_options(self, target: Any, given: Mapping[str, Any]) -> LoadOptions:
+        """The caller's options, with the run's own where it gives none."""
+        own: dict[str, Any] = {"storage_options": self._options.storage_options, "group": self._group}
+        options = LoadOptions(**(own | dict(given)))
+        trusted = [*self._options.classes, *plain_values.data_classes_in(target)]
+        return dataclasses.replace(options, classes=with_classes(options.classes, trusted))
 
-    def _find(self, choose: Callable[[Iterator[Saved]], Saved | None]) -> Path | str | None:
+    def _find(self, in_order: Callable[[Iterator[Saved]], Iterator[Saved]]) -> Path | str | None:
+        background.wait_for(self._shelf.folder.path)
         for attempt in reversed(range(_ATTEMPTS)):
             try:
-                found = choose(self._shelf.saved())
+                found = next(in_order(self._shelf.saved()), None)
                 break
             except FileNotFoundError:  # it has just been pruned, so there is a newer one
                 if not attempt:
@@ -227,95 +267,23 @@ class Run:
             if error := future.exception():
                 failures.append(error)
             else:
-                self._newest = step
+                self._step = step
             self._pending.popleft()
         for error in failures[1:]:
-            log.error("A later save to %s failed too: %s", self._label, error)
+            log.error("A later save to %s failed too: %s", self._shelf.label, error)
         if failures:
             raise failures[0]
 
-    def _become_writer(self, ranks: Ranks) -> None:
-        if self._is_writer or not ranks.is_first:
-            return
-        if not is_url(path := self._shelf.folder.path):
-            self._take_lock(path)
-        self._newest, self._foreign = -1, set()
-        for entry in self._shelf.entries():
-            if self._shelf.examine(entry) is not None:
-                self._newest = entry.step
-                break
-            self._foreign.add(entry.name)
-        self._is_writer = True
-
-    def _take_lock(self, path: str) -> None:
-        other = _writers.get(real := os.path.realpath(path))
-        if other is not None and not other._is_entered:  # an earlier one of this process, never closed
-            concurrent.futures.wait([future for _, future in other._pending])
-            other._stop_writing()
-        try:
-            self._lock, _writers[real] = FolderLock(path), self
-        except BlockingIOError:
+    def _check(self, new: Saved) -> None:
+        """Refuse a save before anything is copied."""
+        self._policy.check_names(new.metrics)
+        if new.step < (latest := max([self._step, *(step for step, _ in self._pending)])):
             raise CheckpointError(
-                f"Another live job is writing to {self._label}. Stop it, or give this one a folder of its own. To read "
-                "that run, use load_into with its latest or best. Under torchrun, pass group=."
-            ) from None
-
-    def _stop_writing(self) -> None:
-        if self._lock is not None:
-            self._lock.release()
-        self._lock, self._is_writer = None, False
-
-    def _check_step(self, step: int, name: str) -> None:
-        if step <= (latest := max([self._newest, *(step for step, _ in self._pending)])):
-            raise CheckpointError(
-                f"Cannot save step {step:,}: {self._label} has step {latest:,} already. Go on from it with resume, or "
-                "start a new run in another folder. Nothing was written."
+                f"Cannot save step {new.step:,}: {self._shelf.label} has step {latest:,} already. To go back, call "
+                "resume(state, step=...) first. To start afresh, use another folder. Nothing was written."
             )
-        if name in self._foreign:
-            raise CheckpointError(
-                f"Cannot save step {step:,}: no Run wrote {quoted(name)} in {self._label}. Move it away."
-            )
-
-    def _compare_frozen(self, frozen: dict[KeyPath, Frozen]) -> None:
-        before, self._frozen = self._frozen, frozen
-        if changed := [
-            dotted(path)
-            for path, x in frozen.items()
-            if path in before and before[path].checksum != x.checksum
-        ]:
-            warn(
-                f"trainable_only leaves out {listing(changed, 3)}, as frozen. They have changed since the last "
-                "save, so this run cannot be resumed. Leave the option out, or let them require a gradient."
-            )
-
-    def _prune(self, *written: str) -> None:
-        """A failure here loses nothing, so it is only logged, and the next save tries again."""
-        shelf, policy = self._shelf, self._policy
-        shelf.sound.update(written)
-        shelf.durable.update(written if self._options.sync else ())
-        try:
-            shelf.folder.settle()
-            if policy.keep is None or policy.spares([entry.step for entry in shelf.entries()]):
-                return
-            saved = list(shelf.saved())
-            while (best := policy.best(saved)) and not shelf.is_sound(best):
-                saved.remove(best)
-            if (
-                policy.metric
-                and (seen := {name for each in saved for name in each.metrics})
-                and policy.metric not in seen
-            ):
-                log.warning(
-                    "No checkpoint has the metric %r, so none is kept as the best. They have: %s",
-                    policy.metric,
-                    listing(seen),
-                )
-            if surplus := [each.name for each in policy.surplus(saved)]:
-                shelf.sync({each.name for each in saved}.difference(surplus))
-            for name in surplus:
-                shelf.remove(name)
-        except OSError as error:
-            log.warning("Old checkpoints in %s could not be removed: %s", self._label, error)
+        self._writer.claim(alone=self._is_entered)
+        self._writer.check(Entry(new.step, new.name), is_new=new.step > latest)
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:

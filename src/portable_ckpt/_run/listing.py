@@ -26,12 +26,15 @@ def checkpoints_in(folder: str, storage_options: StorageOptions) -> list[dict[st
     for entry in reversed(entries):
         with contextlib.suppress(FileNotFoundError):  # it has just been pruned
             if (found := shelf.examine(entry)) is not None:
-                metrics = found.metrics if isinstance(found, Saved) else {}
+                metrics, diverged = (
+                    (found.metrics, found.diverged) if isinstance(found, Saved) else ({}, None)
+                )
                 rows.append(
                     {
                         **entry._asdict(),
                         "nbytes": shelf.folder.size(entry.name),
                         "metrics": json_metrics(metrics),
+                        "diverged": diverged,
                         "error": str(found) if isinstance(found, FormatError) else None,
                     }
                 )
@@ -43,7 +46,9 @@ def as_table(rows: list[dict[str, Any]]) -> list[str]:
     table = [["step", *(printable(name, 30) for name in names), "size", "name"]]
     for row in rows:
         metrics = (f"{float(row['metrics'][name]):g}" if name in row["metrics"] else "" for name in names)
-        name = row["name"] + (" (cannot be read)" if row["error"] else "")
+        name = row["name"] + (
+            " (cannot be read)" if row["error"] else " (diverged)" if row["diverged"] else ""
+        )
         table.append([f"{row['step']:,}", *metrics, as_size(row["nbytes"]), name])
     widths = [max(map(len, column)) for column in zip(*table)]
     return ["  ".join([*map(str.rjust, cells[:-1], widths), cells[-1]]) for cells in table]

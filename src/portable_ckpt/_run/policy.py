@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from .._errors import CheckpointError, quoted
 from .shelf import Saved
 
 
@@ -23,29 +25,42 @@ class Policy:
             )
         self._best, self.metric = best, best and best[0]
 
-    def best(self, saved: Iterable[Saved]) -> Saved | None:
-        """Of equals, the earliest."""
+    def check_names(self, metrics: Collection[str]) -> None:
+        """Refuse a metric that is the `best` one in another spelling: the best checkpoint would be pruned."""
+        if self.metric is None or self.metric in metrics:
+            return
+        for name in metrics:
+            if _is_spelled_alike(name, self.metric):
+                raise CheckpointError(
+                    f"best names the metric {quoted(self.metric)}, but save was given {quoted(name)}. Spell it "
+                    "the same in both. Nothing was written."
+                )
+
+    def ranked(self, saved: Iterable[Saved]) -> list[Saved]:
+        """Those that have a value of the metric, the best first. Of equals, the earliest comes first."""
         if self._best is None:
-            return None
+            return []
         name, sign = self._best[0], 1 if self._best[1] == "min" else -1
-        ranked = (each for each in saved if not math.isnan(each.metrics.get(name, math.nan)))
-        return min(ranked, key=lambda each: (sign * each.metrics[name], each.step), default=None)
+        having = (each for each in saved if not math.isnan(each.metrics.get(name, math.nan)))
+        return sorted(having, key=lambda each: (sign * each.metrics[name], each.step))
 
     def spares(self, steps: Sequence[int]) -> bool:
         """Whether all these steps, the newest first, are kept whatever their checkpoints hold."""
-        return self.keep is None or all(map(self._is_periodic, steps[self.keep :]))
+        return self.keep is None or all(map(self.is_periodic, steps[self.keep :]))
 
-    def _is_periodic(self, step: int) -> bool:
+    def is_periodic(self, step: int) -> bool:
         return self._every is not None and step % self._every == 0
 
-    def surplus(self, saved: Iterable[Saved]) -> list[Saved]:
-        """Those to remove, the oldest first, of checkpoints that come the newest first."""
-        if self.keep is None:
-            return []
-        everything = list(saved)
-        best = self.best(everything)
-        older = reversed(everything[self.keep :])
-        return [each for each in older if each is not best and not self._is_periodic(each.step)]
+    def surplus(self, saved: Sequence[Saved], needed: Collection[str]) -> list[str]:
+        """The names to remove, the oldest first, of checkpoints that come the newest first."""
+        older = reversed(saved[self.keep :]) if self.keep else ()
+        return [each.name for each in older if each.name not in needed and not self.is_periodic(each.step)]
+
+
+def _is_spelled_alike(a: str, b: str) -> bool:
+    """Whether two names differ only in case, in their separators, or in the order of their words."""
+    ours, theirs = (re.findall(r"[^\W_]+", name.casefold()) for name in (a, b))
+    return "".join(ours) == "".join(theirs) or sorted(ours) == sorted(theirs)
 
 
 def natural(name: str, value: Any, *, least: int) -> int:

@@ -1,27 +1,63 @@
-"""Loading the newest checkpoint that is sound."""
+"""Choosing the checkpoint to resume from, and loading it."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from .._errors import CheckpointError, FormatError, counted, listing, quoted, summarised, warn
+from .._load_into.arguments import as_argument
 from .._matching.report import Report
 from .._ranks import Ranks
-from .._storage.opening import label_of
-from .shelf import Entry, Saved, Shelf
+from .shelf import Saved, Shelf
+
+_OTHER_CHECKPOINT = re.compile(
+    r"[^.].*\.(pt|pth|ckpt|bin|safetensors|pth\.tar)|(checkpoint|ckpt|global_step)([-_]?\d+)?", re.IGNORECASE
+)
 
 
 class Resumption:
-    """One call of `resume`. The first rank looks at the folder, and all ranks load what it finds."""
+    """One call of `resume`. The first rank looks at the folder, and all ranks load what it finds.
 
-    def __init__(self, shelf: Shelf, ranks: Ranks, limits: Any) -> None:
-        self._shelf, self._ranks, self._limits = shelf, ranks, limits
+    Attributes:
+        left_in_place: The damaged or diverged checkpoints that could not be renamed.
+    """
+
+    def __init__(self, shelf: Shelf, ranks: Ranks, load: Callable[[str], Report]) -> None:
+        self._shelf, self._ranks, self._load = shelf, ranks, load
         self._damaged: dict[str, str] = {}  # by name, why
+        self._diverged: list[Saved] = []
         self._foreign: list[str] = []
+        self.left_in_place: set[str] = set()
 
-    def run(self, load: Callable[[str], Report]) -> tuple[int, Report] | None:
-        """The step and the report, or None if there is no checkpoint. Collective."""
+    def from_step(self, step: int) -> tuple[int, Report]:
+        """Collective. Load that very step."""
+        with self._ranks.together(slow=True):
+            found = self._at(step) if self._ranks.is_first else None
+        saved: Saved = self._ranks.from_first(found)
+        if saved.diverged is not None:
+            warn(
+                f"Step {step:,} of {self._shelf.label} has diverged: {quoted(saved.diverged)} is not finite."
+            )
+        return step, self._load(self._shelf.folder.path_of(saved.name))
+
+    def _at(self, step: int) -> Saved:
+        entries = self._shelf.entries()
+        for entry in entries:
+            if entry.step == step and (found := self._shelf.examine(entry)) is not None:
+                if isinstance(found, FormatError):
+                    raise found
+                return self._shelf.judged(found)
+        nearest = sorted({entry.step for entry in entries} - {step}, key=lambda other: abs(other - step))[:8]
+        steps = (
+            f"The nearest steps are {listing(sorted(nearest), 8)}" if nearest else "It holds no other step"
+        )
+        raise CheckpointError(
+            f"{self._shelf.label} has no checkpoint of step {step:,}. {steps}. Nothing was changed."
+        )
+
+    def from_newest(self) -> tuple[int, Report] | None:
+        """Collective. Load the newest checkpoint that is sound and finite. None if there is no checkpoint."""
         ranks, candidates = self._ranks, self._candidates()
         while True:
             with ranks.together(slow=True):
@@ -29,63 +65,104 @@ class Resumption:
             if (found := ranks.from_first(found)) is None:
                 break
             try:
-                report = load(self._shelf.folder.path_of(found.name))
+                report = self._load(self._shelf.folder.path_of(found.name))
                 break
             except CheckpointError as error:
                 if not all(ranks.gather(_is_damage(error))):
                     raise
                 self._damaged[found.name] = str(error)
+        messages = []
         with ranks.together(slow=True):
-            if found is None and (self._damaged or self._foreign):
-                raise self._none_is_sound() if self._damaged else self._none_is_ours()
-            messages = (
-                [self._set_aside(name, found) for name in self._damaged] if found and ranks.is_first else []
-            )
-            if self._foreign:
-                messages.append(
-                    f"Passed over in {self._label}, as no Run wrote them under these names: {listing(self._foreign)}."
-                )
+            if ranks.is_first:
+                messages = self._after_loading(found) if found else self._after_finding_none()
         for message in ranks.from_first(messages):
             warn(message)
         return found and (found.step, report)
 
-    @property
-    def _label(self) -> str:
-        return label_of(self._shelf.folder.path)
-
-    def _candidates(self) -> Iterator[Entry]:
+    def _candidates(self) -> Iterator[Saved]:
         for entry in self._shelf.entries():
-            found = self._shelf.examine(entry, self._limits)
-            if isinstance(found, Saved):
-                yield entry
-            elif found is None:
+            found = self._shelf.examine(entry)
+            try:
+                found = self._shelf.judged(found) if isinstance(found, Saved) else found
+            except FormatError as error:
+                found = error
+            if found is None:
                 self._foreign.append(entry.name)
-            elif _is_damage(found):
+            elif isinstance(found, FormatError):
+                if not _is_damage(found):
+                    raise found
                 self._damaged[entry.name] = str(found)
+            elif found.diverged is not None:
+                self._diverged.append(found)
             else:
-                raise found
+                yield found
 
-    def _set_aside(self, name: str, taken: Entry) -> str:
-        """Only once an older one has loaded, so that a folder without a sound one is refused at every restart."""
+    def _after_loading(self, taken: Saved) -> list[str]:
+        """Set aside what was passed over, and return the warnings.
+
+        That happens only now, so that a folder with nothing to resume from is refused at every restart.
+        """
+        start = f"Resumed from step {taken.step:,}, as"
+        messages = [
+            f"{start} {quoted(name)} is damaged. {self._set_aside(name, 'damaged')} {why}"
+            for name, why in self._damaged.items()
+        ]
+        if fates := [self._set_aside(saved.name, "diverged") for saved in self._diverged]:
+            first, later = self._diverged[-1], len(fates) - 1
+            rest = f" The same goes for {counted(later, 'later checkpoint')}." if later else ""
+            messages.append(
+                f"{start} {quoted(first.name)} has diverged: {quoted(first.diverged)} is not finite. {fates[-1]}{rest}"
+            )
+        if self._foreign:
+            messages.append(
+                f"Passed over in {self._shelf.label}, as no Run wrote them under these names: {listing(self._foreign)}."
+            )
+        return messages
+
+    def _set_aside(self, name: str, why: str) -> str:
         try:
-            fate = f"It is now {quoted(self._shelf.set_aside(name))}"
+            return f"It is now {quoted(self._shelf.set_aside(name, why))}."
         except OSError as error:
-            fate = f"It could not be renamed ({summarised(error)}), so a save of its step will replace it"
-        return (
-            f"Resumed from step {taken.step:,}, as {quoted(name)} is damaged. {fate}. {self._damaged[name]}"
-        )
+            self.left_in_place.add(name)
+            return f"It could not be renamed ({summarised(error)}), so a save of its step will replace it."
 
-    def _none_is_ours(self) -> CheckpointError:
-        return CheckpointError(
-            f"{self._label} holds {listing(self._foreign, 3)}, which no Run wrote under these names. To go on "
-            "from one, use load_into, and give the Run another folder. Nothing was changed."
-        )
+    def _after_finding_none(self) -> list[str]:
+        """Refuse a folder that has steps, and return the warnings about any other."""
+        label, count = self._shelf.label, counted(len(self._damaged) + len(self._diverged), "checkpoint")
+        if self._diverged:
+            first = self._diverged[-1]
+            raise FormatError(
+                f"{label} holds {count}, and none is sound and finite. Step {first.step:,} has diverged: "
+                f"{quoted(first.diverged)} is not finite. To start afresh, use another folder. To load that step all "
+                f"the same, pass step={first.step}. Nothing was changed."
+            )
+        if self._damaged:
+            raise FormatError(
+                f"{label} holds {count}, and none is sound. Restore one from a copy, or to start afresh, use another "
+                f"folder. Nothing was changed. {next(iter(self._damaged.values()))}"
+            )
+        if self._foreign:
+            raise CheckpointError(
+                f"{label} holds {listing(self._foreign, 3)}, which no Run wrote under these names. To go on "
+                "from one, use load_into, and give the Run another folder. Nothing was changed."
+            )
+        if not (
+            others := sorted(filter(_OTHER_CHECKPOINT.fullmatch, self._shelf.folder.names()), key=_by_number)
+        ):
+            return []
+        path = as_argument(self._shelf.folder.path_of(others[-1]), "f")
+        return [
+            f"The run starts at step 0: {label} holds {listing(others, 3)}, but no checkpoint of a Run. To start from "
+            f"{quoted(others[-1])}, add this after resume:\n"
+            f"  if run.report is None: report = load_into(model, {path})\n"
+            'Pass a dict, such as {"model": model, "optimizer": optimizer}, to restore more than the model. '
+            "The file's other entries, such as its step, are in report.extra."
+        ]
 
-    def _none_is_sound(self) -> FormatError:
-        return FormatError(
-            f"{self._label} holds {counted(len(self._damaged), 'checkpoint')}, and none is sound. Restore one from a "
-            f"copy, or to start afresh, use another folder. Nothing was changed. {next(iter(self._damaged.values()))}"
-        )
+
+def _by_number(name: str) -> tuple[list[int], str]:
+    """An order in which epoch_10 comes after epoch_9."""
+    return list(map(int, re.findall(r"[0-9]{1,18}", name))), name
 
 
 def _is_damage(error: CheckpointError) -> bool:

@@ -6,17 +6,20 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import FormatError, log
-from .._formats.checkpoint import open_checkpoint
+from .._formats.checkpoint import Checkpoint, open_checkpoint
 from .._formats.glance import own_manifest
 from .._formats.kinds import dcp
 from .._formats.manifest import Milestone
+from .._storage.opening import label_of
 from .._storage.places import folder_at
 from .._storage.remote import StorageOptions
-from .._tree import blobs_in
+from .._tree import KeyPath, blobs_in
+from . import divergence
+from .divergence import Flaw, Role
 
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})(\.pt)?")
 
@@ -29,11 +32,13 @@ class Entry(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """A checkpoint that a `Run` wrote."""
+    """A checkpoint that a `Run` wrote: its name, and the fields of its `Milestone`."""
 
-    step: int
     name: str
+    step: int
     metrics: dict[str, float]
+    diverged: str | None = None
+    by_design: Sequence[str] | None = None
 
 
 def name_for(step: int, *, sharded: bool) -> str:
@@ -41,42 +46,57 @@ def name_for(step: int, *, sharded: bool) -> str:
 
 
 class Shelf:
-    """One run's folder. It is listed afresh each time, but no checkpoint is opened twice to learn its metrics."""
+    """One run's folder. It is listed afresh each time, but no checkpoint is opened twice to learn its metrics.
+
+    Attributes:
+        roles: What the tensors of the run's modules are, once a `resume` has seen those.
+        limits: Those that `resume` was given, for every checkpoint that is opened.
+    """
 
     def __init__(self, path: str, storage_options: StorageOptions) -> None:
         self.folder, self._options = folder_at(path, storage_options), storage_options
+        self.label = label_of(self.folder.path)
+        self.roles: Mapping[KeyPath, Role] = {}
+        self.limits: Any = None
         self._known: dict[str, tuple[Hashable, Milestone | FormatError | None]] = {}
-        self.sound: set[str] = set()  # the names of those that have been written or verified by this process
-        self.durable: set[str] = set()  # and of those that it has synced
+        self._sound: dict[str, Hashable] = {}  # the stamps of those that this process has written or verified
+        self._durable: set[str] = set()  # the names of those that it has synced
 
     def entries(self) -> list[Entry]:
         """The newest first."""
         found = filter(None, map(_NAME.fullmatch, self.folder.names()))
         return sorted((Entry(int(each[1]), each[0]) for each in found), reverse=True)
 
-    def examine(self, entry: Entry, limits: Any = None) -> Saved | FormatError | None:
+    def examine(self, entry: Entry) -> Saved | FormatError | None:
         """The checkpoint, or why it cannot be read. None for a sound file that no `Run` wrote under this name."""
         stamp, known = self.folder.stamp(entry.name), self._known.get(entry.name)
         if known is None or known[0] != stamp or getattr(known[1], "_may_be_sound", False):
-            known = self._known[entry.name] = stamp, self._milestone(self.folder.path_of(entry.name), limits)
+            known = self._known[entry.name] = stamp, self._milestone(entry.name)
         if isinstance(found := known[1], Milestone):
-            return Saved(*entry, found.metrics) if found.step == entry.step else None
+            return Saved(entry.name, *found) if found.step == entry.step else None
         return found
 
-    def _milestone(self, path: str, limits: Any) -> Milestone | FormatError | None:
+    def _milestone(self, name: str) -> Milestone | FormatError | None:
+        path = self.folder.path_of(name)
         if os.path.isdir(path) and (names := os.listdir(path)) and not any(map(dcp.is_part, names)):
             return None
         try:
             if (manifest := own_manifest(path, self._options)) is None or manifest.milestone is None:
-                with open_checkpoint(path, limits, storage_options=self._options) as checkpoint:
+                with self._open(name) as checkpoint:
                     manifest = checkpoint.contents.manifest
         except FormatError as error:
             return error.with_traceback(None)
         return manifest.milestone
 
-    def saved(self) -> Iterator[Saved]:
-        """The checkpoints, the newest first, opened only as they are asked for. One may vanish meanwhile."""
-        for entry in self.entries():
+    def _open(self, name: str) -> contextlib.AbstractContextManager[Checkpoint]:
+        return open_checkpoint(self.folder.path_of(name), self.limits, storage_options=self._options)
+
+    def saved(self, entries: Iterable[Entry] | None = None) -> Iterator[Saved]:
+        """The checkpoints, by default all and the newest first, opened only as they are asked for.
+
+        One may vanish meanwhile.
+        """
+        for entry in self.entries() if entries is None else entries:
             try:
                 found = self.examine(entry)
             except FileNotFoundError:  # a link that leads nowhere, unless it is no longer listed
@@ -88,37 +108,88 @@ class Shelf:
             elif entry.name not in self.folder.names():  # a folder that is vanishing would seem damaged
                 raise FileNotFoundError(entry.name)
 
-    def is_sound(self, saved: Saved) -> bool:
-        """Read it all, once. One that is damaged no longer counts among the checkpoints."""
-        if saved.name not in self.sound:
+    # --- Divergence
+
+    def verdict(self, flaws: Iterable[Flaw], earlier: Iterable[Saved]) -> tuple[str | None, list[str]]:
+        """The first key that shows divergence, if any, and the keys whose flaws are by design.
+
+        A flaw is by design if it was so in the first of the `earlier` checkpoints, or if that lacks the key.
+        """
+        before = next(iter(earlier), None)
+        by_design, flaws = set(before.by_design or () if before else ()), sorted(flaws)
+        if new := {flaw.key for flaw in flaws if flaw.may_be_meant} - by_design:
+            by_design |= new - (self._keys_of(before) if before else set())
+        counting = (flaw.key for flaw in flaws if not (flaw.may_be_meant and flaw.key in by_design))
+        return next(counting, None), sorted(by_design)
+
+    def _keys_of(self, saved: Saved) -> set[str]:
+        with self._open(saved.name) as checkpoint:
+            return {watched.key for _, watched in divergence.watched_in(checkpoint, self.roles)}
+
+    def judged(self, saved: Saved) -> Saved:
+        """The checkpoint with its verdict. An earlier release recorded none, so then its values are read, once."""
+        if saved.by_design is not None:
+            return saved
+        with self._open(saved.name) as checkpoint:
+            flaws = divergence.flaws_in_file(checkpoint, self.roles)
+        oldest_first: list[Entry] = []
+        if any(flaw.may_be_meant for flaw in flaws):
+            oldest_first = [entry for entry in reversed(self.entries()) if entry.step < saved.step]
+        diverged, by_design = self.verdict(flaws, self.readable(self.saved(oldest_first)))
+        milestone = Milestone(saved.step, saved.metrics, diverged, by_design)
+        self._known[saved.name] = self.folder.stamp(saved.name), milestone
+        return Saved(saved.name, *milestone)
+
+    def readable(self, checkpoints: Iterable[Saved], *, verified: bool = False) -> Iterator[Saved]:
+        """Each with its verdict. One that turns out to be damaged no longer counts among the checkpoints.
+
+        With `verified`, all of its checksums are checked too, once.
+        """
+        for saved in checkpoints:
             try:
-                with open_checkpoint(
-                    self.folder.path_of(saved.name), storage_options=self._options
-                ) as checkpoint:
-                    checkpoint.reader.verify(blobs_in(checkpoint.root))
+                if verified and self._sound.get(saved.name) != (stamp := self.folder.stamp(saved.name)):
+                    with self._open(saved.name) as checkpoint:
+                        checkpoint.reader.verify({*blobs_in(checkpoint.root), *checkpoint.contents.members})
+                    self._sound[saved.name] = stamp
+                saved = self.judged(saved)
             except FormatError as error:
                 if not error._may_be_sound:
-                    log.warning("The best checkpoint is damaged, so the next best is kept. %s", error)
+                    log.warning("A checkpoint is damaged, so another is kept in its place. %s", error)
                     self._known[saved.name] = self.folder.stamp(saved.name), error.with_traceback(None)
-                    return False
-            self.sound.add(saved.name)
-        return True
+                    continue
+            yield saved
+
+    def finite(self, checkpoints: Iterable[Saved], *, verified: bool = False) -> Iterator[Saved]:
+        """Those of the `readable` ones that have not diverged."""
+        hopeful = (saved for saved in checkpoints if saved.diverged is None)
+        return (saved for saved in self.readable(hopeful, verified=verified) if saved.diverged is None)
+
+    # --- Changes
+
+    def note_written(self, name: str, *, durably: bool) -> None:
+        self._sound[name] = self.folder.stamp(name)
+        self._durable = self._durable | {name} if durably else self._durable - {name}
 
     def sync(self, names: Iterable[str]) -> None:
         """Any of them may have been saved with `sync=False`, by an earlier job."""
         for name in names:
-            if name not in self.durable:
+            if name not in self._durable:
                 self.folder.sync(name)
-                self.durable.add(name)
+                self._durable.add(name)
 
-    def set_aside(self, name: str) -> str:
-        """Give a damaged checkpoint a name that is none of the run's, and return that."""
-        taken = set(self.folder.names())
-        spare = (f"{name}.damaged{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
-        self.folder.rename(name, new := next(each for each in spare if each not in taken))
+    def spare_name(self, name: str, why: str) -> str:
+        """A free name for a checkpoint that is none of the run's names, such as `NAME.damaged`."""
+        spare = (f"{name}.{why}{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
+        return next(each for each in spare if not self.folder.has(each))
+
+    def set_aside(self, name: str, why: str) -> str:
+        """Give a checkpoint a `spare_name`, and return that."""
+        self.folder.rename(name, new := self.spare_name(name, why))
         return new
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self.folder.remove(name, dcp.is_part)
         self._known.pop(name, None)
+        self._sound.pop(name, None)
+        self._durable.discard(name)

@@ -1,46 +1,73 @@
-"""State that each rank has its own of: finding what differs, and storing it for each rank.
+"""State that differs between ranks: finding it, and storing it for each rank.
 
-That is the state of anything but a module or an optimizer, which are the first rank's unless they are sharded.
-The first rank's values stay in their places, for any reader. The other ranks' go beside them.
+The first rank's values stay in their places, for any reader. The other ranks' values are stored beside them.
 """
 
 from __future__ import annotations
 
 import functools
+import hashlib
 import io
 import operator
 import pickle
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, Sampler
 
+from .. import _compat
+from .._devices import rank_and_size
 from .._errors import CheckpointError, dotted, quoted
 from .._formats.draft import Draft
 from .._formats.kinds.torch_zip_writer import zip_of
+from .._formats.manifest import Manifest, Savers
 from .._formats.pickling import pickler
 from .._nests import is_nest, map_nest, members, walk_nest
 from .._ranks import BY_RANK
+from .._state import wrappers
+from .._state.capture import Capture
+from .._state.generators import Generator
 from .._state.randomness import RandomState
 from .._storage.progress import Progress
+from .._transfer.detaching import Room, detached
+from .._transfer.layout import checksums_of
+from .._transfer.lazy import Gathered
 from .._transfer.writing import write_to_stream
 from .._tree import SCALARS, KeyPath, Lazy
 
+_STREAMS = (DataLoader, Dataset, Sampler, Generator)  # each rank usually has its own
 
-def with_own_states(draft: Draft, stateful: Mapping[KeyPath, Any]) -> Draft:
+
+def note_lone_rank(manifest: Manifest, capture: Capture) -> None:
+    """For a save without `group=`: record whose streams these are, so that a load on another rank can warn."""
+    rank, size = rank_and_size()
+    if size > 1 and (paths := [path for path, obj in capture.stateful.items() if isinstance(obj, _STREAMS)]):
+        manifest.savers = Savers((rank,), size)
+        manifest.by_rank = dict.fromkeys(paths, manifest.savers)
+
+
+def with_own_states(draft: Draft, capture: Capture) -> Draft:
     """Collective. On the first rank, the draft with every rank's values wherever they differ."""
-    objects = {path: obj for path, obj in stateful.items() if not isinstance(obj, (nn.Module, Optimizer))}
     if draft.ranks.size == 1:
         return draft
-    if listed := {path: obj for path, obj in objects.items() if isinstance(obj, (RandomState, DataLoader))}:
+    listed = {
+        path: obj for path, obj in capture.stateful.items() if isinstance(obj, (RandomState, DataLoader))
+    }
+    if listed:
         draft = _with_listed(draft, listed)
-    if others := [path for path in objects if not any(path[:end] in listed for end in range(len(path) + 1))]:
-        draft = _with_differences(draft, others, stateful)
-    return draft
+    with draft.ranks.together(slow=True):
+        sharded = (path for path, value in walk_nest(capture.root) if _compat.is_dtensor(value))
+        gathered = (path for path, value in walk_nest(draft.root) if isinstance(value, Gathered))
+        common = {*listed, *sharded, *gathered, *_broadcast_buffers(capture, draft.ranks.members)}
+        parts = _Parts(draft, common, capture.stateful)
+    draft = replace(draft, digests=parts.tensor_digests)
+    if not draft.ranks.odd_one_out(hashlib.sha256(repr(list(parts.digests.values())).encode()).digest()):
+        return draft
+    differing = draft.ranks.from_first(_differing(draft.ranks.collect(parts.digests)))
+    return _with_differences(draft, differing, parts, capture.stateful) if differing else draft
 
 
 def _with_listed(draft: Draft, objects: Mapping[KeyPath, Any]) -> Draft:
@@ -62,73 +89,118 @@ def _with_listed(draft: Draft, objects: Mapping[KeyPath, Any]) -> Draft:
     return replace(draft, root=map_nest(lambda _, value: merged.get(id(value), value), draft.root))
 
 
-def _with_differences(draft: Draft, objects: Sequence[KeyPath], stateful: Mapping[KeyPath, Any]) -> Draft:
-    ranks, states = draft.ranks, _States(draft, stateful)
-    with ranks.together():
-        digests = dict(each for path in objects for each in states.digests(path, set()))
-    differing = ranks.from_first(_differing(ranks.collect(digests)))
-    if not differing:
-        return draft
-    with ranks.together():
-        parts, stream = [(path, states.own(path)) for path in differing], io.BytesIO()
+def _broadcast_buffers(capture: Capture, ranks: Collection[int]) -> Iterator[KeyPath]:
+    """The buffers that DDP overwrites with the first rank's before each forward, such as BatchNorm's statistics."""
+    for path, module in capture.modules.items():
+        places = list(wrappers.places(module))
+        synced = {id(buffer) for place in places for buffer in _compat.synced_buffers(place.module, ranks)}
+        for place in places:
+            for name, tensor, _ in _compat.own_tensors(place.module):
+                if id(tensor) in synced:
+                    yield (*path, place.prefix + name)
+
+
+def _with_differences(
+    draft: Draft, differing: Sequence[KeyPath], parts: _Parts, objects: Collection[KeyPath]
+) -> Draft:
+    ranks, stream, copy = draft.ranks, io.BytesIO(), None
+    with ranks.together(slow=True):
+        values = [(path, parts.own(path)) for path in differing]
         if not ranks.is_first:
-            write_to_stream(zip_of(pickler.dump(parts, draft.protocol, draft.substitute)), stream, Progress())
+            # This rank's optimizers may list other parameters than the first rank's do.
+            names = {path: groups for path, groups in draft.manifest.optimizers.items() if path in differing}
+            own = Draft(values, Manifest(optimizers=names))
+            copy = zip_of(pickler.dump(values, draft.protocol, draft.substitute, draft.watched), own)
+            detached(None, lambda: copy, Room())
+            write_to_stream(copy, stream, Progress())
     own_states = dict(zip(ranks.members[1:], ranks.collect(stream.getvalue())[1:]))
-    above = {path[:end] for path in differing for end in range(len(path) + 1)}
-    by_rank = {path: ranks.size for path in objects if path in above}
-    return replace(
-        draft, manifest=replace(draft.manifest, ranks=ranks.members, by_rank=by_rank), own_states=own_states
-    )
+    savers = Savers(tuple(ranks.members), rank_and_size()[1])
+    by_rank = dict.fromkeys((_owner(path, objects) for path in differing), savers)
+    manifest = replace(draft.manifest, savers=savers, by_rank=by_rank)
+    return replace(draft, manifest=manifest, own_states=own_states, own_copy=copy)
+
+
+def _owner(path: KeyPath, objects: Collection[KeyPath]) -> KeyPath:
+    """The path of the innermost object whose state holds a part. A plain value stands for itself."""
+    return next((path[:end] for end in range(len(path), -1, -1) if path[:end] in objects), path)
 
 
 def _at(root: Any, path: KeyPath) -> Any:
     return functools.reduce(operator.getitem, path, root)
 
 
-class _States:
-    """This rank's states, cut into parts that can each be stored once or for every rank.
+class _Parts:
+    """This rank's state, cut into parts that can each be stored once or for every rank.
 
     A container of tensors is cut into its members, so that one buffer which differs does not multiply them all.
+
+    Args:
+        common: The values that are stored once, whatever each rank has in their place.
+        objects: Where the states of objects lie.
+
+    Attributes:
+        digests: For each part, parents first, something that is equal on two ranks only if the part is.
+        tensor_digests: The same for the plain tensors, by their ids.
     """
 
-    def __init__(self, draft: Draft, stateful: Mapping[KeyPath, Any]) -> None:
-        self._draft, self._stateful = draft, stateful
-        self._holders = {path[:depth] for path in stateful for depth in range(len(path))}
+    def __init__(self, draft: Draft, common: Collection[KeyPath], objects: Collection[KeyPath]) -> None:
+        self._draft, self._common = draft, common
+        self._holders = {path[:depth] for path in (*common, *objects) for depth in range(len(path))}
+        self._entered: set[int] = set()
+        self._tensors: dict[KeyPath, Tensor] = {}
+        self.digests: dict[KeyPath, Any] = {}
+        self._add((), draft.root)
+        distinct = {id(tensor): tensor for tensor in self._tensors.values()}
+        checksums = checksums_of([tensor.detach() for tensor in distinct.values()])
+        self.tensor_digests = {
+            at: (str(tensor.dtype), tuple(tensor.shape), checksum)
+            for (at, tensor), checksum in zip(distinct.items(), checksums)
+        }
+        self.digests |= {path: self.tensor_digests[id(tensor)] for path, tensor in self._tensors.items()}
 
-    def _is_common(self, path: KeyPath, value: Any) -> bool:
-        """Whether it holds something that can be stored only once: a sharded tensor, or another object's state."""
-        return path in self._holders or any(isinstance(item, Lazy) for _, item in walk_nest(value))
-
-    def digests(self, path: KeyPath, entered: set[int]) -> Iterator[tuple[KeyPath, Any]]:
-        """For each part, parents first, something that is equal on two ranks only if the part is."""
-        value = _at(self._draft.root, path)
-        common = self._is_common(path, value)
-        if id(value) not in entered and is_nest(value) and (common or _is_plain_with_tensors(value)):
-            entered.add(id(value))
-            yield path, [repr(key) for key, _ in members(value)]
-            for key, _ in members(value):
-                if (*path, key) not in self._stateful:
-                    yield from self.digests((*path, key), entered)
-        elif not common:  # under its name, for an error to use
-            yield (
-                path,
-                pickler.fingerprint({dotted(path): value}, self._draft.protocol, self._draft.substitute),
-            )
+    def _add(self, path: KeyPath, value: Any) -> None:
+        draft = self._draft
+        if path in self._common:
+            return
+        if _is_plain_tensor(value):
+            self._tensors[path], self.digests[path] = value, None
+        elif is_nest(value) and (id(value) in self._entered or path in self._holders or _is_divisible(value)):
+            self.digests[path] = [repr(key) for key, _ in members(value)], draft.manifest.optimizers.get(path)
+            if id(value) not in self._entered:
+                if not isinstance(
+                    value, tuple
+                ):  # a load changes a dict or a list in place, for all its paths
+                    self._entered.add(id(value))
+                for key, item in members(value):
+                    self._add((*path, key), item)
+        else:  # under its name, for an error to use
+            fingerprint = pickler.fingerprint({dotted(path): value}, draft.protocol, draft.substitute)
+            self.digests[path] = fingerprint, draft.manifest.optimizers.get(path)
 
     def own(self, path: KeyPath) -> Any:
-        if self._is_common(path, value := _at(self._draft.root, path)):
+        value = _at(self._draft.root, path)
+        if path in self._holders or any(isinstance(item, Gathered) for _, item in walk_nest(value)):
             raise CheckpointError(
-                f"{quoted(dotted(path))} has other keys on other ranks, beside state that they share. Give every "
-                "rank the same keys there."
+                f"{quoted(dotted(path) or 'The state')} has other keys on other ranks, beside state that they share. "
+                "Give every rank the same keys there."
             )
         return value
 
 
-def _is_plain_with_tensors(value: Any) -> bool:
-    plain = type(value) in (dict, OrderedDict, list, tuple) and all(
-        type(key) in SCALARS for key, _ in members(value)
+def _is_plain_tensor(value: Any) -> bool:
+    if type(value) not in (Tensor, nn.Parameter) or vars(value):
+        return False
+    return _compat.has_memory(value) and not (
+        _compat.holds_no_data(value) or value.is_conj() or value.is_neg()
     )
-    return plain and any(isinstance(item, Tensor) for _, item in walk_nest(value))
+
+
+def _is_divisible(container: Any) -> bool:
+    """Whether it holds tensors or modules, and its members have paths that every rank spells alike."""
+    plain = type(container) in (dict, OrderedDict, list, tuple) and all(
+        type(key) in SCALARS for key, _ in members(container)
+    )
+    return plain and any(isinstance(item, (Tensor, Lazy, nn.Module)) for _, item in walk_nest(container))
 
 
 def _differing(digests: Sequence[Mapping[KeyPath, Any]]) -> list[KeyPath]:

@@ -1,73 +1,150 @@
-"""Leaving frozen parameters out of a checkpoint."""
+"""Leaving out of a checkpoint the frozen parameters that can be had again: those of the base model."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+import weakref
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from dataclasses import dataclass
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from .. import _compat
-from .._errors import CheckpointError
+from .._errors import CheckpointError, dotted
+from .._matching.rules import prefixes
 from .._nests import LEFT_OUT, map_nest
 from .._ranks import Ranks
-from .._state import optimizers, wrappers
+from .._state import optimizers
 from .._state.capture import Capture
+from .._state.trained import OwnedParameter, parameters_in
 from .._transfer import fingerprints
+from .._transfer.fingerprints import Share
 from .._tree import Frozen, KeyPath
 
+_NAMED_AS_AVERAGE = re.compile(
+    r"(?<![a-z])(ema|swa|avg|averaged?|shadow|teacher|target|momentum)(?![a-z])", re.IGNORECASE
+)
 
-def leave_out(capture: Capture, ranks: Ranks) -> dict[KeyPath, Frozen]:
-    """Collective. Take them out of the captured nest, and describe each."""
-    with ranks.together():
+
+@dataclass
+class _Look:
+    """What one parameter's values were when they were last looked at, on this rank."""
+
+    stamp: Hashable  # quick to take, and differs after a change
+    checksums: Hashable
+    share: Share | None
+
+
+class Bases:
+    """The values that parameters had when a run started. A restart gets those from the script again, and no others."""
+
+    def __init__(self) -> None:
+        self._first: weakref.WeakKeyDictionary[nn.Module, dict[str, Hashable]] = weakref.WeakKeyDictionary()
+        self._last: dict[KeyPath, _Look] = {}
+
+    def note_start(self, modules: Mapping[KeyPath, nn.Module]) -> None:
+        """Call this before a checkpoint is loaded."""
+        _compat.reshard(inner for module in modules.values() for inner in module.modules())
+        for _, parameter in parameters_in(modules):
+            if not self.knows(parameter):
+                self._first.setdefault(parameter.layer, {})[parameter.name] = fingerprints.checksums(
+                    parameter.tensor
+                )
+
+    def knows(self, parameter: OwnedParameter) -> bool:
+        return parameter.name in self._first.get(parameter.layer, ())
+
+    def look(self, path: KeyPath, tensor: Tensor) -> _Look:
+        """The checksums take a pass on the host, so they are taken again only after a change."""
+        share = fingerprints.share_of(tensor)
+        stamp = fingerprints.stamp_of(tensor, share)
+        if (last := self._last.get(path)) is None or last.stamp != stamp:
+            share = share and fingerprints.with_crcs(share, tensor)
+            checksums = (share.crc,) if share else fingerprints.checksums(tensor)
+            last = self._last[path] = _Look(stamp, checksums, share)
+        return last
+
+    def is_unchanged(self, parameter: OwnedParameter, look: _Look) -> bool:
+        first = self._first.setdefault(parameter.layer, {}).setdefault(parameter.name, look.checksums)
+        return first == look.checksums
+
+
+def leave_out(capture: Capture, ranks: Ranks, bases: Bases) -> dict[KeyPath, Frozen]:
+    """Collective. Take them out of the captured nest, and on the first rank describe each."""
+    with ranks.together(slow=True):
         if not capture.modules:
             raise CheckpointError(
                 "trainable_only=True needs the module itself: a state dict does not say what is frozen."
             )
-        trained = _trained(capture)
-    trained = set().union(*ranks.gather(trained))
-    with ranks.together():
-        found = {
-            path: (position, tensor) for path, position, tensor in _frozen(capture) if path not in trained
+        parameters = dict(parameters_in(capture.modules))
+        trained = _trained(capture, parameters, bases)
+    trained = set().union(*ranks.gather(trained))  # under ZeRO, only one rank has a parameter's state
+    with ranks.together(slow=True):
+        values = {
+            path: (position, tensor) for path, position, tensor in _values(capture) if path in parameters
         }
+        # If nothing is trained, this may be a moving average that is saved alone.
+        frozen = [path for path in values if trained and path not in trained]
         if ranks.group is None:  # a sharded one stays, to be refused with the others
-            found = {path: pair for path, pair in found.items() if not _compat.is_dtensor(pair[1])}
-        own = {
-            path: fingerprints.share_of(tensor)
-            for path, (_, tensor) in found.items()
-            if ranks.is_first or _compat.is_dtensor(tensor)
-        }
-    if odd := ranks.odd_one_out(list(found)):
-        raise CheckpointError(f"Rank {odd[0]} has frozen other parameters than rank {ranks.members[0]}.")
+            frozen = [path for path in frozen if not _compat.is_dtensor(values[path][1])]
+        looks = {path: bases.look(path, values[path][1]) for path in frozen}
+        trained |= {path for path in frozen if not bases.is_unchanged(parameters[path], looks[path])}
+        averages = set(_possible_averages(parameters, trained))
+        of_base = {looks[path].checksums for path in frozen if path not in averages and path not in trained}
+        own = {}
+        for path in frozen:
+            if path not in trained and looks[path].checksums in of_base:
+                is_sharded = _compat.is_dtensor(values[path][1])
+                share = looks[path].share if ranks.is_first or is_sharded else None
+                own[path] = None if is_sharded else looks[path].checksums, share
+        for path in trained & parameters.keys():
+            parameters[path].note_trained()
     everyone = ranks.collect(own)
-    capture.root = map_nest(lambda path, value: LEFT_OUT if path in found else value, capture.root)
-    return {
-        path: fingerprints.described(
-            tensor, position, (shares[path] for shares in everyone if path in shares)
-        )
-        for path, (position, tensor) in found.items()
+    # A parameter stays if any rank must keep it, or has other values for it.
+    left_out = ranks.from_first(
+        [path for path in own if all(path in each and each[path][0] == own[path][0] for each in everyone)]
+    )
+    absent = set(left_out)
+    capture.root = map_nest(lambda path, value: LEFT_OUT if path in absent else value, capture.root)
+    described = {}
+    for path in left_out if ranks.is_first else ():
+        position, tensor = values[path]
+        holders = everyone if _compat.is_dtensor(tensor) else [own]
+        described[path] = fingerprints.described(tensor, position, [each[path][1] for each in holders])
+    return described
+
+
+def _values(capture: Capture) -> Iterator[tuple[KeyPath, int, Tensor]]:
+    """Each tensor of the modules' states, with its path and its place among its module's keys."""
+    for at, module in capture.modules.items():
+        for position, (key, value) in enumerate(capture.state_of(module).items()):
+            if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+                yield (*at, key), position, value
+
+
+def _trained(capture: Capture, parameters: Mapping[KeyPath, OwnedParameter], bases: Bases) -> set[KeyPath]:
+    """The parameters that are being trained, or may have been."""
+    stepped, without_state = set[int](), set[int]()
+    for obj in capture.stateful.values():
+        if isinstance(obj, Optimizer):
+            owner = optimizers.holder(obj)
+            stepped.update(id(tensor) for tensor, state in owner.state.items() if _has_stepped(state))
+            if isinstance(owner, SGD):  # without momentum, its steps leave no trace
+                without_state.update(
+                    id(p) for each in obj.param_groups if not each["momentum"] for p in each["params"]
+                )
+    tensors = {
+        id(tensor)
+        for parameter in parameters.values()
+        if (tensor := parameter.tensor).requires_grad
+        or tensor.grad is not None
+        or parameter.was_trained
+        or id(tensor) in stepped
+        or (id(tensor) in without_state and not bases.knows(parameter))
     }
-
-
-def _parameters(capture: Capture) -> Iterator[tuple[KeyPath, nn.Parameter]]:
-    for path, module in capture.modules.items():
-        for place in wrappers.places(wrappers.peel(module)):
-            for name, tensor, _ in _compat.own_tensors(place.module):
-                if isinstance(tensor, nn.Parameter):
-                    yield (*path, place.prefix + name), tensor
-
-
-def _trained(capture: Capture) -> set[KeyPath]:
-    """The parameters that an optimizer has state for. If they are frozen now, they are still not the base's."""
-    owners = (optimizers.holder(obj) for obj in capture.stateful.values() if isinstance(obj, Optimizer))
-    stepped = {
-        id(parameter) for owner in owners for parameter, state in owner.state.items() if _has_stepped(state)
-    }
-    return {
-        path
-        for path, parameter in _parameters(capture)
-        if id(parameter) in stepped and not parameter.requires_grad
-    }
+    return {path for path, parameter in parameters.items() if id(parameter.tensor) in tensors}
 
 
 def _has_stepped(state: object) -> bool:
@@ -75,10 +152,36 @@ def _has_stepped(state: object) -> bool:
     return isinstance(state, dict) and bool(state) and bool(state.get("step", True))
 
 
-def _frozen(capture: Capture) -> Iterator[tuple[KeyPath, int, Tensor]]:
-    """Each frozen parameter's path, its place among its module's keys, and its values."""
-    paths = {path for path, parameter in _parameters(capture) if not parameter.requires_grad}
-    for at, module in capture.modules.items():
-        for position, (key, value) in enumerate(capture.state_of(module).items()):
-            if (*at, key) in paths and isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-                yield (*at, key), position, value
+def _possible_averages(
+    parameters: Mapping[KeyPath, OwnedParameter], trained: Collection[KeyPath]
+) -> Iterator[KeyPath]:
+    """The parameters of a module that is named as a moving average is, or is a frozen twin of a trained module.
+
+    Twins have the same keys and shapes, and are siblings or lie in different entries of the state. Single layers and
+    numbered blocks, of which a model has many alike, are no twins.
+    """
+    yield from (path for path in parameters if _NAMED_AS_AVERAGE.search(dotted(path)))
+    modules: dict[tuple[KeyPath, str], list[KeyPath]] = defaultdict(list)  # by entry and prefix
+    for path in parameters:
+        for prefix in prefixes(path[-1]):
+            modules[path[:-1], prefix].append(path)
+    alike: dict[Hashable, tuple[set[tuple[KeyPath, str]], list[tuple[KeyPath, str]]]] = defaultdict(
+        lambda: (set(), [])
+    )
+    for (entry, prefix), paths in modules.items():
+        outline = tuple((path[-1].removeprefix(prefix), _shape(parameters[path].tensor)) for path in paths)
+        trained_places, frozen_modules = alike[outline]
+        if any(path in trained for path in paths):
+            trained_places.add((entry, prefix[:-1].rpartition(".")[0]))
+        elif not prefix or any("." in key for key, _ in outline):
+            frozen_modules.append((entry, prefix))
+    for trained_places, frozen_modules in alike.values():
+        entries = {entry for entry, _ in trained_places}
+        for entry, prefix in frozen_modules:
+            parent, _, name = prefix[:-1].rpartition(".")
+            if entries - {entry} or ((entry, parent) in trained_places and not name.isdecimal()):
+                yield from modules[entry, prefix]
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...] | None:
+    return None if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)

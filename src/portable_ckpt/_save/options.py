@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from .._formats.manifest import Milestone
 from .._storage.progress import ProgressOption
 from .._storage.remote import StorageOptions
+from .._tree import KeyPath
+from .frozen import Bases
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,3 +65,16 @@ class Options:
             self.dtype: self.dtype,
         }
         return "".join(f" with {name}" for name, is_set in named.items() if is_set)
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """What a `Run` adds to one save.
+
+    Attributes:
+        watch: Given the captured nest and its objects by path, labels the tensors whose copies the run will examine.
+    """
+
+    milestone: Milestone
+    bases: Bases
+    watch: Callable[[Any, Mapping[KeyPath, Any]], Mapping[int, Any]]

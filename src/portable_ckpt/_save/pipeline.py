@@ -26,7 +26,7 @@ from .._transfer.layout import FolderLayout, Layout
 from .._transfer.lazy import Gathered
 from .._transfer.publishing import publish_file, publish_folder
 from . import by_rank, frozen, gathering
-from .options import Options
+from .options import Options, RunOptions
 
 
 @contextlib.contextmanager
@@ -40,24 +40,30 @@ def refusals(f: Any) -> Iterator[None]:
         raise CheckpointError(f"Cannot save {label_of(f)}: {error} Nothing was written.") from error.__cause__
 
 
-def capture(obj: Any, ranks: Ranks, format: Format, options: Options, protocol: int) -> Draft:
+def capture(
+    obj: Any, ranks: Ranks, format: Format, options: Options, protocol: int, run: RunOptions | None
+) -> Draft:
     """Take the state of live objects, without copying a tensor. Collective."""
     with ranks.together():
         state = Capture(obj, whole=options.whole, in_group=ranks.group is not None)
         manifest = _manifest_of(state)
     manifest.metadata = dict(options.metadata or {})
     if options.trainable_only:
-        manifest.frozen = frozen.leave_out(state, ranks)
+        manifest.frozen = frozen.leave_out(state, ranks, run.bases if run else frozen.Bases())
     draft = Draft(state.root, manifest, protocol, wrappers.peel, ranks)
     if ranks.group is not None:
         draft.root = gathering.with_sharded_tensors(state, manifest, ranks, gathered=not format.folder)
-        draft = by_rank.with_own_states(draft, state.stateful)
     if options.dtype is not None:
         from .casting import with_cast_weights  # it imports the readers, which a plain save does without
 
         with ranks.together():
             draft = with_cast_weights(draft, options.dtype)
-    return draft
+    if run is not None:
+        manifest.milestone, draft.watched = run.milestone, run.watch(draft.root, state.stateful)
+    if ranks.group is None:
+        by_rank.note_lone_rank(manifest, state)
+        return draft
+    return by_rank.with_own_states(draft, state)
 
 
 def _manifest_of(state: Capture) -> Manifest:

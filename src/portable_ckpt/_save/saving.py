@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from .. import _torch_settings
 from .._errors import CheckpointError, listing, warn
 from .._formats.draft import Output
-from .._formats.manifest import Milestone
 from .._formats.table import Format, format_for
 from .._opaque import runs_anything
 from .._ranks import Ranks
@@ -19,7 +20,36 @@ from .._transfer.detaching import Room, detached
 from .._transfer.layout import FolderLayout, Layout
 from .._transfer.publishing import check_writable, pinned
 from . import pipeline
-from .options import Options
+from .options import Options, RunOptions
+
+
+@dataclass
+class CopiedSave:
+    """A save whose tensors have been copied. It holds no live tensor, and talks over connections of its own.
+
+    Attributes:
+        layout: What this rank will write.
+        own_copy: The values of this rank's own, which the first rank will write for it.
+    """
+
+    layout: Layout | FolderLayout
+    own_copy: Layout | None
+    f: Any
+    ranks: Ranks
+    options: Options
+
+    def publish(self) -> None:
+        """Collective."""
+        options = self.options
+        pipeline.publish(
+            self.layout,
+            self.f,
+            self.ranks,
+            options.progress,
+            options.storage_options,
+            after_pending=False,
+            sync=options.sync,
+        )
 
 
 class Saving:
@@ -33,7 +63,7 @@ class Saving:
         options: Options,
         *,
         protocol: int = 2,
-        milestone: Milestone | None = None,
+        run: RunOptions | None = None,
     ) -> None:
         self._f, self._ranks, self._options = f, ranks, options
         with pipeline.refusals(f):
@@ -49,12 +79,9 @@ class Saving:
                     )
                 self._format = format_for(f, sharded=options.sharded)
             self._elsewhere = _compare_requests(ranks, self._format, options, f)
-            self.draft = pipeline.capture(obj, ranks, self._format, options, protocol)
-        self.draft.manifest.milestone = milestone
+            self.draft = pipeline.capture(obj, ranks, self._format, options, protocol, run)
         self.draft.alignment = _torch_settings.alignment()
-        self.draft.checksums = (
-            milestone is not None or _torch_settings.wants_checksums()
-        )  # a run depends on them
+        self.draft.checksums = run is not None or _torch_settings.wants_checksums()  # a run depends on them
 
     def now(self) -> None:
         options = self._options
@@ -67,27 +94,12 @@ class Saving:
             sync=options.sync,
         )
 
-    def in_background(self, then: Callable[[], object] = lambda: None) -> Future[None]:
-        """`then` is called once the checkpoint is in place, before the future has its result."""
-        f, options, aside = pinned(self._f), self._options, self._ranks.aside()
+    def in_background(self, write: Callable[[CopiedSave], None] = CopiedSave.publish) -> Future[None]:
+        """Copy the state now, and call `write` with the copy on another thread, when its turn comes."""
+        f, aside = pinned(self._f), self._ranks.aside()
 
         def prepare(room: Room) -> Callable[[], None]:
-            layout = self._copy(room)
-
-            def write() -> None:  # it must not hold on to the draft, and so to the live tensors
-                pipeline.publish(
-                    layout,
-                    f,
-                    aside,
-                    options.progress,
-                    options.storage_options,
-                    after_pending=False,
-                    sync=options.sync,
-                )
-                with aside.together(slow=True):
-                    then()
-
-            return write
+            return partial(write, CopiedSave(self._copy(room), self.draft.own_copy, f, aside, self._options))
 
         return background.submit(self._f, prepare)
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from .. import _compat
 from .._errors import USE_A_GROUP, CheckpointError
-from .._nests import map_nest
+from .._nests import map_nest, walk_nest
 from .._tree import SCALARS, KeyPath
 from . import generators, loaders, wrappers
 from .randomness import RandomState
@@ -42,6 +42,19 @@ def peek(obj: Stateful) -> Any:
         return obj.state_dict()
     except Exception:  # it has none until it is fitted or loaded
         return None
+
+
+def modules_in(state: Any, *, within_objects: bool) -> dict[KeyPath, nn.Module]:
+    """The modules in a nest, by the paths that `Capture` would give them. `within_objects` asks each for its state."""
+    modules, seen, unsearched = {}, set[int](), [(KeyPath(), state)]
+    for at, nest in unsearched:
+        for path, obj in walk_nest(nest):
+            if isinstance(obj, nn.Module):
+                modules[(*at, *path)] = obj
+            elif within_objects and is_stateful(obj) and id(obj) not in seen:
+                seen.add(id(obj))
+                unsearched.append(((*at, *path), peek(obj)))
+    return modules
 
 
 class Capture:

@@ -28,6 +28,9 @@ class LocalFolder:
         except FileNotFoundError:
             return []
 
+    def has(self, name: str) -> bool:
+        return os.path.lexists(self.path_of(name))
+
     def stamp(self, name: str) -> Hashable:
         """Differs between two files that have had this name."""
         return stamp_of(self.path_of(name))
@@ -81,7 +84,7 @@ class LocalFolder:
 
 
 class RemoteFolder:
-    """A folder behind a URL, with the same methods. Stamps and sizes are those of the last listing."""
+    """A folder behind a URL, with the same methods. Only `names` asks the server: the others go by its last answer."""
 
     def __init__(self, url: str, options: remote.StorageOptions) -> None:
         self.path, self._options = url.rstrip("/"), options
@@ -92,10 +95,14 @@ class RemoteFolder:
 
     def names(self) -> list[str]:
         try:
-            self._listed = listed = remote.listing(self.path, self._options)
+            listed = remote.listing(self.path, self._options)
         except FileNotFoundError:
-            return []
+            listed = {}
+        self._listed = listed
         return list(listed)
+
+    def has(self, name: str) -> bool:
+        return name in self._listed
 
     def stamp(self, name: str) -> Hashable:
         return repr(self._listed.get(name))

@@ -15,6 +15,7 @@ from .._nests import walk_nest
 from .._storage.parallelism import thread_count
 from .._storage.threads import run_all
 from .._tree import Lazy
+from .bus import padded
 from .downloads import Downloads, fetch, is_on_accelerator
 from .layout import FolderLayout, Layout, Record, parts
 from .memory import allocate, as_buffer
@@ -79,13 +80,13 @@ def _add(tensor: Tensor, downloads: Downloads) -> list[memoryview]:
 
 
 def _copy_on_host(records: Sequence[Record], room: Room) -> None:
-    nbytes = sum(record.nbytes for record in records)
+    nbytes = sum(padded(record.nbytes) for record in records)
     if room.plain is None or not nbytes <= len(room.plain) <= 2 * nbytes:
         room.plain = None  # freed first, so that there are never both
         room.plain = as_buffer(allocate(nbytes), nbytes)
     memory, tasks, position, downloads, reader = room.plain, [], 0, Downloads(), Reader()
     for record in records:
-        start = position
+        start = position = padded(position)
         for part, size in parts(record.payload, downloads, reader):
             target = memory[position : (position := position + size)]
             if not isinstance(record.payload, Lazy):

@@ -1,23 +1,29 @@
 """Telling one frozen parameter from another without storing it.
 
-A fingerprint has two parts: a checksum of the sums of its values' bits over each row, each column and so on, which any
-one changed value changes; and the bits of a few values, which a rank can compare in its own shard. Both are the same
-on any device, with any strides or sharding.
+A fingerprint has three parts, which are the same on any device and with any strides:
+
+- The CRC of the bytes of each rank's block, also as they would be in each narrower floating type.
+- The bits of a few values, which a rank can compare in any shard, and in any floating type.
+- A checksum of the sums of the values' bits over each row, each column and so on. It is the same with any sharding,
+  and the device takes it quickly. Files of earlier releases have no CRCs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from .. import _compat
 from .._storage.checksums import crc32
-from .._tree import Frozen, Shape
+from .._tree import Block, Frozen, Shape
+from .layout import checksums_of
 from .memory import as_buffer, raw_view
+from .views import live_cast
 
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SAMPLES = 16
 
 
@@ -30,12 +36,17 @@ class Share:
     sums: list[
         Tensor
     ]  # for each dimension, one for each of its indices. They wrap around, and so still add up.
+    sizes: Shape = ()
+    crcs: Mapping[torch.dtype, int] = field(default_factory=dict)  # first that of its own dtype
+
+    @property
+    def crc(self) -> int:
+        return next(iter(self.crcs.values()), 0)
 
 
 def share_of(tensor: Tensor) -> Share | None:
-    """None if its values are not plain memory."""
-    sharded = _compat.is_dtensor(tensor)
-    part = _compat.local_part(tensor) if sharded else tensor
+    """The share without its CRCs. None if its values are not plain memory."""
+    sharded, part = _compat.is_dtensor(tensor), _own_part(tensor)
     if _compat.holds_no_data(part) or not _compat.has_memory(part) or part.is_complex() or part.is_neg():
         return None
     if (offsets := _compat.local_offsets(tensor) if sharded else (0,) * tensor.dim()) is None:
@@ -48,7 +59,37 @@ def share_of(tensor: Tensor) -> Share | None:
         if all(0 <= at < size for at, size in zip(own, part.shape)):
             places[number] = [0, *own]
     values = bits[tuple(torch.tensor(list(places.values()), device="cpu").T)].tolist() if places else []
-    return Share(offsets, dict(zip(places, values)), [each.cpu() for each in _sums(bits[0])])
+    return Share(
+        offsets, dict(zip(places, values)), [each.cpu() for each in _sums(bits[0])], tuple(part.shape)
+    )
+
+
+def with_crcs(share: Share, tensor: Tensor) -> Share:
+    part = _own_part(tensor).detach()
+    narrower = [dtype for dtype in _FLOATS if part.dtype in _FLOATS and dtype.itemsize < part.itemsize]
+    crcs = checksums_of([part, *(live_cast(part, dtype) for dtype in narrower)])
+    return replace(share, crcs=dict(zip([part.dtype, *narrower], crcs)))
+
+
+def checksums(tensor: Tensor) -> tuple[int, ...] | None:
+    """The CRC of each part of this rank's values, for a tensor of any kind. None if it has no values."""
+    if _compat.holds_no_data(tensor):
+        return None
+    parts = _compat.plain_parts(_own_part(tensor).detach())
+    return None if any(map(_compat.holds_no_data, parts)) else tuple(checksums_of(parts))
+
+
+def stamp_of(tensor: Tensor, share: Share | None) -> Hashable:
+    """Differs after a change, and needs no pass on the host. A change through `.data` shows in the sums alone."""
+    parts = [] if _compat.holds_no_data(tensor) else _compat.plain_parts(_own_part(tensor))
+    if not all(map(_compat.has_memory, parts)):
+        return object()
+    memory = tuple((_compat.storage_id(x.untyped_storage()), x.dtype, _compat.version_of(x)) for x in parts)
+    return memory, share and (tuple(share.samples.items()), _checksum(tuple(tensor.shape), [share]))
+
+
+def _own_part(tensor: Tensor) -> Tensor:
+    return _compat.local_part(tensor) if _compat.is_dtensor(tensor) else tensor
 
 
 def _sums(bits: Tensor) -> list[Tensor]:
@@ -89,14 +130,55 @@ def described(tensor: Tensor, position: int, shares: Iterable[Share | None]) -> 
         samples = {number: bits for part in parts for number, bits in part.samples.items()}
         frozen.samples = [samples[number] for number in sorted(samples)]
         frozen.checksum = _checksum(frozen.shape, parts)
+        frozen.blocks = sorted(
+            Block(part.offsets, part.sizes, part.crcs) for part in parts if part.samples or part.sums
+        )
     return frozen
 
 
 def is_same(frozen: Frozen, tensor: Tensor) -> bool | None:
-    """For a tensor of the same shape. None if they cannot be compared. A shard is compared by its samples alone."""
-    if not frozen.samples or frozen.dtype != tensor.dtype or (share := share_of(tensor)) is None:
+    """Whether a tensor of the same shape has these values, but for rounding. None if they cannot be compared."""
+    is_comparable = frozen.dtype == tensor.dtype or (frozen.dtype in _FLOATS and tensor.dtype in _FLOATS)
+    if not frozen.samples or not is_comparable or (share := share_of(tensor)) is None:
         return None if tensor.numel() else True
-    is_whole = not _compat.is_dtensor(tensor) or _compat.local_part(tensor).shape == tensor.shape
-    if is_whole and _checksum(frozen.shape, [share]) != frozen.checksum:
+    if frozen.dtype != tensor.dtype:
+        agrees = _samples_are_close(frozen, share, tensor.dtype)
+    else:
+        agrees = share.samples.items() <= dict(enumerate(frozen.samples)).items()
+        agrees &= share.sizes != frozen.shape or _checksum(frozen.shape, [share]) == frozen.checksum
+    return agrees and all(
+        _block_agrees(block, frozen.dtype, share, _own_part(tensor)) for block in frozen.blocks
+    )
+
+
+def _samples_are_close(frozen: Frozen, share: Share, dtype: torch.dtype) -> bool:
+    if not share.samples.keys() <= set(range(len(frozen.samples))):
         return False
-    return share.samples.items() <= dict(enumerate(frozen.samples)).items()
+    saved = _values([frozen.samples[number] for number in share.samples], frozen.dtype)
+    types = torch.finfo(dtype), torch.finfo(frozen.dtype)
+    rtol, atol = max(each.eps for each in types), max(each.eps * each.smallest_normal for each in types)
+    return torch.allclose(_values(list(share.samples.values()), dtype), saved, rtol, atol, equal_nan=True)
+
+
+def _values(bits: list[int], dtype: torch.dtype) -> Tensor:
+    values = torch.empty(len(bits), dtype=dtype, device="cpu")
+    raw_view(values).copy_(torch.tensor(bits, dtype=torch.int64, device="cpu"))
+    return values.double()
+
+
+def _block_agrees(block: Block, saved: torch.dtype, share: Share, part: Tensor) -> bool:
+    """True also if this rank lacks a part of the block, or the two dtypes round differently, as two halves do."""
+    starts = [start - own for start, own in zip(block.offsets, share.offsets)]
+    ends = map(sum, zip(starts, block.sizes))
+    if (
+        not part.numel()
+        or min(starts, default=0) < 0
+        or any(end > size for end, size in zip(ends, part.shape))
+    ):
+        return True
+    values = part.detach()[tuple(slice(start, start + size) for start, size in zip(starts, block.sizes))]
+    if part.dtype in block.crcs:
+        return checksums_of([values]) == [block.crcs[part.dtype]]
+    if part.itemsize > saved.itemsize and saved in block.crcs:
+        return checksums_of([live_cast(values, saved)]) == [block.crcs[saved]]
+    return True

@@ -4,14 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
 
 from .._storage.atomic_folder import Naming
-from .._storage.checksums import crc32
-from .._tree import Lazy
+from .._storage.checksums import combine, crc32
+from .._storage.parallelism import thread_count
+from .._tree import Lazy, Shape
 from .downloads import Downloads, Part
 from .reading import Reader
 
 Payload = Part | Lazy | list[memoryview]  # a list is bytes that lie in several places
+
+
+class WatchedTensor(NamedTuple):
+    """Where a tensor lies within a record, for a caller who will look at its values after they are copied."""
+
+    label: Any  # the caller's own
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+    offset: int
 
 
 @dataclass(slots=True, eq=False)
@@ -24,6 +39,7 @@ class Record:
     checked: bool = False  # whether the payload's CRC-32 is wanted
     crc_at: int | None = None  # where the header has room for it
     crc: int = 0
+    watched: Sequence[WatchedTensor] = ()
 
     def seal(self, crc: int) -> bytes:
         """Note the payload's checksum, and return the finished header."""
@@ -41,6 +57,9 @@ class Layout:
     trailer: Callable[[], bytes] = field(default=bytes)
     reader: Reader = field(default_factory=Reader)  # for the payloads that are lazy
     start: Callable[[], bytes] | None = None  # what replaces its first record, once the checksums are known
+    amend: Callable[..., None] | None = (
+        None  # for torch's zip: changes fields of the manifest, before it is written
+    )
 
     @property
     def nbytes(self) -> int:
@@ -53,6 +72,7 @@ class FolderLayout:
 
     files: dict[str, list[Layout]]
     naming: Naming
+    amend: Callable[..., None] | None = None  # as in `Layout`, on the first rank
 
     @property
     def records(self) -> list[Record]:
@@ -82,10 +102,20 @@ class Checksum:
         self.value = crc32(data, self.value)
 
 
-def checksum_of(payload: Payload) -> int:
-    """The CRC-32 that a payload would have in a file."""
-    downloads, checksum = Downloads(), Checksum()
-    for part, _ in parts(payload, downloads, Reader()):
-        downloads.add(checksum.add, part)
-    downloads.run()
-    return checksum.value
+def checksums_of(payloads: Sequence[Payload]) -> list[int]:
+    """The CRC-32 that each payload would have in a file."""
+    downloads, reader = Downloads(), Reader()
+    found: list[list[tuple[int, int]]] = []  # for each payload, the checksum and the size of each part
+
+    def note(pieces: list[tuple[int, int]], position: int, data: memoryview) -> None:
+        pieces[position] = crc32(data), len(data)
+
+    for payload in payloads:
+        found.append(pieces := list[tuple[int, int]]())
+        for part, size in parts(payload, downloads, reader):
+            downloads.add(partial(note, pieces, len(pieces)), part)
+            pieces.append((0, size))
+            if isinstance(payload, Lazy):  # the part has just been cast, and such parts should not pile up
+                downloads.run()
+    downloads.run(thread_count(sum(size for pieces in found for _, size in pieces)))
+    return list(map(combine, found))

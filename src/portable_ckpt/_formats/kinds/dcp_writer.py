@@ -35,7 +35,7 @@ def lay_out(draft: Draft) -> Output:
             outline, pickled = flat.outline(draft)
             values |= dict.fromkeys(flat.others)  # the planner needs only to know that they are no tensors
         planner.set_up_planner(values, is_coordinator=ranks.is_first)
-        offer = planner.create_local_plan(), _fingerprints(flat, ranks.size)
+        offer = planner.create_local_plan(), _fingerprints(flat, ranks.size, draft.digests)
 
     offers, shares = ranks.collect(offer), []
     with ranks.together():
@@ -52,9 +52,12 @@ def lay_out(draft: Draft) -> Output:
             value = flat.others[key] if key in flat.others else planner.resolve_data(item)
             if key in flat.tensors and isinstance(value, Tensor) and value.dtype != flat.tensors[key].dtype:
                 value = live_cast(value, flat.tensors[key].dtype)
-            chunks.append(
-                zip_of(pickler.dump(value, draft.protocol if key in flat.others else 2, draft.substitute))
-            )
+            if key in flat.others:
+                chunk = pickler.dump(value, draft.protocol, draft.substitute, draft.watched)
+            else:
+                label = draft.watched.get(id(flat.tensors[key]))
+                chunk = pickler.dump(value, watched=label and {id(value): label})
+            chunks.append(zip_of(chunk))
             size = chunks[-1].nbytes + len(chunks[-1].trailer())
             places[item.index] = _compat.dcp_storage_info(name, start, size)
             start += size
@@ -69,7 +72,8 @@ def lay_out(draft: Draft) -> Output:
             whole = pickler.dump(
                 {**outline, "metadata_crc32": crc32(index)}, draft.protocol, draft.substitute
             )
-            layout.files[save_id + dcp.OUTLINE_SUFFIX] = [zip_of(whole, draft)]
+            layout.files[save_id + dcp.OUTLINE_SUFFIX] = [outline_zip := zip_of(whole, draft)]
+            layout.amend = outline_zip.amend
             layout.files[dcp.METADATA] = [Layout([Record(index, len(index))])]
     return Output(layout, whole.foreign, pickled.separated) if ranks.is_first else Output(layout)
 
@@ -87,11 +91,13 @@ def _own_tensors(flat: Flat) -> dict[str, Any]:
     return own
 
 
-def _fingerprints(flat: Flat, size: int) -> dict[str, Any]:
+def _fingerprints(flat: Flat, size: int, known: Mapping[int, Any]) -> dict[str, Any]:
     """For each tensor or shard that another rank may have too, something that is equal only if their copies are."""
     found = {}
     for name, tensor in flat.tensors.items() if size > 1 else ():
-        if isinstance(tensor, Tensor):
+        if id(tensor) in known:
+            found[name] = known[id(tensor)]
+        elif isinstance(tensor, Tensor):
             found[name] = pickler.fingerprint(_compat.data_of(tensor))
         elif isinstance(tensor, LiveCast):
             found[name] = pickler.fingerprint(tensor.tensor)

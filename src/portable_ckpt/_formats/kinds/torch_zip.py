@@ -6,8 +6,8 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
+from ..._devices import rank_and_size
 from ..._errors import FormatError, damaged, quoted, truncated
-from ..._ranks import own_rank_among
 from ..._storage.sources import Window, as_stream
 from ..._torch_settings import default_byte_order
 from ..._tree import Blob, Instance, KeyPath, Source, StorageRef
@@ -125,11 +125,13 @@ def open_records(records: Records, state_at: KeyPath = ()) -> Contents:
     """`state_at` is where in the pickle the saved object lies."""
     ours = manifest.Manifest.parse(records.read(manifest.NAME)) if manifest.NAME in records else None
     root = records.unpickle(PICKLE, ours.devices if ours else {})
-    others = {rank: records.blob(f"{RANKS}/{rank}") for rank in ours.ranks[1:]} if ours else {}
-    if ours and others and (blob := others.get(own_rank_among(ours.ranks))):
-        own = open_nested(Window(*blob.locate(), blob.nbytes), records.context).root
+    savers = ours.savers if ours else None
+    others = {rank: records.blob(f"{RANKS}/{rank}") for rank in savers.ranks[1:]} if savers else {}
+    if ours and savers and savers.includes_this_rank and (blob := others.get(rank_and_size()[0])):
+        own = open_nested(Window(*blob.locate(), blob.nbytes), records.context)
+        ours.optimizers |= own.manifest.optimizers
         try:
-            for path, value in own:
+            for path, value in own.root:
                 root = _with_value(root, (*state_at, *path), value)
         except (LookupError, TypeError, ValueError, RecursionError) as error:
             raise damaged("a rank's own state has no place in it") from error

@@ -6,10 +6,10 @@ import struct
 import sys
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 from ..._devices import CPU
 from ..._transfer.layout import Layout, Record
-from ..._transfer.lazy import Values
 from .. import manifest
 from ..containers import zip_index as zips
 from ..draft import Draft, Output
@@ -24,7 +24,7 @@ _CRC_AT = 14  # in a member's header
 
 
 def lay_out(draft: Draft) -> Output:
-    pickled = pickler.dump(draft.root, draft.protocol, draft.substitute)
+    pickled = pickler.dump(draft.root, draft.protocol, draft.substitute, draft.watched)
     layout = zip_of(pickled, draft)
     layout.reader = draft.reader
     return Output(layout, pickled.foreign, pickled.separated)
@@ -33,27 +33,34 @@ def lay_out(draft: Draft) -> Output:
 def zip_of(pickled: Pickled, draft: Draft | None = None) -> Layout:
     """The zip of a pickle. With a draft, it holds that draft's manifest and other ranks' states too."""
     devices = {stored.key: str(stored.device) for stored in pickled.storages if stored.device != CPU}
-    ours = {}
-    if draft is not None:
-        ours[manifest.NAME] = replace(draft.manifest, devices=devices).encode()
-        ours |= {f"{torch_zip.RANKS}/{rank}": data for rank, data in draft.own_states.items()}
-    # `.format_version` is left out: with it, torch may compute offsets from its own writer's padding.
-    payloads: dict[str, bytes | Values] = {
-        "data.pkl": pickled.data,
-        "byteorder": sys.byteorder.encode(),
-        "version": b"3\n",
-        **ours,
-        **{f"data/{stored.key}": stored.payload for stored in pickled.storages},
-    }
-    names = [_TOP + name.encode() for name in payloads]
-    records, position = [], 0
     checked, alignment = (draft.checksums, draft.alignment) if draft else (Draft.checksums, Draft.alignment)
-    for name, payload in zip(names, payloads.values()):
-        nbytes = len(payload) if isinstance(payload, bytes) else payload.nbytes
-        header = _header(name, nbytes, position, alignment)
-        records.append(Record(payload, nbytes, header, checked=checked, crc_at=_CRC_AT))
-        position += len(header) + nbytes
-    return Layout(records, partial(_directory, names, records))
+    # `.format_version` is left out: with it, torch may compute offsets from its own writer's padding.
+    small = {"data.pkl": pickled.data, "byteorder": sys.byteorder.encode(), "version": b"3\n"}
+    if draft is not None:
+        described = replace(draft.manifest, devices=devices)
+        small[manifest.NAME] = described.encode()
+        small |= {f"{torch_zip.RANKS}/{rank}": data for rank, data in draft.own_states.items()}
+    members = {name: Record(data, len(data), b"", checked, _CRC_AT) for name, data in small.items()}
+    for stored in pickled.storages:
+        watched = pickled.watched.get(stored.key, ())
+        members[f"data/{stored.key}"] = Record(
+            stored.payload, stored.payload.nbytes, b"", checked, _CRC_AT, 0, watched
+        )
+    names, records = [_TOP + name.encode() for name in members], list(members.values())
+
+    def place() -> None:
+        position = 0
+        for name, record in zip(names, records):
+            record.header = _header(name, record.nbytes, position, alignment)
+            position += len(record.header) + record.nbytes
+
+    def amend(**fields: Any) -> None:
+        data = replace(described, **fields).encode()
+        members[manifest.NAME].payload, members[manifest.NAME].nbytes = data, len(data)
+        place()
+
+    place()
+    return Layout(records, partial(_directory, names, records), amend=amend if draft else None)
 
 
 @cache

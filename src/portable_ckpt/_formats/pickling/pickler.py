@@ -6,7 +6,7 @@ import functools
 import hashlib
 import io
 import pickle
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,7 +18,7 @@ from ... import _compat
 from ..._errors import USE_A_GROUP, CheckpointError, dotted, listing, printable, quoted, summarised
 from ..._nests import walk_nest
 from ..._opaque import Opaque, ways_to_trust
-from ..._transfer.layout import checksum_of
+from ..._transfer.layout import WatchedTensor, checksums_of
 from ..._transfer.lazy import Values, home_of
 from ..._tree import Lazy, Shape, TensorRef
 from . import opcodes
@@ -26,6 +26,7 @@ from .allowed import is_allowed
 from .storage_records import Packer, Stored, Use
 
 Substitute = Callable[[nn.Module], nn.Module] | None
+Labels = Mapping[int, Any]  # by the id of a tensor, whatever the caller wants to know it by
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _BATCH = 1000  # pickle sets this many items at a time
@@ -51,11 +52,17 @@ class Pickled:
     storages: list[Stored]
     foreign: dict[str, list[type]] = field(default_factory=dict)  # as in `Output`
     separated: list[str] = field(default_factory=list)  # keys that no longer share their storage
+    watched: Mapping[str, list[WatchedTensor]] = field(default_factory=dict)  # by the key of their storage
 
 
-def dump(obj: Any, protocol: int = 2, substitute: Substitute = None) -> Pickled:
-    """`substitute` gives the module to pickle in place of each one that is met."""
-    pickler = _Pickler(protocol, substitute)
+def dump(
+    obj: Any, protocol: int = 2, substitute: Substitute = None, watched: Labels | None = None
+) -> Pickled:
+    """`substitute` gives the module to pickle in place of each one that is met.
+
+    The records will say where the values of the `watched` tensors lie.
+    """
+    pickler = _Pickler(protocol, substitute, watched or {})
     try:
         pickler.save(obj)
     except CheckpointError:
@@ -74,15 +81,17 @@ def dump(obj: Any, protocol: int = 2, substitute: Substitute = None) -> Pickled:
     storages = pickler.packer.pack()
     chunks = [_locate(chunk) if isinstance(chunk, Use) else chunk for chunk in pickler.chunks]
     data = b"".join([pickle.PROTO, bytes([pickler.proto]), *chunks, pickle.STOP])
-    return Pickled(data, storages, pickler.foreign, pickler.separated)
+    places = defaultdict(list)
+    for label, use in pickler.watched_uses:
+        place = WatchedTensor(label, use.stored.dtype, use.shape or (), use.strides, use.offset)
+        places[use.stored.key].append(place)
+    return Pickled(data, storages, pickler.foreign, pickler.separated, places)
 
 
 def fingerprint(obj: Any, protocol: int = 2, substitute: Substitute = None) -> tuple[Any, ...]:
     """Something small that is equal for two objects only if they would be saved as the same bytes."""
     pickled = dump(obj, protocol, substitute)
-    return hashlib.sha256(pickled.data).digest(), *(
-        checksum_of(record.payload) for record in pickled.storages
-    )
+    return hashlib.sha256(pickled.data).digest(), *checksums_of([each.payload for each in pickled.storages])
 
 
 class _Pickler(pickle._Pickler):
@@ -91,17 +100,18 @@ class _Pickler(pickle._Pickler):
     memo: dict[int, tuple[int, Any]]  # by id; its length is the next index
     proto: int
 
-    def __init__(self, protocol: int, substitute: Substitute) -> None:
+    def __init__(self, protocol: int, substitute: Substitute, watched: Labels) -> None:
         super().__init__(io.BytesIO(), protocol)
         # Where a view lies in its record is known only once all of that storage's users are.
         self.chunks: list[bytes | Use] = []
         self.write = self.chunks.append
         self._write_large_bytes = functools.partial(_write_large, self.chunks)
-        self.substitute = substitute
+        self.substitute, self._watched = substitute, watched
         self.packer = Packer()
         self.foreign: dict[str, list[type]] = {}
         self.separated: list[str] = []
         self.dataless: list[str] = []
+        self.watched_uses: list[tuple[Any, Use]] = []
         self._trail: list[Any] = []
         self._alive: list[Any] = []  # kept alive, so that no other object gets one of their ids
         self._texts: dict[tuple[type, Any], Any] = {}
@@ -195,6 +205,11 @@ class _Pickler(pickle._Pickler):
 
     def _add_use(self, use: Use) -> None:
         self.chunks.append(_locate(use) if use.final else use)
+        if self._watched and use.shape is not None:
+            for outer in reversed(self._trail):  # it may be a part of a parameter, or of a sparse tensor
+                if id(outer) in self._watched:
+                    self.watched_uses.append((self._watched[id(outer)], use))
+                    break
         if use.separated:
             self.separated.append(self.key() if len(self.separated) < _NAMED_IN_ERRORS else "")
 
