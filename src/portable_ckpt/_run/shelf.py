@@ -154,7 +154,9 @@ class Shelf:
                 saved = self.judged(saved)
             except FormatError as error:
                 if not error._may_be_sound:
-                    log.warning("A checkpoint is damaged, so another is kept in its place. %s", error)
+                    log.warning(
+                        "The newest or the best checkpoint is damaged, so the next one counts. %s", error
+                    )
                     self._known[saved.name] = self.folder.stamp(saved.name), error.with_traceback(None)
                     continue
             yield saved
