@@ -81,3 +81,24 @@ def test_a_captured_step_goes_on_from_what_was_loaded():
         graph.replay(), graph.replay()
         results.append(state_of(state))
     assert_same(*results)
+
+
+def test_a_run_finds_divergence_in_its_copy_of_the_accelerators_tensors():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(1700, 1700)).to(FIRST)  # larger than a pinned buffer
+    with (
+        pytest.warns(pc.CheckpointWarning, match=r'"1\.weight" is not finite'),
+        pc.Run("run", keep=1) as kept,
+    ):
+        kept.save(model, 1)
+        model[1].weight.data[-1].fill_(torch.nan)
+        kept.save(model, 2)
+    with pytest.warns(pc.CheckpointWarning, match="from step 1"):
+        assert pc.Run("run").resume(model) == 1
+
+
+def test_a_frozen_base_is_the_same_on_the_accelerator_and_on_the_host():
+    model = nn.Sequential(nn.Linear(9, 9).requires_grad_(False), nn.Linear(3, 3))
+    on_host = pc.save(model, trainable_only=True)
+    on_device = pc.save(model.to(FIRST), trainable_only=True)
+    assert "the same in the model" in str(pc.load_into(model, on_host))
+    assert "but for rounding" in str(pc.load_into(model.cpu().half(), on_device))

@@ -10,7 +10,7 @@ from torch import nn
 
 import portable_ckpt as pc
 
-from support import assert_same, flip_bit, needs_fsdp2
+from support import assert_same, flip_bit, linux_only, needs_fsdp2
 from support.layouts import build, step
 from support.processes import on_ranks
 
@@ -68,7 +68,7 @@ def agreeing():
         with pytest.raises(pc.CheckpointError, match="Rank 1 saves step 6"):
             run.save(state, 5 + rank)
         with pytest.raises(pc.CheckpointError, match="has step 4"):
-            run.save(state, 4)
+            run.save(state, 3)
     rank or flip_bit(run.latest)
     dist.barrier()
     with pc.Run("run", group=group) as run:
@@ -112,3 +112,70 @@ def slimmed():
 @needs_fsdp2
 def test_casts_and_frozen_parameters_under_any_layout():
     on_ranks(2, slimmed)
+
+
+def diverging(layouts):
+    """Only the last rank sees the NaN: in its shard, or in its own copy of a parameter."""
+    rank, group = dist.get_rank(), dist.group.WORLD
+    for layout in layouts:
+        for sharded in (False, True):
+            step(state := build(layout))
+            options = {"group": group, "keep": 1, "sharded": sharded}
+            with (
+                pytest.warns(pc.CheckpointWarning, match=r'"model.0.weight" is not finite at step 2'),
+                pc.Run(folder := f"{layout}{sharded}", **options) as run,
+            ):
+                run.save(state, 1)
+                weight = next(state["model"].parameters()).detach()
+                (weight.to_local() if layout == "fsdp" else weight)[0, 0] = torch.nan if rank else 0
+                run.save(state, 2)
+            with pytest.warns(pc.CheckpointWarning, match="from step 1"), pc.Run(folder, **options) as run:
+                assert run.resume(build(layout)) == 1
+
+
+@pytest.mark.parametrize("layouts", [["ddp", "zero"], pytest.param(["fsdp"], marks=needs_fsdp2)], ids=str)
+def test_divergence_on_one_rank_counts_for_all(layouts):
+    on_ranks(2, diverging, layouts)
+
+
+def own_counters_and_bases():
+    rank, group = dist.get_rank(), dist.group.WORLD
+
+    def state(seed):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 3), nn.Linear(4, 4), nn.Linear(2, 2)).requires_grad_(False)
+        model[1].bias.fill_(seed)
+        model[2].requires_grad_(True)
+        return {"model": model, "seen": seed, "history": [seed] * seed}
+
+    with pc.Run("run", group=group, trainable_only=True) as run:
+        run.save(state(rank), 1)
+    assert list(pc.load(run.latest)["model"]) == ["1.bias", "2.weight", "2.bias"]
+    with pc.Run("run", group=group) as run:
+        run.resume(target := state(5))
+    assert_same(target, state(rank))
+
+
+def test_plain_values_and_frozen_parameters_that_differ_come_back_to_their_rank():
+    on_ranks(2, own_counters_and_bases)
+
+
+def unconnected():
+    from portable_ckpt import _messages
+
+    _messages._CONNECTING = 2
+    if dist.get_rank():
+        os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    with (
+        pytest.raises(pc.CheckpointError, match="Set GLOO_SOCKET_IFNAME"),
+        pc.Run("run", group=dist.group.WORLD),
+    ):
+        pytest.fail("it has started")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with pc.Run("run", group=dist.group.WORLD) as run:
+        run.save({"epoch": 1}, 1)
+
+
+@linux_only
+def test_a_run_finds_out_at_its_start_that_gloo_cannot_connect():
+    on_ranks(2, unconnected)

@@ -4,7 +4,6 @@ import errno
 import json
 import math
 import os
-import re
 import shutil
 import signal
 import threading
@@ -14,7 +13,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch import nn
 
 import portable_ckpt as pc
 from portable_ckpt._formats import manifest
@@ -23,33 +21,7 @@ from portable_ckpt.cli import main
 
 from support import flip_bit, posix_only, python
 from support.routes import new_name
-
-kinds = pytest.mark.parametrize("sharded", [False, True], ids=["files", "folders"])
-
-
-def at(step):
-    return {"weight": torch.full((300,), float(step))}
-
-
-def filled(*steps, folder="run", **options):
-    with pc.Run(folder, **options) as run:
-        for step in steps:
-            run.save(at(step), step, metrics={"loss": 1 / (step + 1)})
-    return run
-
-
-def steps_in(folder="run"):
-    return [
-        int(name[5:13]) if re.fullmatch(r"step-\d+(\.pt)?", name) else name
-        for name in sorted(os.listdir(folder))
-    ]
-
-
-def resumed(folder="run", **options):
-    with pc.Run(folder, **options) as run:
-        step = run.resume(state := at(-1))
-    assert state["weight"][0] == step
-    return step
+from support.runs import at, filled, kinds, resumed, steps_in
 
 
 @kinds
@@ -66,6 +38,7 @@ def test_a_run_goes_on_from_its_newest_checkpoint(sharded):
 values = st.one_of(st.none(), st.sampled_from([math.nan, math.inf, -math.inf]), st.integers(0, 3))
 
 
+@pytest.mark.filterwarnings("ignore:No checkpoint in .* has the metric")
 @settings(max_examples=30)
 @given(
     st.lists(st.tuples(st.integers(1, 3), values, st.booleans()), max_size=9),
@@ -76,7 +49,9 @@ def test_the_folder_holds_what_the_policy_says_across_restarts(saves, keep, dire
     folder, scores, step = new_name(), {}, 0
     run = pc.Run(folder, keep=keep, keep_every=4, best=("score", direction))
     for gap, score, restarts in saves:
-        run = pc.Run(folder, keep=keep, keep_every=4, best=("score", direction)) if restarts else run
+        if restarts:
+            run = pc.Run(folder, keep=keep, keep_every=4, best=("score", direction))
+            assert run.resume(at(0)) == step
         scores[step := step + gap] = score
         run.save(at(step), step, metrics={} if score is None else {"score": torch.tensor(score)}).result()
         ranked = [each for each, x in scores.items() if x is not None and not math.isnan(x)]
@@ -115,8 +90,9 @@ def test_nothing_is_pruned_before_the_new_one_has_landed_and_a_failure_is_raised
     for call in ("save", "due", "resume", "exit"):
         go = threading.Event()
         with pytest.raises(OSError, match="No space"), pc.Run("run", keep=1, progress=fail) as run:
+            run.resume(at(0))
             future = run.save(at(2), 2)
-            assert run.latest.name == "step-00000001.pt"
+            assert "step-00000001.pt" in os.listdir("run")
             go.set(), future.exception()
             if call != "exit":
                 getattr(run, call)(*{"save": (at(3), 3), "due": (), "resume": (at(0),)}[call])
@@ -129,18 +105,20 @@ def test_the_blocks_own_error_is_not_hidden_and_its_save_still_lands(caplog):
         run.save(at(1), 1), 1 / 0
     assert resumed() == 1
     with pytest.raises(KeyError), pc.Run("run", progress=lambda *_: 1 / 0) as run:
-        run.save(at(2), 2), {}[0]
+        run.resume(at(0))
+        run.save(at(2), 2)
+        raise KeyError
     assert "Saving step 2" in caplog.text
 
 
-def test_a_step_that_is_not_after_the_latest_is_refused_at_the_call():
+def test_a_step_before_the_latest_is_refused_at_the_call():
     filled(5)
     with pc.Run("run") as run:
-        for step in (4, 5):
-            with pytest.raises(pc.CheckpointError, match="has step 5 already"):
-                run.save(at(step), step)
-        run.save(at(6), 6)
-        with pytest.raises(pc.CheckpointError, match="has step 6 already"):
+        run.resume(at(0))
+        with pytest.raises(pc.CheckpointError, match=r"has step 5 already.*step="):
+            run.save(at(4), 4)
+        run.save(at(7), 7)
+        with pytest.raises(pc.CheckpointError, match="has step 7 already"):
             run.save(at(6), 6)
 
 
@@ -171,7 +149,8 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_taken(damage):
 
 
 def test_with_no_sound_checkpoint_every_restart_raises():
-    flip_bit(filled(1).latest), os.truncate(filled(2).latest, 0)
+    os.truncate(filled(1, 2).latest, 0)
+    flip_bit("run/step-00000001.pt")
     for _ in range(2):
         with pc.Run("run", keep=1) as run:
             with pytest.raises(pc.FormatError, match="2 checkpoints, and none is sound"):
@@ -200,10 +179,12 @@ def test_only_damage_is_a_reason_to_fall_back(monkeypatch):
     assert steps_in() == [1, 2]
 
 
-def test_a_pruning_that_a_kill_cut_off_is_made_up_for():
+def test_only_a_save_prunes_and_makes_up_for_a_pruning_that_a_kill_cut_off():
     filled(1, 2, 3)
-    assert resumed(keep=2) == 3
-    assert steps_in() == [2, 3]
+    assert resumed(keep=1) == 3
+    assert steps_in() == [1, 2, 3]
+    filled(4, keep=2)
+    assert steps_in() == [3, 4]
 
 
 def test_a_checkpoint_is_opened_once_for_its_metrics(monkeypatch):
@@ -315,18 +296,12 @@ def test_so_are_wrong_steps_and_metrics(arguments):
     assert not os.path.exists("run")
 
 
-def test_frozen_parameters_that_change_are_warned_of():
-    average = nn.Linear(2, 2).requires_grad_(False)
-    with pc.Run("run", trainable_only=True) as run:
-        run.save({"ema": average}, 1), run.save({"ema": average}, 2)
-        average.bias += 1
-        with pytest.warns(pc.CheckpointWarning, match=r"ema\.bias, as frozen"):
-            run.save({"ema": average}, 3)
-
-
 def test_inspect_lists_a_runs_folder(capsys):
-    os.truncate(filled(1, 2).latest, 10)
-    pc.Run("run", sharded=True).save(at(3), 3000, metrics={"loss": math.nan, "accuracy": 0.25}).result()
+    filled(1, 2)
+    with pc.Run("run", sharded=True) as run:
+        run.resume(at(0))
+        run.save(at(3), 3000, metrics={"loss": math.nan, "accuracy": 0.25})
+    os.truncate("run/step-00000002.pt", 10)
     assert main(["inspect", "run"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert [row[:3] for row in rows] == [
@@ -364,12 +339,11 @@ def test_it_does_not_start_afresh_over_checkpoints_that_have_lost_their_record()
 
 
 def test_a_damaged_best_does_not_cost_the_next_best(caplog):
-    flip_bit(filled(1).latest), filled(2, 3)
+    filled(1, 2, 3)
+    flip_bit("run/step-00000001.pt")
     run = filled(4, keep=1, best=("loss", "max"))
     assert (steps_in(), run.best.name) == ([1, 2, 4], "step-00000002.pt")
     assert "best checkpoint is damaged" in caplog.text
-    filled(5, keep=1, best=("Loss", "max"))
-    assert "metric 'Loss'" in caplog.text
 
 
 def test_a_loop_that_never_asks_what_is_due_still_learns_of_a_signal():

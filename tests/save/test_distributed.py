@@ -253,14 +253,14 @@ def test_the_example_resumes_from_python_in_torchrun_and_back():
     ]
     for launcher, epochs, says in (
         ([], 1, "Starting afresh on 1"),
-        ([*torchrun, "--nproc-per-node=2"], 3, "Resuming after epoch 1 on 2"),
-        ([], 5, "Resuming after epoch 3 on 1"),
+        ([*torchrun, "--nproc-per-node=2"], 3, "Resuming after step 8 on 2"),
+        ([], 5, "Resuming after step 24 on 1"),
     ):
         command = [sys.executable, *launcher, ROOT / "examples" / "resume.py", f"--epochs={epochs}"]
         assert says in subprocess.check_output(
             command, text=True, env=environment(CUDA_VISIBLE_DEVICES=""), timeout=300
         )
-    assert sorted(os.listdir("run")) == [f"step-0000000{n}.pt" for n in (3, 4, 5)]
+    assert sorted(os.listdir("run")) == [f"step-000000{n}.pt" for n in (24, 32, 40)]
 
 
 class Average:
@@ -291,7 +291,7 @@ def keep_each_ranks_own():
             group=world(),
             sharded=sharded,
         )
-        assert pc.load_into(target, kind, group=world()).extra["own"]["bias"].tolist() == [0, 0]
+        assert pc.load_into(target, kind, group=world()).extra["own"]["bias"].tolist() == [rank, rank]
         assert next(iter(target["data"])) == 1 + rank
         assert_same(*([part.to_local() for part in each["average"].shadow] for each in (target, source)))
 

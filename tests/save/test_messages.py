@@ -10,9 +10,10 @@ from support.processes import on_ranks
 
 def exchange():
     torch.Tensor.numpy = None  # which torch's own functions need
+    dist.gather = dist.scatter = None  # under NCCL they would cost the first rank memory for each other
     group = dist.new_group([1, 2])
     for ranks in [Ranks(dist.group.WORLD), *([Ranks(group)] if dist.get_rank() else [])]:
-        for length in (0, 20, 41, 100_000):
+        for length in (0, 20, 41, 100_000, 9_000_000):
             values = ["x" * (length + rank) for rank in range(ranks.size)]
             assert ranks.gather(values[ranks.rank]) == values
             assert ranks.collect(values[ranks.rank]) == (values if ranks.is_first else [])

@@ -78,9 +78,93 @@ def test_another_base_is_refused_with_no_fix_that_would_hide_it(change, dtype):
     assert pc.load_into(model, saved, ignore="base.*").ok
 
 
-def test_a_base_in_another_dtype_is_not_compared_and_one_on_meta_is_refused():
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+
+@pytest.mark.parametrize("loaded_as", FLOATS, ids=str)
+@pytest.mark.parametrize("saved_as", FLOATS, ids=str)
+def test_a_base_in_any_floating_type_is_compared_within_its_rounding(saved_as, loaded_as):
+    def model(seed, dtype):
+        torch.manual_seed(seed)
+        return tree(base=nn.Linear(64, 64).requires_grad_(False), head=nn.Linear(2, 2)).to(dtype)
+
+    saved = pc.save(model(0, saved_as), trainable_only=True)
+    assert "and the same in the model" in str(pc.load_into(model(0, loaded_as), saved))
+    assert "another base" in str(refused(model(1, loaded_as), saved))
+    if {saved_as, loaded_as} != {torch.float16, torch.bfloat16}:
+        other = model(0, loaded_as)
+        other.base.weight[3, 5] += 0.01
+        assert "another base" in str(refused(other, saved))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_bases_with_equal_sums_of_rows_and_columns_are_told_apart(dtype):
+    model = tree(base=nn.Linear(64, 64, bias=False).requires_grad_(False), head=nn.Linear(2, 2))
+    nn.init.eye_(model.base.weight)
+    saved = pc.save(model, trainable_only=True)
+    model.base.weight[[10, 11]] = model.base.weight[[11, 10]]
+    assert not pc.diff(saved, pc.save(model, trainable_only=True), values=True).ok
+    assert "another base" in str(refused(model.to(dtype), saved))
+
+
+def averaged(name, *, nested):
+    """A model with a frozen base, and a frozen copy of it whose head lags behind."""
+    model = tuned()
+    average = copy.deepcopy(model).requires_grad_(False)
+    average.head.weight.mul_(0.5)
+    return {"both": tree(online=model, **{name: average})} if nested else {"model": model, name: average}
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("name", ["ema", "slow"])
+def test_a_moving_average_is_kept_but_for_its_copy_of_the_base(name, nested):
+    source, target = averaged(name, nested=nested), averaged(name, nested=nested)
+    for module in source.values():
+        for key, parameter in module.named_parameters():
+            parameter.data += "head" in key
+    saved = pc.save(source, trainable_only=True)
+    assert not [key for key in pc.inspect(saved).tensors if "conv" in key]
+    pc.load_into(target, saved)
+    assert_same(target, source)
+
+
+def test_one_of_many_blocks_that_are_alike_is_no_average():
+    model = nn.Sequential(*(tree(q=nn.Linear(4, 4), k=nn.Linear(4, 4)) for _ in range(3))).requires_grad_(
+        False
+    )
+    model[2].q.requires_grad_(True)
+    assert list(pc.load(pc.save(model, trainable_only=True))) == ["2.q.weight", "2.q.bias"]
+
+
+@pytest.mark.parametrize(
+    "trace", ["a gradient", "plain SGD", "an earlier save", "a load", "nothing is trained"]
+)
+def test_a_frozen_parameter_that_may_have_been_trained_is_kept(trace):
+    state = {"model": (model := tuned())}
+    if trace == "a gradient":
+        model.conv.bias.grad = torch.ones(4)
+    elif trace == "plain SGD":
+        state["optimizer"] = torch.optim.SGD(model.conv.parameters())
+    elif trace == "nothing is trained":
+        model.requires_grad_(False)
+    else:
+        earlier = model if trace == "an earlier save" else tuned()
+        earlier.conv.requires_grad_(True)
+        saved = pc.save(earlier, trainable_only=True)
+        model.conv.requires_grad_(False)
+        if trace == "a load":
+            pc.load_into(model, saved)
+    assert "conv.bias" in pc.load(pc.save(state, trainable_only=True))["model"]
+
+
+def test_convert_says_that_the_frozen_weights_are_absent():
+    pc.save(tuned(), "x.pt", trainable_only=True)
+    assert "frozen weights are absent" in (said := convert("x.pt", "y.safetensors"))
+    assert "conv.weight" in said
+
+
+def test_a_base_on_meta_is_refused():
     saved = pc.save(tuned(), trainable_only=True)
-    assert "not compared, as the model has another dtype" in str(pc.load_into(tuned(1).double(), saved))
     with torch.device("meta"):
         model = Net()
     with pytest.raises(pc.MismatchError, match="has no values in the model"):

@@ -350,3 +350,9 @@ def test_a_plain_save_has_the_bytes_of_the_release():
     if pc.inspect(golden).notes != pc.inspect(pc.save(0)).notes:
         pytest.skip("a file records the releases that wrote it")
     assert pc.save(state) == golden.read_bytes()
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_path_through_a_missing_folder_opens_afterwards(sharded):
+    pc.save({"epoch": 3}, "missing/../e", sharded=sharded)
+    assert pc.load("missing/../e") == {"epoch": 3}

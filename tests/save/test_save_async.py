@@ -2,6 +2,8 @@
 
 import logging
 import os
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from torch import nn
 
 import portable_ckpt as pc
 
-from support import posix_only, python, scrambled
+from support import linux_only, posix_only, python, scrambled
 from support.versions import read_version, version
 
 
@@ -136,7 +138,7 @@ def test_a_forked_child_saves_without_openmp_and_logs_a_failure_that_it_never_as
         child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
         child.start()
         child.join(60)
-        assert child.exitcode == 0
+        assert child.exitcode == 1
     """)
     assert output.count("failed, unnoticed") == output.count('unasked.pt" failed') == 1
     for name in ("x.pt", "y.pt"):
@@ -187,3 +189,105 @@ def test_a_signal_at_any_line_of_save_async_hangs_nothing(what):
         """,
         what,
     )
+
+
+READERS = {
+    "load": lambda: pc.load("folder/x.pt")["step"],
+    "load_into": lambda: pc.load_into({"w": torch.ones(1)}, "folder/../folder/x.pt").extra["step"],
+    "inspect": lambda: int(pc.inspect("folder/x.pt").metadata["step"]),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_load_waits_for_the_saves_that_are_pending_to_its_path(reader):
+    gate = threading.Event()
+    pc.save({"w": torch.ones(1), "step": 1}, "folder/x.pt", metadata={"step": "1"})
+    pc.save(0, "other.pt")
+    state = {"w": torch.ones(1), "step": 2}
+    pc.save_async(state, "folder/x.pt", metadata={"step": "2"}, progress=lambda *_: gate.wait())
+    assert pc.load("other.pt") == 0
+    threading.Timer(0.1, gate.set).start()
+    assert READERS[reader]() == 2
+
+
+def test_a_script_whose_last_save_failed_unobserved_fails_after_its_other_exit_handlers():
+    start = """
+import atexit, multiprocessing, sys, portable_ckpt as pc
+open("file", "w").close()
+atexit.register(print, "earlier handler")
+log = open("log", "w")
+log.write("never closed")
+"""
+    in_a_child = """
+import concurrent.futures
+if __name__ == "__main__":
+    child = multiprocessing.get_context("spawn").Process(target=pc.save_async, args=(0, "file/x.pt"))
+    child.start(), child.join()
+    sys.exit(child.exitcode)
+"""
+    for body, fails in (
+        ("pc.save_async(0, 'file/x.pt')", True),
+        ("atexit.register(pc.save_async, 0, 'file/x.pt')", True),
+        (in_a_child, True),
+        ("atexit.register(pc.save_async(0, 'file/x.pt').exception)", False),
+    ):
+        done = subprocess.run(
+            [sys.executable, "-c", start + body], capture_output=True, text=True, timeout=120
+        )
+        assert (bool(done.returncode), "failed, unnoticed" in done.stderr) == (fails, fails), body
+        assert (done.stdout, Path("log").read_text()) == ("earlier handler\n", "never closed")
+
+
+@linux_only
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_child_that_is_forked_during_a_save_holds_none_of_its_files(sharded):
+    python(f"""
+        import glob, os, threading, torch, portable_ckpt as pc
+        writing, gate = threading.Event(), threading.Event()
+        def held():
+            names = [os.path.realpath(link) for link in glob.glob("/proc/self/fd/*")]
+            return [name for name in names if name.startswith(os.getcwd())]
+        def pause(*_):
+            writing.set()
+            gate.wait()
+        pending = pc.save_async({{"w": torch.ones(9)}}, "x", sharded={sharded}, progress=pause)
+        writing.wait()
+        with open("mine", "w") as mine:
+            if not (child := os.fork()):
+                os._exit(held() != [os.path.abspath("mine")])
+            others = len(held()) - 1
+        gate.set()
+        pending.result()
+        assert others and os.waitpid(child, 0)[1] == 0 and pc.load("x")["w"].sum() == 9
+    """)
+
+
+@pytest.mark.parametrize("saver", ["another thread", "the main thread"])
+@pytest.mark.parametrize("how", ["x.pt", "x.safetensors", "folder", "bytes", "cast to bytes", "by torch"])
+def test_a_save_during_training_on_another_thread_passes_its_checksums(how, saver):
+    model = nn.Sequential(nn.Linear(2100, 2100), nn.Linear(200, 200)).requires_grad_(False)
+    options = {
+        "folder": {"sharded": True},
+        "cast to bytes": {"dtype": torch.half},
+        "by torch": {"_disable_byteorder_record": True},
+    }.get(how, {})
+    over, loaded = threading.Event(), []
+
+    def train():
+        while not over.is_set():
+            for parameter in model.parameters():
+                parameter.add_(0.01)
+
+    def save():
+        try:
+            for _ in range(3):
+                data = pc.save(model, *[how] * ("bytes" not in how), **options)
+                loaded.append(pc.load(data or how))
+        finally:
+            over.set()
+
+    here, there = (train, save) if saver == "another thread" else (save, train)
+    (thread := threading.Thread(target=there)).start()
+    here()
+    thread.join()
+    assert len(loaded) == 3

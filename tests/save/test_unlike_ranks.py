@@ -54,18 +54,96 @@ def replicas_that_differ():
         model, ["1.weight", "2.weight"]
     )
     state = trained(pc.wrap(model, "cpu"))
+    alone = pc.save(state)
     if dist.get_rank() == 0:
         pc.save(state, "first.pt")
     for path in KINDS:
         save(state, path)
-        assert_same(pc.load(path), pc.load("first.pt"))
+        assert_same(pc.load(path), pc.load(alone))
+        target = trained(layers(5))  # its optimizer has this rank's own order again
+        load_into(target, path)
+        assert_same(pc.load(pc.save(target)), pc.load(alone))
     assert all(
         entry.stat().st_size > 500 for entry in os.scandir("folder")
     )  # the second rank wrote its share
 
 
-def test_what_is_not_sharded_is_wholly_the_first_ranks():
+def test_each_rank_gets_its_own_weights_and_optimizer_back_and_any_other_reader_the_first_ranks():
     on_ranks(2, replicas_that_differ)
+    first = torch.load("first.pt", weights_only=True)
+    assert_same(torch.load("x.pt", weights_only=True), first)
+    for path in KINDS:
+        with pytest.warns(pc.CheckpointWarning, match=r"model, optimizer: this was saved on 2 ranks"):
+            assert_same(pc.load(path), first)
+
+
+def own_values(rank):
+    norm = nn.BatchNorm1d(2)
+    norm.running_mean += rank + 0.5
+    return {"model": norm, "queue": torch.full((3,), rank), "nested": [{"same": torch.ones(2), "seen": rank}]}
+
+
+def saving_own_values():
+    rank = dist.get_rank()
+    for path in KINDS:
+        save(own_values(rank), path)
+        assert_same(pc.load(path), own_values(rank))
+    save(own_values(rank), "half-x.pt", dtype=torch.half)
+    assert_same(pc.load("half-x.pt")["model"], own_values(rank)["model"].half())
+    save(torch.tensor(rank), "bare.pt")
+    assert pc.load("bare.pt") == rank
+    with pytest.raises(pc.CheckpointError, match="safetensors cannot hold a state for each rank"):
+        save(own_values(rank)["model"], "never.safetensors")
+
+
+def loading_on_three():
+    for path in KINDS:
+        target = own_values(7)
+        del target["nested"]
+        with pytest.warns(pc.CheckpointWarning, match="saved on 2 ranks.* 3 ranks.* the values of rank 0"):
+            assert load_into(target, path).extra["nested"][0]["seen"] == 0
+        assert_same(target["model"], own_values(0)["model"])
+        assert target["queue"].tolist() == [0, 0, 0]
+
+
+def test_buffers_tensors_and_plain_values_are_each_ranks_own_on_as_many_ranks():
+    on_ranks(2, saving_own_values)
+    on_ranks(3, loading_on_three)
+
+
+def usual_ddp():
+    model = pc.wrap(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), "cpu")
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.randn(3, 4) + dist.get_rank()).square().sum().backward()
+    optimizer.step()
+    state = {"model": model, "optimizer": optimizer, "epoch": 3}
+    save(state, "x.pt")
+    save(model, "x.safetensors")
+    if dist.get_rank() == 0:
+        with open("x.pt", "rb") as file:
+            assert file.read() == pc.save(state)
+
+
+def test_the_usual_ddp_state_is_stored_once_although_its_batch_statistics_differ():
+    on_ranks(2, usual_ddp)
+
+
+def streams_saved_by_one_rank():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    rank = dist.get_rank()
+    for make in (lambda: quietly(StatefulDataLoader, range(9)), torch.Generator):
+        quietly(pc.save, {"data": make()}, f"{rank}.pt")
+        dist.barrier()
+        pc.load_into({"data": make()}, f"{rank}.pt")
+        with pytest.warns(pc.CheckpointWarning, match="group="):
+            pc.load_into({"data": make()}, f"{1 - rank}.pt")
+        dist.barrier()
+
+
+def test_a_rank_that_gets_another_ranks_stream_is_warned():
+    pytest.importorskip("torchdata")
+    on_ranks(2, streams_saved_by_one_rank)
 
 
 def sharded_state_in_another_order():

@@ -73,6 +73,7 @@ def test_a_run_syncs_what_it_keeps_before_it_prunes(sharded, events, monkeypatch
     events.clear()
     monkeypatch.setattr(Shelf, "remove", lambda _, name: events.append(("remove", name)))
     with pc.Run("run", keep=1, best=("loss", "min"), **options) as run:
+        run.resume(state)
         run.save(state, 3, metrics={"loss": 3})
     before = {inode for _, inode in events[: [kind for kind, _ in events].index("remove")]}
     kept = [path for step in "13" for path in Path("run").glob(f"step-*{step}*")]

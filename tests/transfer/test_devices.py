@@ -124,3 +124,23 @@ def test_a_call_for_the_cpu_never_asks_about_an_accelerator(monkeypatch, cpu):
     assert asked == []
     pc.load(path)
     assert asked
+
+
+@pytest.mark.parametrize(
+    ("rank", "held", "expected"),
+    [(0, {0: 1, 2: 9}, 0), (1, {1: 1, 3: 9}, 1), (1, {2: 1, 3: 9}, 3), (1, {}, 1)],
+)
+def test_a_rank_with_several_devices_sends_from_its_own(rank, held, expected, monkeypatch):
+    from portable_ckpt import _devices
+
+    monkeypatch.setattr(_devices, "this_machine", lambda: _devices.Machine({"cuda": 4}, 0, rank))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: held.get(index, 0))
+    assert _devices.own_device("cuda").index == expected
+
+
+def test_a_load_of_random_state_that_names_the_cpu_asks_about_no_accelerator(monkeypatch):
+    saved, expected = pc.save({"rng": pc.RandomState()}), torch.rand(1)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: pytest.fail("it has asked"))
+    pc.load_into({"rng": pc.RandomState()}, saved, device="cpu")
+    assert torch.rand(1) == expected

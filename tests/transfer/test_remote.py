@@ -4,7 +4,9 @@ import contextlib
 import gzip
 import hashlib
 import re
+import socket
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,7 @@ from portable_ckpt.cli import main
 
 from support import Net, assert_same, python, refused, scrambled, servers, specimens, tree
 from support.processes import on_ranks
+from support.runs import at
 from support.s3 import serving_s3
 
 pytest.importorskip("s3fs")
@@ -101,12 +104,13 @@ def test_a_server_without_ranges_is_asked_once(web):
 
 
 @pytest.mark.parametrize("ranges", [True, False])
-def test_dropped_connections_are_retried_and_then_reported(web, ranges):
+def test_dropped_connections_are_retried_and_then_reported(web, ranges, monkeypatch):
     source, model = large(), large()
     web.files["/x.pt"], web.ranges, web.drops = pc.save(source), ranges, 2
     before = model.bias.clone()
     assert_same(pc.load(f"{web.url}/x.pt"), source)
     web.drops = 1000
+    monkeypatch.setattr("portable_ckpt._storage.remote._OUTAGE", 0.2)
     with pytest.raises(OSError, match=r"x\.pt") as caught:
         pc.load_into(model, f"{web.url}/x.pt?signature=secret", verify=False)
     assert_same(model.bias, before)
@@ -248,14 +252,19 @@ def test_an_interrupted_upload_leaves_no_parts(s3):
         pc.load("s3://bucket/interrupted.pt", storage_options=s3)
 
 
-def test_an_upload_that_is_pending_at_exit_lands(s3):
+@pytest.mark.parametrize("earlier_save", [True, False])
+def test_an_upload_that_is_pending_at_exit_lands(s3, earlier_save):
+    s3 = s3 | {
+        "endpoint_url": s3["endpoint_url"].replace("127.0.0.1", "localhost")
+    }  # a look-up needs a thread
     code = f"""
         import torch, portable_ckpt as pc
-        pc.save(1, "s3://bucket/late.pt", storage_options={s3})
-        pc.save_async(torch.ones(9_000_000), "s3://bucket/late.pt", storage_options={s3})
+        if {earlier_save}:
+            pc.save(1, "s3://bucket/late.pt", storage_options={s3})
+        pc.save_async(torch.ones(9_000_000 + {earlier_save}), "s3://bucket/late.pt", storage_options={s3})
     """
     python(code)
-    assert pc.load("s3://bucket/late.pt", storage_options=s3).sum() == 9_000_000
+    assert pc.load("s3://bucket/late.pt", storage_options=s3).sum() == 9_000_000 + earlier_save
 
 
 def seeded():
@@ -348,3 +357,97 @@ def test_a_client_that_is_not_to_be_reused_is_not(s3):
 
     first, second = (for_transfers("s3://bucket", s3 | {"skip_instance_cache": True})[0] for _ in range(2))
     assert first is not second
+
+
+@pytest.mark.parametrize("how", ["drop", 503, 429])
+@pytest.mark.parametrize("first_refused", [0, 2, 4])
+def test_a_read_outlasts_a_short_outage_at_any_request(how, first_refused):
+    class Unsteady(Handler):
+        def respond(self, send):
+            times.append(time.monotonic())
+            if len(times) <= first_refused or times[-1] > times[first_refused] + 0.3:
+                return super().respond(send)
+            return None if how == "drop" else self.send_error(how)
+
+    times, files = [], {"/x.pt": pc.save(model := nn.Linear(500, 500))}
+    with servers.serving(Unsteady, files=files, sent=[], ranges=True, drops=0, before_get=list) as server:
+        assert_same(pc.load(f"{server.url}/x.pt"), model)
+    assert len(times) > first_refused + 1
+
+
+SIGNED = "/x.pt?name=inline%3B%20filename%2A%3DUTF-8%27%27x.pt&scope=a::b'c&Signature=secret"
+
+
+class Signed(servers.Handler):
+    """Like a bucket, it serves a URL only as it was signed, and only for GET. It is a proxy too."""
+
+    data = pc.save(nn.Linear(2, 2))
+
+    def do_GET(self):
+        if self.path == "/go":
+            return self.answer(302, headers={"Location": SIGNED})
+        is_allowed = self.path == SIGNED or self.path.startswith("http://")
+        return self.answer(200, self.data) if is_allowed else self.answer(403)
+
+    def do_HEAD(self):
+        self.answer(403)
+
+
+def test_what_urllib_fetches_loads(monkeypatch):
+    with servers.serving(Signed) as server, socket.socket() as deaf:
+        for path in (SIGNED, "/go"):
+            assert list(pc.load(server.url + path)) == ["weight", "bias"]
+        deaf.bind(("127.0.0.1", 0))
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", server.url)
+        assert "bias" in pc.load(f"http://127.0.0.1:{deaf.getsockname()[1]}/x.pt")
+
+
+def test_no_message_repeats_a_signature(capsys):
+    pc.save(tree(net=nn.Linear(2, 2)), "local.pt")
+    with servers.serving(Signed) as server:
+        url = server.url + SIGNED
+        said = [str(refused(tree(net=nn.Linear(2, 2)), url)), str(pc.diff("local.pt", url))]
+        assert "load_into(model, f, " in said[0]
+        with pytest.raises(PermissionError) as caught:
+            pc.load(url + "2")
+        for command in (["diff", "local.pt", url], ["verify", url, url + "2"], ["verify", url, "--json"]):
+            main(command)
+    assert "secret" not in "".join([*said, str(caught.value), *capsys.readouterr()])
+
+
+@pytest.mark.parametrize("root", ["memory://literal", "s3://bucket/literal"])
+def test_a_runs_paths_are_literal(s3, root):
+    import fsspec
+
+    options = s3 if root.startswith("s3") else {}
+    for name, keep in (("seed1", None), ("seed[1]", 2), ("seed*", 2)):
+        with pc.Run(f"{root}/{name}", keep=keep, storage_options=options) as run:
+            for step in (1, 2, 3):
+                run.save(at(step), step)
+            if keep:
+                run.resume(at(0), step=2)
+                run.save(at(2), 2)
+    filesystem, path = fsspec.core.url_to_fs(root, **options)
+    filesystem.invalidate_cache()
+    left = {
+        name: sorted(each.rpartition("-0000000")[2] for each in filesystem.ls(f"{path}/{name}", detail=False))
+        for name in ("seed1", "seed[1]", "seed*")
+    }
+    assert left["seed1"] == ["1.pt", "2.pt", "3.pt"]
+    assert left["seed[1]"] == left["seed*"] == ["2.pt", "3.pt.rolled-back"]
+
+
+def test_a_refusal_to_remove_is_logged(s3, monkeypatch, caplog):
+    from moto.s3.exceptions import AccessForbidden
+    from moto.s3.models import S3Backend
+
+    def refuse(*_, **__):
+        raise AccessForbidden("no")
+
+    monkeypatch.setattr(S3Backend, "delete_object", refuse)
+    with pc.Run("s3://bucket/append-only", keep=1, storage_options=s3) as run:
+        for step in (1, 2, 3):
+            run.save(at(step), step)
+    assert caplog.text.count("could not be removed") == 3

@@ -62,7 +62,8 @@ class StatefulJob(Job):
         current, node = peek(obj), self._own(node)
         if isinstance(obj, randomness.RandomState):
             node = random_states.translated(node, supply.checkpoint)
-        if isinstance(node, Instance) and isinstance(current, Mapping):  # it was pickled whole
+        is_whole = isinstance(node, Instance) and not isinstance(obj, PlainValue)
+        if is_whole and isinstance(current, Mapping):  # the object itself was pickled, and not its state
             node = {k: v for k, v in (supply.checkpoint.entries(node) or {}).items() if k in current} or node
         # The containers that lead to a live object or a function, which the load must leave in place.
         alive = (at for at, value in walk_nest(current, _is_data) if is_stateful(value) or callable(value))

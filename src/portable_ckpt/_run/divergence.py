@@ -62,7 +62,7 @@ def roles_in(modules: Mapping[KeyPath, nn.Module]) -> dict[KeyPath, Role]:
 def watched_now(root: Any, objects: Mapping[KeyPath, Any]) -> list[tuple[Any, Watched]]:
     """The tensors to watch in a captured nest. `objects` are those whose states it holds."""
     modules = {path: obj for path, obj in objects.items() if isinstance(obj, nn.Module)}
-    tables: list[_Table] = [((), None, {"": root})] if isinstance(root, Tensor) else []
+    tables = [_table_for(root)]
     whole = {}
     for path, value in walk_nest(root):
         if is_nest(value):
@@ -78,8 +78,15 @@ def watched_in(checkpoint: Checkpoint, roles: Mapping[KeyPath, Role]) -> list[tu
     manifest = checkpoint.contents.manifest
     trained = (path for groups in manifest.optimizers.values() for group in groups for path in group if path)
     return _watched(
-        checkpoint.descend(), manifest.modules, dict.fromkeys(trained, Role.PARAMETER) | dict(roles)
+        [_table_for(checkpoint.root), *checkpoint.descend()],
+        manifest.modules,
+        dict.fromkeys(trained, Role.PARAMETER) | dict(roles),
     )
+
+
+def _table_for(root: Any) -> _Table:
+    """A state may be a single tensor, which no container holds."""
+    return (), None, {"the tensor": root}
 
 
 def _own(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
