@@ -5,6 +5,7 @@ import contextlib
 import gc
 import importlib
 import io
+import itertools
 import os
 import subprocess
 import sys
@@ -68,6 +69,14 @@ def rows(packages, label, make, rounds):
         remove,
         lambda _, f: f.result(),
     )
+    with contextlib.ExitStack() as stack:
+        runs = {name: stack.enter_context(pc.Run(f"{name}-{label}", keep=1)) for name, pc in packages.items()}
+        steps = itertools.count()
+        yield row(
+            "`Run.save`, until it returns",
+            lambda pc, name: runs[name].save(source, next(steps)),
+            after=lambda _, future: future.result(),
+        )
     yield row("`save`", lambda pc, name: pc.save(source, name), remove)
     if len({Path(name).read_bytes() for name in packages}) > 1:
         print(f"The two wrote different bytes for {label}.")
