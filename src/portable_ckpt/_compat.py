@@ -374,19 +374,25 @@ def start_all_gather(gloo: Any, everyones: list[Tensor], own: Tensor, timeout: d
 # --- Data loaders
 
 
-def when_loader_worker_starts(action: Callable[[], None]) -> None:
-    """In a new process: if it becomes a loader's worker, call `action` once torch has set its signal handlers."""
+def is_loader_worker(process: Any) -> bool:
+    """For a process that has not started. torchdata's loader has a loop of the same name."""
+    loop = process._target
+    return getattr(loop, "__name__", None) == "_worker_loop" and loop.__module__.startswith("torch")
+
+
+def after_worker_sets_handlers(action: Callable[[], None]) -> None:
+    """In a loader's worker that is about to start: call `action` once torch has set its signal handlers."""
     utils: Any = torch.utils.data._utils
     set_handlers = utils.signal_handling._set_worker_signal_handlers
 
     def set_handlers_and_act() -> None:
         set_handlers()
         action()
-        # torch takes the fork server for the parent, and would end the worker if a signal ended that server.
-        if (parent := multiprocessing.parent_process()) is not None and parent.pid != os.getppid():
-            utils.worker.ManagerWatchdog.is_alive = lambda _: parent.is_alive()
 
     utils.signal_handling._set_worker_signal_handlers = set_handlers_and_act
+    # torch takes a fork server for the parent, and would end the worker if a signal ended that server.
+    if (parent := multiprocessing.parent_process()) is not None and parent.pid != os.getppid():
+        utils.worker.ManagerWatchdog.is_alive = lambda _: parent.is_alive()
 
 
 def loader_workers() -> list[int]:

@@ -30,6 +30,8 @@ def build(dtype=torch.float32):
         codes=torch.ones(3),
         mask=torch.tensor([0, -math.inf]),
         frozen_mask=nn.Parameter(torch.tensor([0, -math.inf]), requires_grad=False),
+        transitions=nn.Parameter(torch.tensor([0, -math.inf])),
+        frozen_best=nn.Parameter(torch.tensor(math.inf), requires_grad=False),
         unset=torch.tensor([math.nan, 1]),
     ).to(dtype)
     optimizer = torch.optim.Adam(model.layer.parameters())
@@ -122,7 +124,7 @@ def test_in_any_dtype_although_a_sum_may_overflow(dtype):
 STATES = {
     "a module": lambda model: model,
     "a state dict": lambda model: {"model": model.state_dict()},
-    "a plain dict": lambda model: {"model": dict(model.state_dict()), "other": nn.Linear(1, 1)},
+    "a plain dict": lambda model: {"model": dict(model.state_dict()), "loss": torch.ones(1)},
     "a wrapped module in a list": lambda model: [nn.DataParallel(model)],
     "bare tensors": lambda model: {"w": model[0].weight.detach()},
     "one tensor": lambda model: model[0].weight.detach(),
@@ -150,11 +152,21 @@ def test_values_that_are_meant_do_not_count_across_restarts(sharded):
             state["last_loss"].fill_(math.nan if step > 1 else 1)
             spoil(state, "model.codes", math.inf)
             state["model"].unset[0] = 1 if step == 2 else math.nan
+            state["norms"] = {"layer.weight": torch.tensor(math.nan if step > 1 else 1.0)}
             state["views"] = tree(a=nn.Parameter(flat[:1]), b=nn.Parameter(flat[2:]))
             if step > 2:
                 state["added"] = tree(unset=torch.tensor(math.nan))
             run.save(state, step)
     assert steps_in() == [4]
+
+
+def test_a_state_dict_is_judged_by_the_module_that_was_resumed():
+    with pc.Run("run", keep=1) as run:
+        run.resume({"model": (model := build()["model"])})
+        run.save({"model": model.state_dict()}, 1)
+        model.gain.data[0] = math.inf
+        run.save({"model": model.state_dict()}, 2)
+    assert steps_in() == [1, 2]
 
 
 def test_a_buffer_that_turns_to_nan_just_after_a_restart_counts():

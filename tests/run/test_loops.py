@@ -5,9 +5,11 @@ import collections
 import copy
 import dataclasses
 import enum
+import functools
 import gc
 import math
 import os
+import random
 import re
 import signal
 import sys
@@ -54,6 +56,10 @@ def test_of_two_runs_in_one_process_only_one_may_write(folder):
     second.save(at(3), 3)
     with pytest.raises(pc.CheckpointError, match="another Run has saved"):
         first.save(at(4), 4)
+    first.resume(at(0))
+    second.save(at(3), 3)
+    with pytest.raises(pc.CheckpointError, match="another Run has saved"):
+        first.save(at(-3), 3)
     with second:
         second.save(at(4), 4)
         with pytest.raises(pc.CheckpointError, match="another Run of this one"):
@@ -95,6 +101,13 @@ def test_the_best_metric_in_another_spelling_is_refused(given):
         run.save(at(2), 2, metrics={"loss": 1, "val_loss_2": 1})
         run.save(at(3), 3, metrics={given: 1, "val_loss": 1})
     assert steps_in() == [2, 3]
+
+
+def test_a_best_checkpoint_stays_the_best_when_its_metric_is_respelled():
+    filled(1, 2)
+    with pc.Run("run", keep=1, best=("Loss", "max")) as run:
+        run.save(at(3), run.resume(at(0)) + 1, metrics={"Loss": 0})
+    assert steps_in() == [1, 3]
 
 
 def test_a_best_metric_that_is_never_given_warns_before_anything_is_pruned():
@@ -187,7 +200,11 @@ VALUES = {  # as a script starts it, and as it is saved
     "a list": ([], [0.5, {"a": (1, 2)}]),
     "a shorter list": ([1, 2, 3], [4]),
     "a list of tensors": ([], [torch.ones(2)]),
-    "a dict": ({"gone": 1}, {"history": [1]}),
+    "a list of tensors that has grown": ([torch.zeros(2)], [torch.ones(2), torch.ones(3)]),
+    "a dict": ({0: 1, "sum": torch.zeros(2)}, {"sum": torch.ones(2), "history": [1]}),
+    "an empty tensor that has grown": (torch.zeros(0), torch.ones(3)),
+    "a scalar tensor": (torch.tensor(0.0), torch.tensor(2.0)),
+    "a scalar tensor, later a number": (torch.tensor(0.0), 2.0),
     "a tuple": ((0, 0), (1, 2)),
     "a tuple with a tensor": ((torch.zeros(2), 0), (torch.ones(2), 5)),
     "a set": (set(), {1, 2}),
@@ -206,6 +223,8 @@ REPLACED = {
     "None, later a list",
     "a number, later a tensor",
     "a numpy scalar",
+    "an empty tensor that has grown",
+    "a scalar tensor, later a number",
 }
 
 
@@ -220,6 +239,52 @@ def test_what_save_accepts_resume_restores(name, sharded):
     assert_same([state["x"], state["more"]], [saved, [saved]])
     assert type(state["x"]) is type(saved)
     assert (state["x"] is start) == (name not in REPLACED and "tuple" not in name)
+
+
+class Meter:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+def test_objects_are_restored_in_place_and_their_classes_need_no_word():
+    def build(seed, **more):
+        meter = Meter(total=seed, scale=nn.Parameter(torch.full((2,), float(seed))), **more)
+        return {"meter": meter, "python": random.Random(seed), "numpy": np.random.RandomState(seed)}
+
+    with pc.Run("run") as run:
+        run.resume(source := build(1))
+        run.save(source, 1)
+    state = build(2, added_since=3)
+    meter, python, numpy, scale = *state.values(), state["meter"].scale
+    pc.Run("run").resume(state)
+    assert (meter.total, meter.added_since, meter.scale is scale, scale.tolist()) == (1, 3, True, [1, 1])
+    assert (python.random(), numpy.rand()) == (source["python"].random(), source["numpy"].rand())
+
+
+def test_a_class_that_the_state_does_not_hold_stays_untrusted():
+    with pytest.warns(pc.CheckpointWarning, match="Meter"):
+        pc.Run("run").save({"x": Meter(), "f": functools.partial(print)}, 1)
+    for state in ({"x": Progress()}, {"x": None, "other": [functools.partial(print)]}):
+        with pytest.raises(pc.MismatchError, match=r"Meter: pass its class"):
+            pc.Run("run").resume(state)
+
+
+def test_entries_that_start_as_one_object_get_their_own_values():
+    pc.Run("run").save({"losses": {"train": [1], "val": [5]}, "now": np.ones(2), "best": np.zeros(2)}, 1)
+    state = {
+        "losses": dict.fromkeys(["train", "val"], start := []),
+        "now": (array := np.empty(2)),
+        "best": array,
+    }
+    pc.Run("run").resume(state)
+    assert (state["losses"], start) == ({"train": [1], "val": [5]}, [1])
+    assert (state["now"].tolist(), state["best"].tolist()) == ([1, 1], [0, 0])
+
+
+def test_a_key_that_a_dict_loses_is_warned_of():
+    pc.Run("run").save({"settings": {"rate": 1}}, 1)
+    with pytest.warns(pc.CheckpointWarning, match='"settings" .* loses warm_up'):
+        pc.Run("run").resume({"settings": {"rate": 2, "warm_up": 5}})
 
 
 def test_an_array_is_filled_in_place_unless_it_has_grown():
@@ -245,8 +310,12 @@ def test_a_refusal_changes_no_plain_value_and_its_fix_restores_them():
 
 def test_what_cannot_be_restored_is_refused():
     optimizer = torch.optim.SGD(nn.Linear(2, 2).parameters())
-    with pytest.raises(TypeError, match="pass the optimizer itself"):  # at the first start already
-        pc.Run("run").resume({"optimizer": optimizer.state_dict()})
+    for kind, obj in {
+        "optimizer": optimizer,
+        "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1),
+    }.items():
+        with pytest.raises(TypeError, match=f"Pass the {kind} itself"):  # at the first start already
+            pc.Run("run").resume({"x": obj.state_dict()})
     pc.Run("run").save({"ema": nn.Linear(2, 2), "epoch": 1}, 1)
     with pytest.raises(pc.MismatchError, match="state of a Linear in the file: build that"):
         pc.Run("run").resume({"ema": None, "epoch": 0})
@@ -356,3 +425,19 @@ def test_a_change_that_leaves_the_sums_alone_is_saved_too():
         model.base.weight[[3, 4]] = model.base.weight[[4, 3]]
         run.save(model, 2)
     assert ["base.weight" in pc.load(path) for path in sorted(Path("run").iterdir())] == [False, True]
+
+
+@pytest.mark.parametrize("resumes", [True, False])
+def test_a_layer_that_was_trained_before_the_first_save_is_saved_and_so_is_its_copy(resumes):
+    state = {"model": (model := staged(1))}
+    with pc.Run("run", trainable_only=True) as run:
+        if resumes:
+            run.resume(state)
+        model.first(torch.ones(4)).sum().backward()
+        torch.optim.SGD(model.first.parameters(), lr=1).step()
+        model.first.requires_grad_(False).zero_grad()
+        run.save(state, 1)
+        run.save(state | {"copy": copy.deepcopy(model)}, 2)
+    for entry in pc.load(run.latest).values():
+        assert {key.partition(".")[0] for key in entry} == {"first", "last"}
+    assert not sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks

@@ -27,7 +27,10 @@ def train(case):
         next(iter(loader))
     number = signal.SIGUSR1 if case == "SIGUSR1" else signal.SIGTERM
     with pc.Run(case, signals=[number]) as run:
-        for step, batch in enumerate(loader):
+        batches = iter(loader)
+        if case != "forkserver":
+            os.killpg(0, number)  # the worker may still be starting
+        for step, batch in enumerate(batches):
             if step == 3:
                 os.killpg(0, number)  # as torchrun does
                 time.sleep(0.3)
@@ -72,6 +75,23 @@ def test_other_children_end_on_terminate_and_a_block_that_is_never_left_hangs_no
         assert not run.due()
         next(batches := iter(torch.utils.data.DataLoader(range(99), num_workers=1, multiprocessing_context="fork")))
     """)
+
+
+def test_joblib_works_beside_a_run_and_a_stuck_worker_hangs_no_exit():
+    pytest.importorskip("joblib")
+    python("""
+        import faulthandler, joblib, signal, time, torch, portable_ckpt as pc
+        faulthandler.dump_traceback_later(100, exit=True)
+        def stuck(batch):
+            open("stuck", "w").close()
+            sum(range(10**13))  # it runs no signal handler
+        with pc.Run("run", signals=[signal.SIGTERM]):
+            assert joblib.Parallel(2)(joblib.delayed(abs)(-n) for n in range(3)) == [0, 1, 2]
+            options = {"collate_fn": stuck, "multiprocessing_context": "fork"}
+            batches = iter(torch.utils.data.DataLoader([1], num_workers=1, **options))
+            time.sleep(1)
+    """)
+    assert os.path.exists("stuck")
 
 
 def test_the_example_under_torchrun_ends_like_an_unbroken_run():

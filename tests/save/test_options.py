@@ -157,6 +157,14 @@ def test_a_frozen_parameter_that_may_have_been_trained_is_kept(trace):
     assert "conv.bias" in pc.load(pc.save(state, trainable_only=True))["model"]
 
 
+def test_an_entry_that_is_wholly_frozen_is_left_out_only_by_a_run_that_has_seen_its_start():
+    state = {"generator": tuned(), "critic": nn.Linear(7, 1).requires_grad_(False)}
+    assert list(pc.load(pc.save(state, trainable_only=True))["critic"]) == ["weight", "bias"]
+    with pc.Run("run", trainable_only=True) as run:
+        run.save(state, run.resume(state))
+    assert not pc.load(run.latest)["critic"]
+
+
 def test_convert_says_that_the_frozen_weights_are_absent():
     pc.save(tuned(), "x.pt", trainable_only=True)
     assert "frozen weights are absent" in (said := convert("x.pt", "y.safetensors"))

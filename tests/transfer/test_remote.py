@@ -263,7 +263,11 @@ def test_an_upload_that_is_pending_at_exit_lands(s3, earlier_save):
             pc.save(1, "s3://bucket/late.pt", storage_options={s3})
         pc.save_async(torch.ones(9_000_000 + {earlier_save}), "s3://bucket/late.pt", storage_options={s3})
     """
-    python(code)
+    python(
+        code
+        + f"    import atexit; atexit.register(pc.save_async, 7, 's3://bucket/later.pt', storage_options={s3})"
+    )
+    assert pc.load("s3://bucket/later.pt", storage_options=s3) == 7
     assert pc.load("s3://bucket/late.pt", storage_options=s3).sum() == 9_000_000 + earlier_save
 
 
@@ -386,7 +390,9 @@ class Signed(servers.Handler):
     def do_GET(self):
         if self.path == "/go":
             return self.answer(302, headers={"Location": SIGNED})
-        is_allowed = self.path == SIGNED or self.path.startswith("http://")
+        if self.path == "/sloppy":
+            return self.answer(302, headers={"Location": "/a b.pt", "Set-Cookie": "a=" + "b" * 9000})
+        is_allowed = self.path in (SIGNED, "/a%20b.pt") or self.path.startswith("http://")
         return self.answer(200, self.data) if is_allowed else self.answer(403)
 
     def do_HEAD(self):
@@ -395,7 +401,7 @@ class Signed(servers.Handler):
 
 def test_what_urllib_fetches_loads(monkeypatch):
     with servers.serving(Signed) as server, socket.socket() as deaf:
-        for path in (SIGNED, "/go"):
+        for path in (SIGNED, "/go", "/sloppy", "/a b.pt"):
             assert list(pc.load(server.url + path)) == ["weight", "bias"]
         deaf.bind(("127.0.0.1", 0))
         for name in ("no_proxy", "NO_PROXY"):

@@ -84,6 +84,11 @@ class StatefulJob(Job):
         elif isinstance(obj, torch.amp.GradScaler) and bool(self._state) != obj.is_enabled():
             self._skipped = True
             c.notes.append(f"skipped, as the scaler {'is' if self._state else 'was'} disabled")
+        elif isinstance(obj, PlainValue) and isinstance(current, dict) and isinstance(self._state, dict):
+            if gone := [key for key in current if isinstance(key, str) and key not in self._state]:
+                self.warnings = [
+                    f"{quoted(dotted(path))} is restored as it was saved, and so loses {listing(gone)}."
+                ]
         elif isinstance(obj, DataLoader):
             c.notes += loaders.caveats(obj)
 
@@ -200,6 +205,11 @@ class StatefulJob(Job):
             return
         for inner in self._inner:
             inner.load(device, undo, guard)
+        if isinstance(
+            self.obj, PlainValue
+        ):  # it only holds the value, so there is nothing to place or to undo
+            self.obj.load_state_dict(self._state)
+            return
         current = peek(self.obj)
         before = _copied(current)
         undo.append(partial(self._reload, before))

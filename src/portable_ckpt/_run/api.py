@@ -29,6 +29,7 @@ from .._transfer import background
 from .._tree import KeyPath
 from . import divergence
 from .alarm import Alarm
+from .classes import classes_in
 from .policy import Policy, natural
 from .resuming import Resumption
 from .shelf import Entry, Saved, Shelf, name_for
@@ -93,9 +94,12 @@ class Run:
         self._shelf, self._policy = Shelf(path, self._options.storage_options), Policy(keep, keep_every, best)
         format_for(self._shelf.folder.path_of("step"), sharded=self._options.sharded)
         self._writer, self._bases = Writer(self._shelf, self._policy), Bases()
+        if self._options.trainable_only:
+            self._bases.watch_optimizers()
         self._alarm, self._heard, self._owes_a_save = Alarm(interval, signals), 0, False
         self._pending: deque[tuple[int, Future[None]]] = deque()  # with its step. All ranks have the same.
         self._step = -1  # the latest step that has been resumed, or has landed
+        self._trusted: Mapping[str, Any] = {}  # the classes that `resume` has found in the state
         self._is_entered = False
         self.report: Report | None = None
         self.stopping = False
@@ -133,7 +137,8 @@ class Run:
             if self._options.trainable_only:
                 self._bases.note_start(modules)
             call = Call("run.resume", ["state"], shown_options(step=step, **load_options))
-            options = self._load_options(target, load_options)
+            self._trusted = classes_in(target)
+            options = self._load_options(load_options)
             self._shelf.roles, self._shelf.limits = divergence.roles_in(modules), options.limits
             if ranks.is_first:
                 self._writer.claim(alone=self._is_entered)
@@ -146,7 +151,7 @@ class Run:
         resumption = Resumption(self._shelf, ranks, partial(load_for, call, target, options=options))
         found = resumption.from_newest() if step is None else resumption.from_step(step)
         self._step, self.report = found or (-1, None)
-        plain_values.put_back(state, target)
+        plain_values.put_back(state, target, set())
         with ranks.together(slow=True):
             if ranks.is_first:
                 self._writer.note_resumed(step, resumption.left_in_place)
@@ -178,19 +183,19 @@ class Run:
         watched: list[tuple[Any, divergence.Watched]] = []
 
         def watch(root: Any, objects: Mapping[KeyPath, Any]) -> dict[int, divergence.Watched]:
-            watched.extend(divergence.watched_now(root, objects))
+            watched.extend(divergence.watched_now(root, objects, self._shelf.roles))
             return {id(tensor): label for tensor, label in reversed(watched)}
 
-        extras = RunOptions(Milestone(step, new.metrics), self._bases, watch)
+        extras = RunOptions(Milestone(step, new.metrics), self._bases, self._trusted, watch)
         saving = Saving(state, self._shelf.folder.path_of(new.name), ranks, self._options, run=extras)
         overtakes = (
             self.stopping and self._pending and not any(ranks.gather(divergence.has_flaws_now(watched)))
         )
-        self._writer.last_save = new if overtakes else None
+        self._writer.final_save = new if overtakes else None
         try:
             future = saving.in_background(partial(self._writer.write, new=new, warn=warn_from_here()))
         except BaseException:
-            self._writer.last_save = None
+            self._writer.final_save = None
             raise
         self._pending.append((step, future))
         self._alarm.restart()
@@ -229,11 +234,11 @@ class Run:
     def _ranks(self) -> Ranks:
         return Ranks(self._group)
 
-    def _load_options(self, target: Any, given: Mapping[str, Any]) -> LoadOptions:
+    def _load_options(self, given: Mapping[str, Any]) -> LoadOptions:
         """The caller's options, with the run's own where it gives none."""
         own: dict[str, Any] = {"storage_options": self._options.storage_options, "group": self._group}
         options = LoadOptions(**(own | dict(given)))
-        trusted = [*self._options.classes, *plain_values.data_classes_in(target)]
+        trusted = [*self._options.classes, *self._trusted.values()]
         return dataclasses.replace(options, classes=with_classes(options.classes, trusted))
 
     def _find(self, in_order: Callable[[Iterator[Saved]], Iterator[Saved]]) -> Path | str | None:

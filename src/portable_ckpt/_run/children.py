@@ -13,7 +13,9 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Collection
+import weakref
+from collections.abc import Callable, Collection
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from .. import _compat
@@ -23,58 +25,94 @@ _tables: dict[int, Listeners] = {}  # by the process that they belong to
 _forking = threading.local()
 
 
-class Listeners:
-    """How many runs of one process listen for each signal, in memory that it shares with its children."""
+class Handler:
+    """A run's handler of one signal. It only counts."""
 
-    def __init__(self, counts: Any) -> None:
-        self._counts = counts  # -1 for a signal that no run was given
+    def __init__(self, number: int) -> None:
+        self.replaced = signal.getsignal(number) or signal.SIG_DFL  # None is a handler that is not Python's
+        self.arrivals = 0
+
+    def __call__(self, *_: object) -> None:
+        self.arrivals += 1
+
+
+class Listeners:
+    """How many runs of one process listen for each signal, in memory that it shares with its loaders' workers."""
+
+    def __init__(self) -> None:
+        self._signals: set[int] = set()
+        self._counts: Any = multiprocessing.RawArray("i", signal.NSIG)
+        self._workers: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
+        multiprocessing.util.Finalize(None, self._end_workers, exitpriority=0)
 
     @staticmethod
     def of_this_process() -> Listeners:
         if (table := _tables.get(os.getpid())) is None:
-            table = _tables[os.getpid()] = Listeners(multiprocessing.RawArray("i", [-1] * signal.NSIG))
-            _watch_forks()
-            # multiprocessing sends these settings to each child that it starts without a fork.
-            multiprocessing.current_process()._config["portable_ckpt"] = table  # type: ignore[attr-defined]
-            # At exit it terminates the workers and waits for them, even if a block was never left.
-            multiprocessing.util.Finalize(None, table._stop_all, exitpriority=0)
-            _shelter_running_workers()
+            table = _tables[os.getpid()] = Listeners()
+            if sys.platform != "win32":  # Windows signals no group of processes
+                _watch_new_children()
+                _shelter_running_workers()
         return table
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _in_a_child, (self._counts,)
 
     def add(self, signals: Collection[int], change: int) -> None:
         """A `change` of 0 only announces them, for the workers that start before the run listens."""
+        self._signals.update(signals)
         for number in signals:
-            self._counts[number] = max(0, max(0, self._counts[number]) + change)
+            self._counts[number] += change
 
-    def _stop_all(self) -> None:
-        self._counts[:] = [min(0, count) for count in self._counts]
+    def start_worker(self, worker: Any, start: Callable[[BaseProcess], None]) -> None:
+        """The worker inherits the signals blocked, and so none can end it before it has its handlers."""
+        worker._target = functools.partial(_work, tuple(self._signals), self._counts, worker._target)
+        self._workers.add(worker)
+        # A fork server that was started now would keep them blocked for all its children.
+        is_served = (worker._start_method or multiprocessing.get_start_method()) == "forkserver"
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, () if is_served else self._signals)
+        try:
+            start(worker)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _end_workers(self) -> None:
+        """At exit, multiprocessing would wait for ever for a worker that ignores SIGTERM, or is stuck in C code."""
+        self._counts[:] = [0] * signal.NSIG
+        workers = [worker for worker in multiprocessing.active_children() if worker in self._workers]
+        for worker in workers:
+            worker.terminate()
+        for worker in workers:
+            worker.join(1)
+            worker.kill()
 
 
-def _in_a_child(counts: Any) -> Listeners:
-    """If this process turns out to be a loader's worker, replace the handlers that torch gives it."""
+def _work(signals: Collection[int], counts: Any, loop: Callable[..., None], *arguments: Any) -> None:
+    """Run a worker's loop, with our handlers in place of those that torch gives it."""
 
     def handle(number: int, _: object) -> None:
-        if counts[number] <= 0:
+        if not counts[number]:
             os._exit(0)  # as torch's handler does when the parent terminates the worker
 
     def install() -> None:
-        for number, count in enumerate(counts):
-            if count >= 0:
-                signal.signal(number, handle)
+        for number in signals:
+            signal.signal(number, handle)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
 
-    _compat.when_loader_worker_starts(install)
-    return Listeners(counts)
+    _compat.after_worker_sets_handlers(install)
+    loop(*arguments)
 
 
 @functools.cache
-def _watch_forks() -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
-        )
+def _watch_new_children() -> None:
+    """A loader offers no hook for all its workers, so this wraps `Process.start`. Other processes start as before."""
+    start = BaseProcess.start
+
+    @functools.wraps(start)
+    def start_any(process: BaseProcess) -> None:
+        table = _tables.get(os.getpid())
+        if table is not None and _compat.is_loader_worker(process):
+            return table.start_worker(process, start)
+        return start(process)
+
+    BaseProcess.start = start_any  # type: ignore[assignment, method-assign]
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
 
 
 def _before_fork() -> None:
@@ -89,32 +127,18 @@ def _after_fork() -> None:
 def _after_fork_in_child() -> None:
     while isinstance(handler := signal.getsignal(signal.SIGTERM), Handler):
         signal.signal(signal.SIGTERM, handler.replaced)
-    if (table := _tables.get(os.getppid())) is not None:
-        _in_a_child(table._counts)
     _after_fork()
-
-
-class Handler:
-    """A run's handler of one signal. It only counts."""
-
-    def __init__(self, number: int) -> None:
-        self.replaced = signal.getsignal(number) or signal.SIG_DFL  # None is a handler that is not Python's
-        self.arrivals = 0
-
-    def __call__(self, *_: object) -> None:
-        self.arrivals += 1
 
 
 def _shelter_running_workers() -> None:
     """Workers that have started already keep torch's handlers. Take them out of the group that torchrun signals."""
-    for worker in (
-        _compat.loader_workers() if multiprocessing.active_children() and sys.platform != "win32" else ()
-    ):
-        try:
+    if not multiprocessing.active_children():
+        return
+    try:
+        for worker in _compat.loader_workers():
             os.setpgid(worker, worker)
-        except OSError:  # only a forked child can be moved
-            warn(
-                "A DataLoader's workers were started before this Run, so a signal to all processes will end them, and "
-                "the loader will raise before the run can save. Make the Run before you iterate over the loader."
-            )
-            return
+    except OSError:  # only a forked child can be moved
+        warn(
+            "A DataLoader's workers were started before this Run, so a signal to all processes will end them, and "
+            "the loader will raise before the run can save. Make the Run before you iterate over the loader."
+        )

@@ -16,14 +16,14 @@ class Claim:
     """This process's hold on a folder, which its runs share. It ends with the last of them.
 
     Attributes:
-        last_user: A token of the run that has last resumed or saved.
+        last_save: A token of the last save that any of them has begun.
     """
 
     def __init__(self, path: str) -> None:
         self._lock = None if is_url(path) else FolderLock(path)
         self._holders: weakref.WeakSet[object] = weakref.WeakSet()
         self._owner: weakref.WeakSet[object] = weakref.WeakSet()  # at most one
-        self.last_user: object = None
+        self.last_save: object = None
 
     @staticmethod
     def take(path: str, holder: object, *, alone: bool) -> Claim:

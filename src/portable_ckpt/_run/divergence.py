@@ -28,8 +28,8 @@ _Table = tuple[KeyPath, Any, Mapping[Any, Any]]  # a container's path, the conta
 class Role(enum.Enum):
     """What a tensor is, which decides the values that it must not hold."""
 
-    PARAMETER = enum.auto()  # must be finite
-    FROZEN = enum.auto()  # a parameter too, but it may be a mask of -inf
+    PARAMETER = enum.auto()  # must be finite, but for a mask of -inf that it has always had
+    FROZEN = enum.auto()  # a parameter too, but it may have always held +inf as well
     BUFFER = enum.auto()  # may hold infinity, and NaN if it always has
     STATISTIC = enum.auto()  # an optimizer's state, or a norm's running statistics: must not hold NaN
 
@@ -38,7 +38,7 @@ class Watched(NamedTuple):
     """A tensor whose values can show divergence."""
 
     position: int
-    key: str
+    path: KeyPath
     role: Role
 
 
@@ -59,18 +59,25 @@ def roles_in(modules: Mapping[KeyPath, nn.Module]) -> dict[KeyPath, Role]:
     }
 
 
-def watched_now(root: Any, objects: Mapping[KeyPath, Any]) -> list[tuple[Any, Watched]]:
-    """The tensors to watch in a captured nest. `objects` are those whose states it holds."""
+def watched_now(
+    root: Any, objects: Mapping[KeyPath, Any], roles: dict[KeyPath, Role]
+) -> list[tuple[Any, Watched]]:
+    """The tensors to watch in a captured nest. `objects` are those whose states it holds.
+
+    `roles` is added to whenever a module has new keys, as walking the modules at every save would take too long.
+    """
     modules = {path: obj for path, obj in objects.items() if isinstance(obj, nn.Module)}
     tables = [_table_for(root)]
-    whole = {}
     for path, value in walk_nest(root):
         if is_nest(value):
             tables.append((path, value, value if isinstance(value, dict) else dict(members(value))))
         elif isinstance(value, nn.Module):  # it is pickled whole
             tables.append((path, value, dict(_own(value))))
-            whole[path] = value
-    return _watched(tables, modules.keys() | whole.keys(), roles_in(modules | whole))
+            modules[path] = value
+    for at, _, entries in tables:
+        if at in modules and any((*at, key) not in roles for key in entries):
+            roles |= {(*at, key): _role_by_name(key) for key in entries} | roles_in({at: modules[at]})
+    return _watched(tables, modules, roles)
 
 
 def watched_in(checkpoint: Checkpoint, roles: Mapping[KeyPath, Role]) -> list[tuple[Any, Watched]]:
@@ -86,7 +93,7 @@ def watched_in(checkpoint: Checkpoint, roles: Mapping[KeyPath, Role]) -> list[tu
 
 def _table_for(root: Any) -> _Table:
     """A state may be a single tensor, which no container holds."""
-    return (), None, {"the tensor": root}
+    return (), None, {"the tensor": root} if isinstance(root, (Tensor, Ref)) else {}
 
 
 def _own(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -116,7 +123,7 @@ def _watched(
         if "param_groups" in entries:
             optimizer_states.add((*at, "state"))
         is_state = bool(optimizer_states) and any(at[:end] in optimizer_states for end in range(len(at) + 1))
-        is_weights = not is_state and (at in modules or _is_state_dict(container, entries))
+        is_weights = at in modules or _is_state_dict(container, entries, by_keys=not modules)
         for key, tensor in entries.items():
             if not isinstance(tensor, (Tensor, Ref)) or not (
                 tensor.dtype.is_floating_point or tensor.dtype.is_complex
@@ -125,22 +132,23 @@ def _watched(
             path = (*at, key)
             if is_state:
                 found.append((tensor, path, Role.STATISTIC))
-            elif is_weights and not str(key).endswith(_compat.EXTRA_STATE):
+            elif (is_weights or path in roles) and not str(key).endswith(_compat.EXTRA_STATE):
                 found.append((tensor, path, roles.get(path) or _role_by_name(str(key))))
             elif tensor.requires_grad and getattr(tensor, "is_leaf", True):
                 found.append((tensor, path, Role.PARAMETER))
             else:
-                others.append((tensor, path, Role.BUFFER))
+                others.append((tensor, path, _role_by_name(str(key))))
     return [
-        (tensor, Watched(position, dotted(path), role))
+        (tensor, Watched(position, path, role))
         for position, (tensor, path, role) in enumerate(found or others)
     ]
 
 
-def _is_state_dict(container: Any, entries: Mapping[Any, Any]) -> bool:
-    if isinstance(container, dict) and hasattr(container, _compat.METADATA):
+def _is_state_dict(container: Any, entries: Mapping[Any, Any], *, by_keys: bool) -> bool:
+    """Beside real modules, a plain dict with a module's keys is more likely to hold statistics, such as norms."""
+    if (isinstance(container, dict) and hasattr(container, _compat.METADATA)) or is_module(container):
         return True
-    return is_module(container) or any(type(key) is str and key.endswith(".weight") for key in entries)
+    return by_keys and any(type(key) is str and key.endswith(".weight") for key in entries)
 
 
 def flaws_in_copy(records: Iterable[Record]) -> list[Flaw]:
@@ -214,10 +222,8 @@ def _flaws(watched: Watched, parts: Iterable[Tensor]) -> Sequence[Flaw]:
                 has_minus_inf |= low == -math.inf
     role = watched.role
     if role in (Role.PARAMETER, Role.FROZEN):
-        is_flawed, may_be_meant = (
-            has_nan or has_inf or has_minus_inf,
-            role is Role.FROZEN and not (has_nan or has_inf),
-        )
+        is_flawed = has_nan or has_inf or has_minus_inf
+        may_be_meant = not has_nan and (role is Role.FROZEN or not has_inf)
     else:
         is_flawed, may_be_meant = has_nan, role is Role.BUFFER
-    return [Flaw(watched.position, watched.key, may_be_meant)] if is_flawed else []
+    return [Flaw(watched.position, dotted(watched.path), may_be_meant)] if is_flawed else []

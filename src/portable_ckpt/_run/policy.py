@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import re
@@ -40,9 +41,18 @@ class Policy:
         """Those that have a value of the metric, the best first. Of equals, the earliest comes first."""
         if self._best is None:
             return []
-        name, sign = self._best[0], 1 if self._best[1] == "min" else -1
-        having = (each for each in saved if not math.isnan(each.metrics.get(name, math.nan)))
-        return sorted(having, key=lambda each: (sign * each.metrics[name], each.step))
+        sign = 1 if self._best[1] == "min" else -1
+        having = (each for each in saved if not math.isnan(self._score(each)))
+        return sorted(having, key=lambda each: (sign * self._score(each), each.step))
+
+    def _score(self, saved: Saved) -> float:
+        """An earlier job may have spelled the metric another way."""
+        assert self.metric is not None
+        if self.metric in saved.metrics:
+            return saved.metrics[self.metric]
+        return next(
+            (x for name, x in saved.metrics.items() if _is_spelled_alike(name, self.metric)), math.nan
+        )
 
     def spares(self, steps: Sequence[int]) -> bool:
         """Whether all these steps, the newest first, are kept whatever their checkpoints hold."""
@@ -57,6 +67,7 @@ class Policy:
         return [each.name for each in older if each.name not in needed and not self.is_periodic(each.step)]
 
 
+@functools.lru_cache
 def _is_spelled_alike(a: str, b: str) -> bool:
     """Whether two names differ only in case, in their separators, or in the order of their words."""
     ours, theirs = (re.findall(r"[^\W_]+", name.casefold()) for name in (a, b))

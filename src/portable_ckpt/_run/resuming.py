@@ -48,6 +48,11 @@ class Resumption:
                 if isinstance(found, FormatError):
                     raise found
                 return self._shelf.judged(found)
+        if aside := [name for name in self._shelf.folder.names() if name.startswith(f"step-{step:08}.")]:
+            raise CheckpointError(
+                f"Step {step:,} of {self._shelf.label} is none of the run's checkpoints, but the folder holds "
+                f"{listing(sorted(aside), 3)}. To resume from one that was set aside, give it its old name back."
+            )
         nearest = sorted({entry.step for entry in entries} - {step}, key=lambda other: abs(other - step))[:8]
         steps = (
             f"The nearest steps are {listing(sorted(nearest), 8)}" if nearest else "It holds no other step"

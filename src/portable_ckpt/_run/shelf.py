@@ -6,10 +6,10 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .._errors import FormatError, log
+from .._errors import FormatError, dotted, log
 from .._formats.checkpoint import Checkpoint, open_checkpoint
 from .._formats.glance import own_manifest
 from .._formats.kinds import dcp
@@ -49,14 +49,14 @@ class Shelf:
     """One run's folder. It is listed afresh each time, but no checkpoint is opened twice to learn its metrics.
 
     Attributes:
-        roles: What the tensors of the run's modules are, once a `resume` has seen those.
+        roles: What the tensors of the run's modules are, as far as `resume` and `save` have seen those.
         limits: Those that `resume` was given, for every checkpoint that is opened.
     """
 
     def __init__(self, path: str, storage_options: StorageOptions) -> None:
         self.folder, self._options = folder_at(path, storage_options), storage_options
         self.label = label_of(self.folder.path)
-        self.roles: Mapping[KeyPath, Role] = {}
+        self.roles: dict[KeyPath, Role] = {}
         self.limits: Any = None
         self._known: dict[str, tuple[Hashable, Milestone | FormatError | None]] = {}
         self._sound: dict[str, Hashable] = {}  # the stamps of those that this process has written or verified
@@ -124,7 +124,7 @@ class Shelf:
 
     def _keys_of(self, saved: Saved) -> set[str]:
         with self._open(saved.name) as checkpoint:
-            return {watched.key for _, watched in divergence.watched_in(checkpoint, self.roles)}
+            return {dotted(watched.path) for _, watched in divergence.watched_in(checkpoint, self.roles)}
 
     def judged(self, saved: Saved) -> Saved:
         """The checkpoint with its verdict. An earlier release recorded none, so then its values are read, once."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection
 
-from .._errors import CheckpointError, listing, log, quoted
+from .._errors import CheckpointError, FormatError, listing, log, quoted
 from .._formats.manifest import Milestone
 from .._save.saving import CopiedSave
 from .._transfer import background
@@ -22,19 +22,20 @@ class Writer:
     """The writing side of one `Run`. Only the first rank looks at the folder, or calls any method but `write`.
 
     Attributes:
-        last_save: The save after a signal, if it is finite, for which needless earlier ones make way.
+        final_save: The save after a signal, if it is finite, for which needless earlier ones make way.
     """
 
     def __init__(self, shelf: Shelf, policy: Policy) -> None:
         self._shelf, self._policy = shelf, policy
         self._claim: Claim | None = None
-        self._token = object()
+        self._seen: object = None  # the claim's last save, as of this run's last resume or save
+        self._is_current = False  # whether it has held the claim since then
         self._has_started = False  # whether it has resumed or saved
         self._newest: int | None = None  # the folder's newest step, as this run has left it
         self._rolled_back_to: int | None = None  # until the later checkpoints have been set aside
         self._replaceable: Collection[str] = ()
         self._has_warned_of_metric = False
-        self.last_save: Saved | None = None
+        self.final_save: Saved | None = None
 
     # --- In the caller's thread
 
@@ -44,19 +45,21 @@ class Writer:
     def release(self) -> None:
         if self._claim is not None:
             self._claim.release(self)
-            self._claim = None
+            self._claim, self._is_current = None, False
 
     def note_resumed(self, rolled_back_to: int | None, left_in_place: Collection[str]) -> None:
         assert self._claim is not None
-        self._rolled_back_to, self._replaceable, self.last_save = rolled_back_to, left_in_place, None
-        self._newest, self._has_started, self._claim.last_user = self._newest_step(), True, self._token
+        self._rolled_back_to, self._replaceable, self.final_save = rolled_back_to, left_in_place, None
+        self._newest, self._seen = self._newest_step(), self._claim.last_save
+        self._has_started = self._is_current = True
 
     def check(self, entry: Entry, *, is_new: bool) -> None:
         """Refuse a save that would mix this run with another, or replace a file of the user's."""
         assert self._claim is not None
-        if self._claim.last_user is not self._token:
+        is_overtaken = self._claim.last_save not in (None, self._seen)
+        if is_overtaken or not self._is_current:
             background.wait_for(self._shelf.folder.path)
-            if (newest := self._newest_step()) not in (None, self._newest):
+            if (newest := self._newest_step()) is not None and (is_overtaken or newest != self._newest):
                 cause = (
                     "which another Run has saved since"
                     if self._has_started
@@ -68,7 +71,8 @@ class Writer:
                 )
         if is_new and self._shelf.folder.has(entry.name):
             self._refuse_foreign(entry)
-        self._has_started, self._claim.last_user = True, self._token
+        self._seen = self._claim.last_save = object()
+        self._has_started = self._is_current = True
 
     def _newest_step(self) -> int | None:
         entries = (entry for entry in self._shelf.entries() if entry.name not in self._replaceable)
@@ -129,7 +133,14 @@ class Writer:
         past = [entry for entry in entries if entry.step <= new.step and entry.name not in self._replaceable]
         if self._is_needless(new, past):
             return None
-        diverged, by_design = shelf.verdict(flaws, shelf.finite(shelf.saved(past)))
+        try:
+            diverged, by_design = shelf.verdict(flaws, shelf.finite(shelf.saved(past)))
+        except (
+            OSError,
+            FormatError,
+        ) as error:  # an old checkpoint must not keep a new one from being written
+            log.warning("The last checkpoint in %s could not be read: %s", shelf.label, error)
+            diverged, by_design = shelf.verdict(flaws, ())
         same_step = list(shelf.saved(entry for entry in past if entry.step == new.step))
         metrics = {name: value for saved in (*same_step, new) for name, value in saved.metrics.items()}
         planned = Saved(new.name, new.step, metrics, diverged, by_design)
@@ -145,7 +156,7 @@ class Writer:
 
     def _is_needless(self, new: Saved, past: list[Entry]) -> bool:
         """Whether a save that has not begun would only delay the last one, and holds nothing that must be kept."""
-        last, policy = self.last_save, self._policy
+        last, policy = self.final_save, self._policy
         if (
             last is None
             or last is new
@@ -199,7 +210,7 @@ class Writer:
         if (
             surplus
             and policy.metric is not None
-            and policy.metric not in given
+            and not (best or policy.metric in given)
             and not self._has_warned_of_metric
         ):
             warn(

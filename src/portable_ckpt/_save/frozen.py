@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _compat
 from .._errors import CheckpointError, dotted
@@ -41,20 +42,35 @@ class Bases:
     """The values that parameters had when a run started. A restart gets those from the script again, and no others."""
 
     def __init__(self) -> None:
-        self._first: weakref.WeakKeyDictionary[nn.Module, dict[str, Hashable]] = weakref.WeakKeyDictionary()
+        self._at_start: set[Hashable] | None = None  # each parameter's name in its layer, and its checksums
         self._last: dict[KeyPath, _Look] = {}
+        self.is_certain = False  # whether they were noted before any training, and not at the first save
+        self.stepped: set[int] = set()  # the ids of the parameters that were trained before they were noted
+        self._stop_watching: Callable[[], object] = lambda: None
+
+    def watch_optimizers(self) -> None:
+        """Until the values are noted, note what any optimizer steps. A script may train before its first save."""
+        stepped = self.stepped
+
+        def note(optimizer: Optimizer, *_: object) -> None:
+            stepped.update(id(p) for p in optimizers.parameters_of(optimizer) if p.grad is not None)
+
+        self._stop_watching = weakref.finalize(self, register_optimizer_step_pre_hook(note).remove)
 
     def note_start(self, modules: Mapping[KeyPath, nn.Module]) -> None:
         """Call this before a checkpoint is loaded."""
-        _compat.reshard(inner for module in modules.values() for inner in module.modules())
-        for _, parameter in parameters_in(modules):
-            if not self.knows(parameter):
-                self._first.setdefault(parameter.layer, {})[parameter.name] = fingerprints.checksums(
-                    parameter.tensor
-                )
+        if self._at_start is None:
+            _compat.reshard(inner for module in modules.values() for inner in module.modules())
+            self._at_start = {(x.name, fingerprints.checksums(x.tensor)) for _, x in parameters_in(modules)}
+            self.is_certain = True
+            self._stop_watching()
 
-    def knows(self, parameter: OwnedParameter) -> bool:
-        return parameter.name in self._first.get(parameter.layer, ())
+    def changed(self, now: Mapping[KeyPath, Hashable]) -> set[KeyPath]:
+        """Those of some parameters, each given by its name and its checksums, that the start did not have."""
+        if self._at_start is None:
+            self._at_start = set(now.values())
+            self._stop_watching()
+        return {path for path, values in now.items() if values not in self._at_start}
 
     def look(self, path: KeyPath, tensor: Tensor) -> _Look:
         """The checksums take a pass on the host, so they are taken again only after a change."""
@@ -65,10 +81,6 @@ class Bases:
             checksums = (share.crc,) if share else fingerprints.checksums(tensor)
             last = self._last[path] = _Look(stamp, checksums, share)
         return last
-
-    def is_unchanged(self, parameter: OwnedParameter, look: _Look) -> bool:
-        first = self._first.setdefault(parameter.layer, {}).setdefault(parameter.name, look.checksums)
-        return first == look.checksums
 
 
 def leave_out(capture: Capture, ranks: Ranks, bases: Bases) -> dict[KeyPath, Frozen]:
@@ -90,9 +102,14 @@ def leave_out(capture: Capture, ranks: Ranks, bases: Bases) -> dict[KeyPath, Fro
         if ranks.group is None:  # a sharded one stays, to be refused with the others
             frozen = [path for path in frozen if not _compat.is_dtensor(values[path][1])]
         looks = {path: bases.look(path, values[path][1]) for path in frozen}
-        trained |= {path for path in frozen if not bases.is_unchanged(parameters[path], looks[path])}
-        averages = set(_possible_averages(parameters, trained))
-        of_base = {looks[path].checksums for path in frozen if path not in averages and path not in trained}
+        trained |= bases.changed({path: (parameters[path].name, looks[path].checksums) for path in frozen})
+        doubtful = set(_possible_averages(parameters, trained))
+        if (
+            not bases.is_certain
+        ):  # a wholly frozen entry may be frozen only for now, as a GAN's discriminator is
+            in_training = {path[:-1] for path in trained}
+            doubtful.update(path for path in frozen if path[:-1] not in in_training)
+        of_base = {looks[path].checksums for path in frozen if path not in doubtful and path not in trained}
         own = {}
         for path in frozen:
             if path not in trained and looks[path].checksums in of_base:
@@ -126,7 +143,7 @@ def _values(capture: Capture) -> Iterator[tuple[KeyPath, int, Tensor]]:
 
 def _trained(capture: Capture, parameters: Mapping[KeyPath, OwnedParameter], bases: Bases) -> set[KeyPath]:
     """The parameters that are being trained, or may have been."""
-    stepped, without_state = set[int](), set[int]()
+    stepped, without_state = set(bases.stepped), set[int]()
     for obj in capture.stateful.values():
         if isinstance(obj, Optimizer):
             owner = optimizers.holder(obj)
@@ -142,7 +159,7 @@ def _trained(capture: Capture, parameters: Mapping[KeyPath, OwnedParameter], bas
         or tensor.grad is not None
         or parameter.was_trained
         or id(tensor) in stepped
-        or (id(tensor) in without_state and not bases.knows(parameter))
+        or (id(tensor) in without_state and not bases.is_certain)
     }
     return {path for path, parameter in parameters.items() if id(parameter.tensor) in tensors}
 

@@ -72,9 +72,11 @@ class RunOptions:
     """What a `Run` adds to one save.
 
     Attributes:
+        trusted: The names of the classes that its `resume` restores, and so need no warning.
         watch: Given the captured nest and its objects by path, labels the tensors whose copies the run will examine.
     """
 
     milestone: Milestone
     bases: Bases
+    trusted: Collection[str]
     watch: Callable[[Any, Mapping[KeyPath, Any]], Mapping[int, Any]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -66,6 +66,7 @@ class Saving:
         run: RunOptions | None = None,
     ) -> None:
         self._f, self._ranks, self._options = f, ranks, options
+        self._trusted = run.trusted if run else ()
         with pipeline.refusals(f):
             with ranks.together():
                 check_writable(f)
@@ -120,7 +121,7 @@ class Saving:
             output = pipeline.lay_out(self.draft, self._format)
         with self._ranks.together():  # a warning may have been made an error
             if self._ranks.is_first:
-                _warn_of_losses(output, self._f, self._options)
+                _warn_of_losses(output, self._f, self._options, self._trusted)
                 if self._elsewhere is not None:
                     warn(
                         f"A group saves one checkpoint, to {label_of(self._f)}. Rank {self._elsewhere}'s path is "
@@ -145,11 +146,12 @@ def _compare_requests(ranks: Ranks, format: Format, options: Options, f: Any) ->
     return next((rank for rank, (_, path) in requests.items() if path and path != first_path), None)
 
 
-def _warn_of_losses(output: Output, f: Any, options: Options) -> None:
+def _warn_of_losses(output: Output, f: Any, options: Options, trusted: Collection[str]) -> None:
     foreign = [
         name
         for name, outer in output.foreign.items()
         if not any(issubclass(cls, options.whole) for cls in outer)
+        and name not in trusted
         and name not in _torch_settings.safe_globals()
     ]
     way = "weights_only=False" if any(map(runs_anything, foreign)) else "classes=[...]"

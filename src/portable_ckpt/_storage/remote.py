@@ -8,18 +8,20 @@ import os
 import re
 import tempfile
 import textwrap
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from .._errors import FormatError, import_extra, printable, summarised
-from . import forks
+from . import forks, web
 from .parallelism import MOST_REQUESTS
 
 StorageOptions = Mapping[str, Any] | None
 
 T = TypeVar("T")
 
+_PASSWORD = r"(?<=://)[^/@\s]*@"
 _OUTAGE = 6  # seconds for which a request that fails is tried again
 _ATTEMPTS = 4  # to confirm a rename
 _IDENTITY = (
@@ -43,29 +45,16 @@ def locate(url: str, options: StorageOptions) -> tuple[Any, str]:
     core = import_extra("fsspec.core", "remote", "A URL")
     try:
         if url.startswith(("http://", "https://")):  # `url_to_fs` would take a "::" for a chain of URLs
-            web = core.get_filesystem_class(url.partition(":")[0])
-            return web(**_web_options(url, options or {})), url
-        filesystem, path = core.url_to_fs(url, **(options or {}))
+            filesystem, path = core.get_filesystem_class("http")(**web.options_for(url, options or {})), url
+        else:
+            filesystem, path = core.url_to_fs(url, **(options or {}))
     except TypeError as error:
         raise ValueError(f"The storage options do not suit {shown(url)}: {error}") from error
+    if filesystem.async_impl and not threading.main_thread().is_alive():
+        from .at_exit import InlineExecutor
+
+        filesystem.loop.set_default_executor(InlineExecutor())
     return filesystem, path
-
-
-def _web_options(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The caller's options, with defaults under which aiohttp fetches what urllib does."""
-    aiohttp = import_extra("aiohttp", "remote", "A web URL")
-    given = given.get(url.partition(":")[0], given)  # fsspec also takes options under the protocol's name
-    client = {
-        "trust_env": True,  # use $https_proxy
-        "requote_redirect_url": False,
-        "timeout": aiohttp.ClientTimeout(sock_connect=30, sock_read=300),  # no limit while bytes arrive
-    }
-    return {
-        "encoded": url.isascii() and " " not in url,  # a signature covers the URL exactly as it is spelled
-        **given,
-        "client_kwargs": client | (given.get("client_kwargs") or {}),
-        "headers": {"Accept-Encoding": "identity", **(given.get("headers") or {})},
-    }
 
 
 def is_s3(filesystem: Any) -> bool:
@@ -287,9 +276,10 @@ def _is_absence(error: Exception, cause: BaseException) -> bool:
 
 def shown(url: str) -> str:
     """A URL as messages show it: without its password, and without its query, which may hold a signature."""
-    return redacted(url.partition("?")[0])
+    path, _, query = url.partition("?")
+    return re.sub(_PASSWORD, "", path if "=" in query or re.search("https?://", path) else url)
 
 
 def redacted(text: str) -> str:
     """A message of another library, without the passwords and queries of the URLs in it."""
-    return re.sub(r"(?<=://)[^/@\s]*@|\?\S*[^\s'\",.)]", "", text)
+    return re.sub(_PASSWORD + r"|\?\S*[^\s'\",.)]", "", text)
