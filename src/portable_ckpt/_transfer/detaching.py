@@ -87,6 +87,11 @@ def _copy_on_host(records: Sequence[Record], room: Room) -> None:
     memory, tasks, position, downloads, reader = room.plain, [], 0, Downloads(), Reader()
     for record in records:
         start = position = padded(position)
+        if record.nbytes < _QUICK_COPY and type(record.payload) is Tensor and record.payload.is_cpu:
+            position += record.nbytes
+            memory[start:position] = fetch(record.payload)  # cutting it up would take longer than the copy
+            record.payload = memory[start:position]
+            continue
         for part, size in parts(record.payload, downloads, reader):
             target = memory[position : (position := position + size)]
             if not isinstance(record.payload, Lazy):
