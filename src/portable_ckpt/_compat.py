@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import datetime
 import functools
@@ -543,10 +544,15 @@ def version_of(tensor: Tensor) -> int | None:
 
 def load_hooks(module: nn.Module, *, fsdp: bool = False) -> list[Any]:
     """The module's own hooks, or those that `fully_shard` adds, which take no notice of their arguments."""
-    before = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
-    hooks = (*before, *module._load_state_dict_post_hooks.values())
+    before = [getattr(hook, "hook", hook) for _, hook in module._load_state_dict_pre_hooks.items()]
+    homes = [
+        (hook, getattr(hook, "__module__", None) or "")
+        for hook in (*before, *module._load_state_dict_post_hooks.values())
+    ]
     return [
-        hook for hook in hooks if (getattr(hook, "__module__", None) or "").startswith(_FSDP_MODULES) == fsdp
+        hook
+        for hook, home in homes
+        if home.startswith(_FSDP_MODULES) == fsdp and not home.startswith(__package__)
     ]
 
 
@@ -587,12 +593,23 @@ def run_post_load_hooks(module: nn.Module, missing: list[str], unexpected: list[
         hook(module, nn.modules.module._IncompatibleKeys(missing, unexpected))
 
 
+class _HooksAndLast(collections.UserDict[Any, Any]):
+    """A module's table of hooks, with one more that only torch's loop over them sees."""
+
+    def __init__(self, hooks: dict[Any, Any], last: Callable[..., None]) -> None:
+        # In a load within a load, only the inner one's hook runs.
+        self.data, self._last = getattr(hooks, "data", hooks), last
+
+    def values(self) -> Any:
+        return [*self.data.values(), self._last]  # a list, so that a hook may remove itself
+
+
 @contextlib.contextmanager
 def last_load_hook(module: nn.Module, hook: Callable[..., None]) -> Iterator[None]:
     """Call `hook` after all of a module's own code, just before torch copies its tensors."""
-    hooks: dict[Any, Any] = module._load_state_dict_pre_hooks
-    hooks[id(hook)] = hook
+    hooks = module._load_state_dict_pre_hooks
+    vars(module)["_load_state_dict_pre_hooks"] = _HooksAndLast(hooks, hook)
     try:
         yield
     finally:
-        hooks.pop(id(hook), None)
+        vars(module)["_load_state_dict_pre_hooks"] = hooks

@@ -111,8 +111,10 @@ def test_an_absent_index_wraps_around(monkeypatch):
 
 def test_weights_from_ddp_with_a_stale_buffer_into_replicas():
     reference = nn.Sequential(nn.Embedding(10, 4), nn.LayerNorm(4), nn.Linear(4, 4))
-    reference.register_buffer("position_ids", torch.arange(8), persistent=False)
-    wrapped = pc.wrap(scrambled(copy.deepcopy(reference)), BOTH)
+    target = scrambled(copy.deepcopy(reference))
+    for model in (reference, target):
+        model.register_buffer("position_ids", torch.arange(8), persistent=False)
+    wrapped = pc.wrap(target, BOTH)
     saved = tree(module=copy.deepcopy(reference)).to(LAST).state_dict() | {
         "module.position_ids": torch.arange(8)
     }

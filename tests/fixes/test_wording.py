@@ -115,26 +115,6 @@ def test_convert_joins_and_transposes(capsys, out):
         assert "model" in capsys.readouterr().err and not os.path.exists("other.pt")
 
 
-@pytest.mark.parametrize(
-    ("file", "taken", "other"),
-    [
-        (
-            lambda net: {"state_dict": tree(model=Net()), "callbacks": {"EMA": net}},
-            ("callbacks", "EMA"),
-            "state_dict",
-        ),
-        (lambda net: {"student": resnet(classes=3), "teacher": net}, "teacher", "student"),
-    ],
-)
-def test_taking_the_average_or_the_teacher_is_not_silent(file, taken, other):
-    make = resnet if other == "student" else Net
-    saved = pc.save(file(source := scrambled(make())))
-    with pytest.warns(pc.CheckpointWarning, match=f'(EMA|teacher)".? was taken.*key="{other}"'):
-        pc.load_into(make(), saved)
-    pc.load_into(model := make(), saved, key=taken)
-    assert_same(model, source)
-
-
 def test_values_are_compared_in_python_as_at_the_command_line(capsys):
     for name, rate, bias in (("a.pt", 0.1, 0.0), ("b.pt", 0.2, 0.5)):
         args = argparse.Namespace(lr=rate, mean=torch.ones(1), betas=(0.9, rate), nan=float("nan"), same="x")
@@ -178,8 +158,7 @@ def test_inspect_shows_plain_values_and_rows_that_fit():
 
 def test_the_average_is_not_taken_in_silence_under_any_prefix_nor_offered_as_the_key():
     file = pc.save({"state_dict": tree(model=Net()), "callbacks": {"EMA": tree(net=Net())}})
-    with pytest.warns(pc.CheckpointWarning, match='key="state_dict"'):
-        pc.load_into(tree(net=Net()), file)
+    assert 'key="state_dict", rename={"model.": "net."}' in str(refused(tree(net=Net()), file))
     assert "EMA" not in str(refused({"model": tree(net=Net())}, file))
 
 

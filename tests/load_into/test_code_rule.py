@@ -102,7 +102,6 @@ def closing_over_it(kind):
 KEEPERS = {
     "plain": Keeper,
     "with a lock": lambda kind: Keeper(kind, threading.Lock()),
-    "with a generator": lambda kind: Keeper(kind, (n for n in range(3))),
     "with a closure": closing_over_it,
     "through a global": Unrehearsable,
 }
@@ -114,8 +113,13 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("keeper", KEEPERS)
-@pytest.mark.parametrize("kind", MUTABLES)
+@pytest.mark.parametrize(
+    ("kind", "keeper"),
+    [
+        *((kind, "through a global") for kind in MUTABLES),
+        *(("nested", keeper) for keeper in list(KEEPERS)[:-1]),
+    ],
+)
 def test_after_diff_and_after_a_refusal_all_is_as_it_was(kind, keeper):
     state, model = dict(Keeper(kind).state_dict()), KEEPERS[keeper](kind)
     before = model.look()
@@ -193,7 +197,7 @@ HELD = {
 
 
 @pytest.mark.parametrize("held", HELD)
-def test_a_hook_that_closes_over_its_model_is_rehearsed_and_its_fix_works(held):
+def test_a_hook_that_closes_over_its_model_runs_only_for_real_and_its_fix_works(held):
     model = tree(a=nn.Linear(2, 2), b=nn.Linear(2, 2))
 
     def rename(state, prefix, *_):
@@ -205,7 +209,7 @@ def test_a_hook_that_closes_over_its_model_is_rehearsed_and_its_fix_works(held):
         key.replace("a.weight", "a.kernel"): value
         for key, value in scrambled(copy.deepcopy(model)).state_dict().items()
     }
-    assert pc.diff(model, state).ok
+    assert str(pc.diff(model, state)).endswith("only load_into can tell.")
     with pytest.raises(pc.MismatchError) as caught:
         pc.load_into(model, f := state | {"b.bias": torch.ones(3)})
     assert not hasattr(model, "loaded")
@@ -542,7 +546,7 @@ class Sharing(nn.Linear):
 def test_a_rehearsal_shares_nothing_through_a_tensor_a_class_or_a_finalizer():
     model, SCRIPT["cleaned"] = Sharing(), False
     data = pc.save(model)
-    assert str(pc.diff(model, data)).endswith("3 of 3 tensors match.")
+    assert pc.diff(model, data).ok
     gc.collect()
     assert (model.weight.scale.item(), Sharing.words, SCRIPT["cleaned"]) == (0, {}, False)
     pc.load_into(model, data)

@@ -197,17 +197,13 @@ def test_code_that_cannot_be_rehearsed_is_rolled_back(make):
 
 @pytest.mark.parametrize(("size", "changed"), [(2, False), (1600, True)])
 def test_code_that_fails_only_the_second_time_tells_the_truth(size, changed):
-    calls = []
-
     def flaky(module, keys):
-        calls.append(1)
-        if len(calls) > 1:
-            raise ValueError("flaky")
+        open("lock", "x").close()  # a rehearsal does not put files back
 
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(size, size))
     model[1].register_load_state_dict_post_hook(flaky)
     before = model[1].weight.clone()
-    with pytest.raises(pc.CheckpointError, match="mixture" if changed else "not changed") as caught:
+    with pytest.raises(FileExistsError, match="mixture" if changed else "not changed") as caught:
         pc.load_into(model, pc.save(nn.Sequential(nn.Linear(2, 2), nn.Linear(size, size))))
     assert caught.value.target_changed == changed == (not torch.equal(model[1].weight, before))
 

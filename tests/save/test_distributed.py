@@ -211,7 +211,7 @@ def fail_on_one_rank():
     ):
         with pytest.raises(error, match=f"rank 1: .*{cause}") as caught:
             pc.load_into(target | changes, path, group=world(), **options)
-        assert not caught.value.target_changed
+        assert not caught.value.target_changed, str(caught.value)
         assert_same(local_values(target), before)
 
     from torch.distributed.fsdp import FullyShardedDataParallel

@@ -158,7 +158,7 @@ def test_ctrl_c():
         assert (read_version("ck"), len(os.listdir("ck"))) == (1, 3)
 
         pc.save(torch.nn.Linear(5000, 5000), "x.pt")
-        with pytest.raises(KeyboardInterrupt, match="mixture of old and new") as caught:
+        with pytest.raises(KeyboardInterrupt, match="finished first") as caught:
             pc.load_into(torch.nn.Linear(5000, 5000), "x.pt", progress=interrupt_after(0.55))
         assert caught.value.target_changed
     """)

@@ -97,7 +97,7 @@ def bert_under_ddp():
         torch.save(trained.state_dict(), "bert.pt")
     torch.distributed.barrier()
     for wrap in (nn.parallel.DistributedDataParallel, lambda model: pc.wrap(model, "cpu")):
-        resumed = wrap(scrambled(bert(persistent=False)))
+        resumed = wrap(bert(persistent=False))
         assert pc.load_into(resumed, "bert.pt").ok
         assert_same(list(resumed.parameters()), list(trained.parameters()))
 

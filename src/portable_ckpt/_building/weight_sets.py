@@ -24,7 +24,6 @@ class Weights:
     metadata: Any = None
     from_module: bool = False  # so its versions are those of today's classes, as unpickling would find
     rivalled: bool = False  # another candidate has some of the same keys
-    warning: str = ""  # that another may have been meant
 
 
 def candidates(checkpoint: Checkpoint, start: KeyPath, *, with_frozen: bool = False) -> list[Weights]:

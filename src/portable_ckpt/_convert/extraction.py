@@ -168,9 +168,9 @@ class Extraction:
         if isinstance(found.metadata, dict):
             with contextlib.suppress(Unusable):
                 setattr(table, _compat.METADATA, self._supply.materialise(found.metadata))
-        self._wrapped[id(table)] = (
-            not is_module and found.path not in self._checkpoint.contents.manifest.modules
-        )
+        manifest = self._checkpoint.contents.manifest
+        is_averaged = any(kind == "AveragedModel" for _, kind in manifest.wrappers.get(found.path, ()))
+        self._wrapped[id(table)] = is_averaged or not (is_module or found.path in manifest.modules)
         return table
 
 

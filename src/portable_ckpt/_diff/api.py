@@ -69,7 +69,7 @@ def diff(
         shapes_only = isinstance(b, nn.Module) and any(parameter.is_meta for parameter in b.parameters())
         if is_target(a) and not shapes_only:
             call = report_text.call_to_load(a, b, options)
-            plan = Plan(a, Supply(second), rules, key)
+            plan = Plan(a, Supply(second), rules, key, call)
             plan.check_values()
             report = plan.report(report_text.Wording(second.label, call, key), plan.extra(call.positional[1]))
             return with_values(report, _from_target(plan)) if values else report
@@ -87,7 +87,7 @@ def compare(
     ours, theirs = tables.pair_up(first, second, key, rules, shell=call.shell)
     match = tables.Match(ours, theirs, rules, second.reader)
     match.comparison.kind = first.label
-    notes = rules.unused() + [weights.warning for weights in (ours, theirs) if weights.warning]
+    notes = rules.unused()
     notes += [
         f"{each.label} leaves out {counted(len(frozen), 'frozen parameter')}"
         for each in (first, second)

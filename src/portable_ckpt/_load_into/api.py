@@ -149,7 +149,7 @@ def load_for(call: Call, target: Any, f: Any, options: LoadOptions) -> Report:
                     checkpoint = opened.enter_context(opening)
         # Every rank has the file before any runs the caller's code, which may make collective calls of its own.
         with step() as opened:
-            plan = Plan(target, Supply(checkpoint, classes=options.classes), rules, key)
+            plan = Plan(target, Supply(checkpoint, classes=options.classes), rules, key, call)
             opened.callback(preloading.release, plan)
             plan.check_target(place, named=options.device != "auto")
             verification = Verification(plan.present, checkpoint)

@@ -90,6 +90,23 @@ def starts(names: Mapping[KeyPath, Any], key: Any, checkpoint: Checkpoint) -> di
     return found
 
 
+def unclaimed(
+    found: Mapping[KeyPath, KeyPath | None], checkpoint: Checkpoint
+) -> Iterator[tuple[KeyPath, KeyPath]]:
+    """Within an entry of a dict target: the name and path of each member with tensors that only the checkpoint has."""
+    containers: dict[tuple[KeyPath, KeyPath], None] = {}  # the name and path of each
+    for name, path in found.items():
+        while path and len(name) > 1 and name[-1] == path[-1]:  # beyond that, key= has chosen
+            name, path = name[:-1], path[:-1]
+            containers[name, path] = None
+    taken = {path[:depth] for path in found.values() if path for depth in range(len(path) + 1)}
+    for name, path in containers:
+        entries = checkpoint.entries(checkpoint.select(path)) if path and checkpoint.has(path) else None
+        for key in entries or ():
+            if (*path, key) not in taken and checkpoint.tensors((*path, key)):
+                yield (*name, key), (*path, key)
+
+
 def held(
     objects: Mapping[KeyPath, Any], found: Mapping[KeyPath, KeyPath | None]
 ) -> Iterator[tuple[KeyPath, KeyPath, Any]]:

@@ -1,19 +1,17 @@
 """Carrying out a plan, in an order that keeps a failure harmless for as long as it can.
 
-1. What we can undo and know the whole of: moves, new optimizer state, torch's own `load_state_dict` methods.
-2. The caller's other objects. They may still refuse, and are undone too. One that reaches for the weights is
-   stopped before it sees them, is undone, and waits for step 4 with all that follow it.
-3. The weights, with the modules' own code at the point where torch would run it, and the optimizers' state that
+1. The steps that can be undone: moves, new optimizer state, torch's own `load_state_dict` methods, and the caller's
+   objects whose code cannot reach the modules.
+2. The weights, with the modules' own code at the point where torch would run it, and the optimizers' state that
    is filled in place. If the caller has any loading code, that state is copied to the host and filled in step 1.
-4. The objects that had to wait.
+3. The caller's objects whose code can reach the modules, and so must find them loaded.
 
-The weights can be put back only from a snapshot. One is taken if code that may still refuse runs in steps 3
-or 4, or if the modules have code of their own and are small.
+The weights can be put back only from a snapshot. One is taken if code that may still refuse runs in steps 2
+or 3, or if the modules have code of their own and are small. Without one, Ctrl-C waits for the end of the load.
 """
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,7 +19,6 @@ from dataclasses import replace
 import torch
 from torch.nn.parameter import is_lazy
 
-from .. import _compat
 from .._errors import CheckpointError, MismatchError, listing, log, summarised
 from .._formats.opened import Kind
 from .._nests import walk_nest
@@ -31,18 +28,18 @@ from .._state.moving import Undo
 from .._storage.progress import Progress
 from .._transfer.fitting import collapsed
 from .._transfer.lazy import Values
+from .._transfer.reading import Reader
 from .._tree import walk
 from .copy_checks import Copy
+from .interrupts import HeldInterrupt
 from .job import Job
 from .module_job import ModuleJob
 from .optimizer_job import OptimizerJob
 from .plan import Plan
 from .refilling import unshared_state
 from .rehearsal.snapshot import CHEAP, CannotUndo, Snapshot
-from .rehearsal.tensor_watch import NeedsWeights, WeightGuard
 from .rehearsal.trial import Unit
 
-_UNGUARDED = contextlib.nullcontext()
 _UNCHANGED = "The target was not changed."
 _MIXED = "The target now holds a mixture of old and new values: load again before using it."
 
@@ -59,43 +56,44 @@ def commit(
     jobs, modules, supply = list(plan.present.values()), list(plan.modules.values()), plan.supply
     others = [job for job in jobs if not isinstance(job, ModuleJob)]
     untried, has_units = any(job.untried for job in modules), any(job.units for job in modules)
-    # A module's code that can see other objects finds them as they were, and must not undo their load.
-    late = others if any(job.sees_others for job in modules) else []
+    has_own_code = has_units or any(job.runs_own_code for job in others)
+    early, late = _around_the_weights(others, plan)
     undo: Undo = []
-    overwritten = False
+    overwritten, interrupt = False, HeldInterrupt()
     try:
-        with supply.reader.reporting(progress):
+        with supply.reader.reporting(progress), interrupt:
             with ranks.together():
                 supply.checkpoint.context.files.check_unchanged()
-                _reuse_optimizer_state(plan, at_once=has_units or any(job.runs_own_code for job in others))
+                _reuse_optimizer_state(plan, at_once=has_own_code)
                 for job in jobs:
                     job.prepare(device, undo)
-                    if not job.runs_own_code and not late:
-                        job.load(device, undo, _UNGUARDED)
+                    if job in early and not job.runs_own_code:
+                        job.load(device, undo)
                 steps = _batched([step for job in jobs for step in job.overwrites()])
             with ranks.together():
-                late = late or _load_early(
-                    [job for job in others if job.runs_own_code], modules, device, undo
-                )
+                for job in early:
+                    if job.runs_own_code:
+                        job.load(device, undo)
                 needed = untried or bool(late)
                 snapshot = _snapshot(modules, needed) if needed or has_units else None
             with ranks.together():
                 if snapshot is not None:
                     undo.append(snapshot.restore)
-                overwritten = snapshot is None and bool(steps)
+                elif steps:
+                    interrupt.hold()
+                    overwritten = True
                 for step in steps:
                     if isinstance(step, Unit):
                         step.load(supply)
                     else:
-                        supply.reader.fill(step)
+                        _fill(step, supply.reader, interrupt)
                 if untried:
                     judge()
             with ranks.together():
                 for job in late:
-                    job.load(device, undo, _UNGUARDED)
-                if has_units or any(job.runs_own_code for job in others):
-                    for job in others:
-                        job.finish()
+                    job.load(device, undo)
+                for job in others if has_own_code else ():
+                    job.finish()
     except BaseException as error:
         lost = _roll_back(undo)
         told = with_target_state(error, supply.checkpoint.label, verdict, _MIXED if overwritten else lost)
@@ -105,6 +103,32 @@ def commit(
             raise told from error
         finally:
             del told  # this frame is in its traceback
+    try:
+        interrupt.deliver()
+    except KeyboardInterrupt as error:
+        with_target_state(error, supply.checkpoint.label, verdict, "The load was finished first.")
+        raise
+
+
+def _around_the_weights(jobs: Sequence[Job], plan: Plan) -> tuple[dict[Job, None], list[Job]]:
+    """The jobs to load before the weights, and those to load after them. The caller's objects keep their order."""
+    if any(job.sees_others for job in plan.modules.values()):
+        return {}, list(
+            jobs
+        )  # a module's code must find those objects as they were, and must not undo their load
+    own = [job for job in jobs if job.runs_own_code]
+    late = list(itertools.dropwhile(lambda job: not (plan.modules and plan.live.is_seen_by(job.obj)), own))
+    return dict.fromkeys(job for job in jobs if job not in late), late
+
+
+def _fill(pairs: list[tuple[torch.Tensor, Values]], reader: Reader, interrupt: HeldInterrupt) -> None:
+    try:
+        reader.fill(pairs)
+    except KeyboardInterrupt as error:  # from a function of the caller's, such as `progress`
+        if not interrupt.keep(error):
+            raise
+        with reader.reporting(Progress()):
+            reader.fill(pairs)
 
 
 def _reuse_optimizer_state(plan: Plan, *, at_once: bool) -> None:
@@ -121,29 +145,6 @@ def _reuse_optimizer_state(plan: Plan, *, at_once: bool) -> None:
         reusable = unshared_state([job.optimizer for job in jobs], others)
         for job in jobs:
             job.reuse(reusable, at_once=at_once)
-
-
-def _load_early(
-    jobs: Sequence[Job], modules: Sequence[ModuleJob], device: torch.device | None, undo: Undo
-) -> list[Job]:
-    """Load the objects whose code does without the modules' new state. Returns those that have to wait."""
-    if not jobs:
-        return []
-    guard = WeightGuard(modules[0].live.weights) if modules else _UNGUARDED
-    # The guard sees only tensors, and a module's extra state may be anything.
-    extra_state = any(key.endswith(_compat.EXTRA_STATE) for job in modules for key in job.comparison.model)
-    for position, job in enumerate(jobs):
-        if extra_state and job.holds_module():
-            return list(jobs[position:])
-        before = len(undo)
-        try:
-            job.load(device, undo, guard)
-        except NeedsWeights:
-            # Its steps stay in `undo`, so that a later failure still reports any that could not be taken back.
-            _roll_back(undo[before:])
-            job.prepare(device, undo)
-            return list(jobs[position:])
-    return []
 
 
 def _batched(steps: Sequence[Copy | Unit]) -> list[Unit | list[tuple[torch.Tensor, Values]]]:

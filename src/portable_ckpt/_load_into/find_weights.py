@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
 from .._building.weight_sets import Weights, candidates, elements
@@ -29,8 +30,12 @@ def choose(
     entry: KeyPath = (),
     shell: bool = False,
     with_frozen: bool = False,
+    calls: Callable[[Weights], list[str]] | None = None,
 ) -> Weights:
-    """The only candidate that fits completely, else the only one that shares a key, else the largest."""
+    """The only candidate that fits completely, else the only one that shares a key, else the largest.
+
+    A candidate under an unusual name is refused if another nearly fits. `calls` gives the lines that would load one.
+    """
     found = candidates(checkpoint, start or (), with_frozen=with_frozen)
     if len(found) == 1 and not checkpoint.unrecoverable:
         return found[0]
@@ -80,15 +85,24 @@ def choose(
     chosen.rivalled = any(strip(key) in keys for w in found if w is not chosen for key in w.table)
     is_usual = chosen.path[len(start or ()) :] in _USUAL
     if sharing and not is_usual and (near := near_rivals(chosen, found)):
-        chosen.warning = (
-            f"{checkpoint.label} holds more than one set of weights for this model. {option(chosen)} was taken, as "
-            f"it fits as it is. If you meant another, pass {' or '.join(map(option, near[:3]))}."
-        )
+        lines = [
+            f"{checkpoint.label} holds more than one set of weights for this model. {option(chosen)} fits as it is, "
+            "but may be an average, a teacher or a statistic of the real weights. Nothing was changed. Choose one:",
+            *(
+                f"  {line}"
+                for each in (*near[:3], chosen)
+                for line in (calls(each) if calls else [option(each)])
+            ),
+        ]
+        raise MismatchError(text := "\n".join(lines), Report(missing_keys=list(names), _text=text))
     return chosen
 
 
 def near_rivals(chosen: Weights, found: Iterable[Weights]) -> list[Weights]:
-    """The others that have most of the chosen tensors, in their shapes, and in their names but for a prefix."""
+    """The others that have most of the chosen tensors, in their shapes, and in their names but for a prefix.
+
+    For an entry under a usual name, the shapes are enough.
+    """
     large = [
         other for other in found if other.path != chosen.path and 2 * len(other.table) >= len(chosen.table)
     ]
@@ -97,11 +111,15 @@ def near_rivals(chosen: Weights, found: Iterable[Weights]) -> list[Weights]:
     def in_common(short: set[tuple[str, Shape]], long: set[tuple[str, Shape]]) -> int:
         return len(short & {(key[len(prefix) :], shape) for key, shape in long for prefix in prefixes(key)})
 
+    def has_the_shapes(other: Weights) -> bool:
+        shapes = (Counter(filter(None, map(shape_of, each.table.values()))) for each in (chosen, other))
+        return other.path[-1:] in _USUAL[1:] and 2 * (next(shapes) & next(shapes)).total() > len(ours) > 0
+
     theirs = zip(large, map(_without_prefix, large))
     return [
         other
         for other, keys in theirs
-        if 2 * max(in_common(ours, keys), in_common(keys, ours)) >= len(ours) > 0
+        if 2 * max(in_common(ours, keys), in_common(keys, ours)) >= len(ours) > 0 or has_the_shapes(other)
     ]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -13,11 +13,18 @@ from .._libraries import accelerate
 from .._matching.advice import Advice
 from .._matching.comparison import Comparison
 from .._state.moving import Undo
-from .._tree import Blob, KeyPath
+from .._tree import Blob, KeyPath, Shape
 from .copy_checks import Copy
 from .rehearsal.trial import Unit
 
-Guard = AbstractContextManager[object]
+
+class Resized(NamedTuple):
+    """A weight that has another shape in the model than in the file, as a new head has."""
+
+    key: str
+    old: Shape
+    new: Shape
+    is_left_out: bool  # as opposed to adapted
 
 
 class Job:
@@ -26,6 +33,7 @@ class Job:
     Making a job changes nothing. `commit` says in which order its steps are then taken.
     """
 
+    obj: Any  # the object that it loads
     path: KeyPath  # the entry of the checkpoint that it uses
     comparison: Comparison
     warnings: Sequence[str] = ()
@@ -49,15 +57,8 @@ class Job:
     def prepare(self, device: torch.device | None, undo: Undo) -> None:
         """Make room for the values: move tensors, or make new ones. Record in `undo` how to take that back."""
 
-    def load(self, device: torch.device | None, undo: Undo, guard: Guard) -> None:
-        """Hand the object its state, within `guard`, and record in `undo` how to take that back.
-
-        The object may keep or change what it is given, so a second `load` needs a second `prepare`.
-        """
-
-    def holds_module(self) -> bool:
-        """Whether its code can get at one of the target's modules."""
-        return False
+    def load(self, device: torch.device | None, undo: Undo) -> None:
+        """Hand the object its state, and record in `undo` how to take that back."""
 
     def overwrites(self) -> Iterable[Copy | Unit]:
         """The steps that overwrite live tensors, in torch's order. These can be undone only from a snapshot."""

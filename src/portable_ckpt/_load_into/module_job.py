@@ -16,14 +16,14 @@ from .._libraries import asking
 from .._matching.advice import Advice, advise
 from .._matching.comparison import Comparison, Hints
 from .._matching.folding import fold
-from .._matching.rules import Rules, prefixes
+from .._matching.rules import Rules, prefixes, strip
 from .._state import moving
 from .._state.inventory import loose_tensors, shape_of
 from .._transfer.views import ties_in
 from .._tree import Blob, blobs_in
 from . import copy_checks, subclasses
 from .copy_checks import Copy
-from .job import Job
+from .job import Job, Resized
 from .module_match import ModuleMatch
 from .rehearsal.trial import Unit
 
@@ -47,13 +47,11 @@ class ModuleJob(ModuleMatch, Job):
 
     def match(self) -> None:
         super().match()
-        warnings = [self.weights.warning]
         if self.left_on_meta:
-            warnings.append(
+            self.warnings = [
                 f"Ignored, so left on meta with no values: {', '.join(fold(self.left_on_meta, 3))}. Give them some "
                 "before the model runs, or build that part on a real device."
-            )
-        self.warnings = list(filter(None, warnings))
+            ]
 
     def blobs(self) -> Iterable[Blob]:
         return blobs_in([unit.entries for unit in self.units])
@@ -120,6 +118,21 @@ class ModuleJob(ModuleMatch, Job):
             required=c.required and bool(missing),
         )
 
+    def resized(self) -> Iterator[Resized]:
+        """The keys that have another shape in the file, and that no code of the model's own resizes."""
+        c, rules = self.comparison, self.rules.trial()
+        if c.ignored or c.mismatched or self.arranged.changed:
+            for key, node in self.weights.table.items():
+                name = self.names.get(key) or strip(rules.renamed(key))
+                old, new = shape_of(node), self.inventory.shapes.get(name)
+                if (
+                    old
+                    and new
+                    and old != new
+                    and (name not in c.model or name in c.mismatched or name in self.arranged.changed)
+                ):
+                    yield Resized(name, old, new, is_left_out=name not in self.arranged.changed)
+
     def sound_copies(self) -> list[Copy]:
         copies = (*self.kept, *self.plain_copies, *self.unit_copies)
         return [copy for copy in copies if copy.key not in self.comparison.mismatched]
@@ -158,9 +171,11 @@ class ModuleJob(ModuleMatch, Job):
 
     @functools.cached_property
     def _advice(self) -> Advice:
-        return advise(
-            self.comparison, self.rules, lambda rules: self._rematched(rules).comparison, self._hints()
-        )
+        """No rule is offered for keys that code which cannot be rehearsed may bridge: both might act on them."""
+        if (settled := self.settled()).ok:
+            self.comparison.is_uncertain = True
+            return Advice(self.comparison, possible=False)
+        return advise(settled, self.rules, lambda rules: self._rematched(rules).settled(), self._hints())
 
     def _hints(self) -> Hints:
         inventory = self.inventory

@@ -360,6 +360,13 @@ class ModuleMatch:
             buffer = inventory.transient.get(name) if name in self.on_meta else None
             if buffer is not None and c.file.get(name) == shape_of(buffer):
                 self._admit(self.plain_copies, name, buffer, node)
+            elif name in inventory.transient and excuses.differs(
+                node, inventory.transient[name], self.supply.reader
+            ):
+                self.refuse(name, "is a non-persistent buffer in the model, and has other values in the file")
+                c.firm[name] = (
+                    "Build the model with the saved one's settings, or ignore the key to keep its own values."
+                )
             elif why := excuses.for_unexpected(name, inventory, self._declared):
                 self._excused[why].append(name)
             elif name in origins and _is_side_data(origins[name], node):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -23,13 +24,13 @@ from .._nests import map_nest, walk_nest
 from .._state import optimizers
 from .._state.inventory import shape_of
 from .._state.moving import Undo
-from .._transfer.casts import cast_problems
+from .._transfer.casts import cast_problems, underflow_problem
 from .._transfer.fitting import collapsed, localised
 from .._transfer.lazy import Values
 from .._tree import SCALARS, KeyPath, Lazy, Shape, WrapperRef
 from . import refilling, settings, subclasses
 from .copy_checks import Copy
-from .job import Guard, Job, is_callers_code
+from .job import Job, is_callers_code
 from .optimizer_pairing import Modules, Pairing
 from .rehearsal.snapshot import Snapshot
 from .stateful_job import class_problem
@@ -41,6 +42,8 @@ _TELLTALE = {
 }  # fmt: skip
 _NEEDED = {f"torch.optim.{name}": "exp_avg_sq" for name in ("Adam", "AdamW", "NAdam", "RAdam", "SparseAdam")}
 _NEEDED["torch.optim.Adamax"] = "exp_inf"
+# State that a step divides by. If a cast made it zero, the next step would be huge.
+_SECOND_MOMENT = re.compile(r"sq|var|^(sum|exp_inf|v|nu)$|second_moment")
 _FULL_SHAPED = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "exp_inf", "sum"}
 
 
@@ -58,7 +61,7 @@ class OptimizerJob(Job):
         scheduled: bool = False,
     ) -> None:
         self.optimizer, self.path, self.modules, self.supply = optimizer, path, modules, supply
-        self.rules = rules
+        self.obj, self.rules = optimizer, rules
         self.runs_own_code = is_callers_code(optimizer) or is_callers_code(optimizers.holder(optimizer))
         self.comparison = c = Comparison(optimizers.class_name(optimizer).rpartition(".")[2], file={"": None})
         # By a parameter's id: the parameter, its label and its saved state.
@@ -262,10 +265,13 @@ class OptimizerJob(Job):
                 if tuple(values.shape) == shape_of(parameter):
                     _, values = localised(parameter, values)
                 casts.append((values, dtype, device or parameter.device))
-                names.append(dotted((label, *path)))
-        for name, problem in zip(names, cast_problems(casts, self.supply.reader)):
+                names.append((label, *path))
+        problems = cast_problems(casts, self.supply.reader)
+        for name, (values, dtype, _), problem in zip(names, casts, problems):
+            if not problem and _SECOND_MOMENT.search(str(name[-1])):
+                problem = underflow_problem(values, dtype, self.supply.reader)
             if problem:
-                self._refuse(name, problem)
+                self._refuse(dotted(name), problem)
 
     def reuse(self, tensors: Collection[int], *, at_once: bool) -> None:
         """Have these tensors of its present state filled, and not replaced, unless its own code expects new ones.
@@ -305,7 +311,7 @@ class OptimizerJob(Job):
                 )
             self.supply.reader.fill(pairs)
 
-    def load(self, device: torch.device | None, undo: Undo, guard: Guard) -> None:
+    def load(self, device: torch.device | None, undo: Undo) -> None:
         undo.append(optimizers.remember(self.optimizer))
         if self.runs_own_code:
             # `commit` looks after the modules' weights.
@@ -316,7 +322,7 @@ class OptimizerJob(Job):
             tensors = {id(copy.target): copy.target for _, copy in self._refills}
             undo.append(Snapshot(tensors.values(), copied=tensors, skip=lambda _: False).restore)
             self.supply.reader.fill([collapsed(copy.target, copy.values) for _, copy in self._refills])
-        with torch.inference_mode(False), guard:
+        with torch.inference_mode(False):
             optimizers.install(self.optimizer, self._made, self._options, self._others)
         for parameter, copy in () if self._at_once else self._refills:  # torch may have cast the old values
             optimizers.holder(self.optimizer).state[parameter][copy.key] = copy.target

@@ -16,13 +16,13 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from .. import _compat
 from .._building.values import Supply, Unusable
 from .._building.weight_sets import Weights, candidates
-from .._errors import CheckpointError, listing
+from .._errors import CheckpointError, dotted, listing
 from .._formats.checkpoint import as_key, names_of
 from .._formats.opened import Kind
 from .._libraries import accelerate
 from .._matching.advice import Advice
 from .._matching.comparison import Comparison, Mismatch
-from .._matching.fix import source
+from .._matching.fix import Call, source
 from .._matching.report import Report
 from .._matching.rules import Rules
 from .._nests import map_nest, walk_nest
@@ -65,6 +65,16 @@ class _Absent(Job):
         )
 
 
+class _Unclaimed(Job):
+    """A member that a container has in the checkpoint, and lacks in the target."""
+
+    def __init__(self, path: KeyPath) -> None:
+        self.path, self.comparison = path, Comparison("in the file only", unexpected=[""])
+
+    def advise(self) -> Advice:
+        return Advice(self.comparison, lenient=True)
+
+
 def _load_order(obj: Any) -> int:
     """Optimizers need their modules placed, and the others may draw random numbers as they load."""
     if isinstance(obj, (nn.Module, Tensor)):
@@ -99,15 +109,17 @@ class Plan:
         modules: Those of them that are for modules.
     """
 
-    def __init__(self, target: Any, supply: Supply, rules: Rules, key: Any) -> None:
+    def __init__(self, target: Any, supply: Supply, rules: Rules, key: Any, call: Call) -> None:
+        self._key, self._call = key, call
         self.supply, self.rules, self.checkpoint = supply, rules, supply.checkpoint
         self.objects = dict(arguments.leaves(target))
         starts = arguments.starts(self.objects, key, self.checkpoint)
+        unclaimed = dict(arguments.unclaimed(starts, self.checkpoint))
         supply.review_trust()
         for name, path, inner in list(arguments.held(self.objects, starts)):
             self.objects[name], starts[name] = inner, path
         objects = self.objects.values()
-        self._live = reach.LiveTarget(objects)
+        self.live = reach.LiveTarget(objects)
         # A wrapper of an optimizer stands for the one that a scheduler knows.
         wrapped = (getattr(obj, "optimizer", obj) for obj in objects if isinstance(obj, Optimizer))
         self._loaded = set(map(id, (*objects, *wrapped)))
@@ -119,6 +131,10 @@ class Plan:
             if isinstance(job, ModuleJob):
                 self.modules[name] = job
         self.present = {name: job for name, job in self.jobs.items() if not isinstance(job, _Absent)}
+        self.jobs |= {
+            name: _Unclaimed(path) for name, path in unclaimed.items() if not rules.ignores(dotted(name))
+        }
+        self._review_shadows()
         self.warnings = [text for job in self.jobs.values() for text in job.warnings]
         # The entries that a dict target leaves come back in `extra`, to be resumed from as well.
         loaded = [job.path for job in self.present.values()] if () in self.objects else [()]
@@ -129,11 +145,19 @@ class Plan:
                     job.refuse("", "nothing would be loaded: every key is ignored or excused")
         contents = self.checkpoint.contents
         self.notes = rules.unused() + contents.caveats
-        self.notes += [job.weights.warning for job in self.modules.values() if job.weights.warning]
         if any(map(_offloaded, self.modules.values())):
             self.notes.append("the model is offloaded by accelerate, so load_into would refuse it")
         if supply.reader.verifies and contents.kind is Kind.TORCH_ZIP and not contents.checksummed:
             self.notes.append("unverified: it was saved without checksums")
+
+    def _review_shadows(self) -> None:
+        """Other objects may keep a tensor for each weight, as a moving average does. Those must follow the weights."""
+        if others := [
+            job for job in self.present.values() if isinstance(job, StatefulJob) and job.runs_own_code
+        ]:
+            resized = [each for job in self.modules.values() for each in job.resized()]
+            for job in others if resized else ():
+                job.follow(resized)
 
     def _job(self, name: KeyPath, obj: Any, start: KeyPath | None) -> Job:
         checkpoint = self.checkpoint
@@ -158,7 +182,7 @@ class Plan:
                     obj, path, self._indexed_modules, self.rules, self.supply, scheduled=scheduled
                 )
         return StatefulJob(
-            obj, start or (), checkpoint.select(start or ()), self.supply, self._loaded, self._live
+            obj, start or (), checkpoint.select(start or ()), self.supply, self._loaded, self.live
         )
 
     def _module_job(self, name: KeyPath, model: nn.Module, start: KeyPath | None) -> ModuleJob:
@@ -172,13 +196,25 @@ class Plan:
             has_hooks=bool(inventory.units),
             entry=name,
             with_frozen=True,
+            calls=lambda candidate: self._call_for(name, inventory, candidate).lines(),
         )
         if self.checkpoint.contents.kind is Kind.MEMORY:
             chosen.table = map_nest(self._apart_from_target, chosen.table)
-        return ModuleJob(inventory, chosen, self.rules, self.supply, self._live)
+        return ModuleJob(inventory, chosen, self.rules, self.supply, self.live)
+
+    def _call_for(self, name: KeyPath, inventory: Inventory, candidate: Weights) -> Call:
+        """The caller's call with this entry for one module, and with the rules that the entry needs, if any do."""
+        job = ModuleJob(inventory, candidate, self.rules.trial(), self.supply, self.live)
+        advice = job.advise() if not job.comparison.ok else None
+        if advice is None or not advice.possible or advice.lenient or len(self.objects) > 1:
+            advice = Advice.as_given(job.comparison, self.rules)
+        key = as_key(candidate.path)
+        if name:
+            key = {**(self._key if isinstance(self._key, Mapping) else {}), as_key(name): key}
+        return replace(self._call, options={"key": key} | self._call.options | advice.options)
 
     def _compare(self, inventory: Inventory, candidate: Weights) -> Comparison:
-        return ModuleJob(inventory, candidate, self.rules.trial(), self.supply, self._live).comparison
+        return ModuleJob(inventory, candidate, self.rules.trial(), self.supply, self.live).comparison
 
     @functools.cached_property
     def _indexed_modules(self) -> Modules:
@@ -273,7 +309,7 @@ class Plan:
                 needs_key = True
             fine = Advice.as_given(job.comparison, self.rules)
             advice = fine if job.comparison.ok else job.advise()
-            kinds = name in self.modules, isinstance(self.objects[name], PlainValue)
+            kinds = name in self.modules, isinstance(self.objects.get(name), PlainValue)
             parts.append(report_text.Part(name, job.comparison, advice, path, needs_key, *kinds))
         return report_text.report(parts, self.notes, wording, {} if extra is None else extra)
 

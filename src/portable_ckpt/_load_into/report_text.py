@@ -154,6 +154,8 @@ def _closing(failing: Sequence[Part], has_fix: bool, wording: Wording) -> list[s
         steps.append(f"{action} {'the rest' if partial else 'it'}:")
     elif not steps and not any(part.comparison.file for part in failing):
         steps.append("It holds nothing for this target: check that it is the right file.")
+    elif not steps and all(part.comparison.is_uncertain for part in failing):
+        steps.append("The model's own loading code may bridge this: only load_into can tell.")
     elif not steps and not any(part.is_module for part in failing):
         steps.append("Build it as it was built when it was saved, or start it afresh.")
     elif not steps:

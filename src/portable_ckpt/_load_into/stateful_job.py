@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,14 +23,15 @@ from .._nests import LEFT_OUT, is_nest, map_nest, members, rebuilt, walk_nest
 from .._ranks import BY_RANK, own_rank_among
 from .._state import loaders, moving, optimizers, randomness
 from .._state.capture import is_stateful, peek
+from .._state.inventory import shape_of
 from .._state.moving import Undo
 from .._state.plain_values import PlainValue
 from .._transfer.casts import cast_problem
 from .._transfer.fitting import localised
 from .._tree import SCALARS, Instance, KeyPath
 from . import settings
-from .job import Guard, Job, is_callers_code
-from .rehearsal.reach import LiveTarget, reachable
+from .job import Job, Resized, is_callers_code
+from .rehearsal.reach import LiveTarget
 from .rehearsal.snapshot import CannotUndo, Snapshot
 
 _SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
@@ -58,7 +59,7 @@ class StatefulJob(Job):
         self._loaded, self._live = loaded, live
         self.comparison = c = Comparison(type(obj).__name__, file={"": None}, matched=1)
         self._inner: list[StatefulJob] = []
-        self._skipped = self._handed_over = False
+        self._skipped = False
         current, node = peek(obj), self._own(node)
         if isinstance(obj, randomness.RandomState):
             node = random_states.translated(node, supply.checkpoint)
@@ -68,7 +69,6 @@ class StatefulJob(Job):
         # The containers that lead to a live object or a function, which the load must leave in place.
         alive = (at for at, value in walk_nest(current, _is_data) if is_stateful(value) or callable(value))
         self._holders = {at[:depth] for at in alive for depth in range(len(at))}
-        self._node = node
         try:
             self._state = self._materialise(node, current, ())
         except Unusable as error:
@@ -183,6 +183,29 @@ class StatefulJob(Job):
             if isinstance(saved, Mapping) and isinstance(live, Mapping):
                 self._check_keys(saved, live)
 
+    def follow(self, resized: Sequence[Resized]) -> None:
+        """Keep the object's own tensor where the saved one has the old shape of a weight that is left out.
+
+        If the object has none of the new shape, or the weight is adapted, its state is refused.
+        """
+        c, own = self.comparison, dict(walk_nest(peek(self.obj), _is_data))
+
+        def followed(path: KeyPath, saved: Any) -> Any:
+            old, new = shape_of(saved), shape_of(own.get(path))
+            alike = [each for each in resized if each.old == old != new and new in (None, each.new)]
+            if not isinstance(saved, Tensor) or not alike:
+                return saved
+            if new is not None and alike[0].is_left_out:
+                c.notes.append(f"{dotted(path)} stays as it is, as {alike[0].key} does")
+                return own[path].detach().clone()
+            c.mismatched[dotted(path)] = Mismatch(
+                old, new, f"has the shape that {alike[0].key} has only in the file"
+            )
+            return saved
+
+        if not c.mismatched:
+            self._state = map_nest(followed, self._state, enter=_is_data)
+
     def check_values(self, device: torch.device | None = None) -> None:
         if isinstance(self.obj, randomness.RandomState) and not self.comparison.mismatched:
             if device is not None and device.type == "cpu":
@@ -191,20 +214,11 @@ class StatefulJob(Job):
         for inner in self._inner:
             inner.check_values(device)
 
-    def holds_module(self) -> bool:
-        return self._live.modules_in(reachable([self.obj], through_code=True))
-
-    def prepare(self, device: torch.device | None, undo: Undo) -> None:
-        if self._handed_over:
-            self._state = self._materialise(self._node, peek(self.obj), ())
-        for inner in self._inner:
-            inner.prepare(device, undo)
-
-    def load(self, device: torch.device | None, undo: Undo, guard: Guard) -> None:
+    def load(self, device: torch.device | None, undo: Undo) -> None:
         if self._skipped:
             return
         for inner in self._inner:
-            inner.load(device, undo, guard)
+            inner.load(device, undo)
         if isinstance(
             self.obj, PlainValue
         ):  # it only holds the value, so there is nothing to place or to undo
@@ -222,13 +236,11 @@ class StatefulJob(Job):
         if isinstance(self.obj, DataLoader) and (own := self.obj.generator) is not None:
             undo.append(partial(own.set_state, own.get_state()))
         state = _placed(self._state, before, device)
-        self._handed_over = True
         try:
-            with guard:
-                if isinstance(self.obj, DataLoader):
-                    loaders.load(self.obj, state)
-                else:
-                    self.obj.load_state_dict(state)
+            if isinstance(self.obj, DataLoader):
+                loaders.load(self.obj, state)
+            else:
+                self.obj.load_state_dict(state)
         except (CheckpointError, OSError):
             raise
         except Exception as error:

@@ -17,7 +17,7 @@ from .._transfer.fitting import collapsed
 from .._tree import KeyPath, Lazy
 from . import copy_checks
 from .copy_checks import Copy
-from .job import Guard, Job
+from .job import Job
 from .rehearsal.snapshot import Snapshot
 
 
@@ -66,6 +66,6 @@ class TensorJob(Job):
         if self.tensor.is_meta or not _compat.is_dtensor(self.tensor):
             moving.move([self.tensor], device, undo)
 
-    def load(self, device: torch.device | None, undo: moving.Undo, guard: Guard) -> None:
+    def load(self, device: torch.device | None, undo: moving.Undo) -> None:
         undo.append(Snapshot([self.tensor], copied={id(self.tensor)}, skip=lambda _: False).restore)
         self._reader.fill([collapsed(copy.target, copy.values) for copy in self._copies])

@@ -34,6 +34,7 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)  # notes on what the rules did to values
     required: bool = False  # the missing keys cannot be done without, whatever `strict` says
+    is_uncertain: bool = False  # loading code that has not run may bridge all the differences
     # Mismatched keys that only a library's rule brought together.
     unasked: set[str] = field(default_factory=set)
     ignored: Shapes = field(default_factory=dict)  # the model's keys that `ignore` leaves as they are

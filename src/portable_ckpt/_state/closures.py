@@ -38,7 +38,7 @@ def named_globals(function: types.FunctionType) -> dict[str, Any]:
     space = function.__globals__
     if str(space.get("__name__")).partition(".")[0] == "torch":
         return {}
-    named = {name: space[name] for name in _global_names(function.__code__) if name in space}
+    named = {name: space[name] for name in _global_names(function.__code__, "LOAD_GLOBAL") if name in space}
     return {
         name: value
         for name, value in named.items()
@@ -46,12 +46,16 @@ def named_globals(function: types.FunctionType) -> dict[str, Any]:
     }
 
 
+def assigned_globals(function: types.FunctionType) -> frozenset[str]:
+    return _global_names(function.__code__, "STORE_GLOBAL")
+
+
 @functools.lru_cache(maxsize=256)
-def _global_names(code: types.CodeType) -> frozenset[str]:
-    inner = (_global_names(value) for value in code.co_consts if isinstance(value, types.CodeType))
-    return frozenset(
-        step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"
-    ).union(*inner)
+def _global_names(code: types.CodeType, operation: str) -> frozenset[str]:
+    inner = (_global_names(value, operation) for value in code.co_consts if isinstance(value, types.CodeType))
+    return frozenset(step.argval for step in dis.get_instructions(code) if step.opname == operation).union(
+        *inner
+    )
 
 
 def captured(value: Any, depth: int = 3) -> Iterator[Any]:

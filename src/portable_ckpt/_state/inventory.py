@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,7 +41,15 @@ def all_tensors(root: nn.Module) -> Iterator[Tensor]:
 
 
 def overrides_loading(module: nn.Module) -> bool:
-    return type(module).load_state_dict is not nn.Module.load_state_dict or "load_state_dict" in vars(module)
+    """Whether a load must go through the module's own `load_state_dict`. Not if that method has made the call."""
+    if type(module).load_state_dict is nn.Module.load_state_dict and "load_state_dict" not in vars(module):
+        return False
+    for frame, _ in traceback.walk_stack(None):
+        code = frame.f_code
+        is_loading = code.co_name in ("load_state_dict", "_run_override") and code.co_argcount > 0
+        if is_loading and frame.f_locals.get(code.co_varnames[0]) is module:
+            return False
+    return True
 
 
 class Inventory:

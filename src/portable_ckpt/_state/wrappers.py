@@ -28,12 +28,15 @@ class Place(NamedTuple):
 
 
 def segment_of(module: nn.Module, *, loading: bool = False) -> str | None:
-    """The name of a wrapper's child. For `loading`, a wrapper with loading code of its own is a plain module."""
+    """The name of a wrapper's child. For `loading`, a wrapper with loading code of its own is a plain module.
+
+    `AveragedModel` is a wrapper only for `loading`. It is saved with its segment, which its `load_state_dict` expects.
+    """
     children = _compat.children(module)
     if not children:
         return None
     candidates = _compat.PRIVATE_SEGMENTS
-    if isinstance(module, (*PARALLEL, AveragedModel)):
+    if isinstance(module, PARALLEL) or (loading and isinstance(module, AveragedModel)):
         candidates = frozenset({_compat.PARALLEL_SEGMENT})
     for segment in candidates:
         if segment in children and (inner := children[segment]) is not None:
@@ -124,7 +127,11 @@ def refuse_fsdp1(layout: Iterable[Place]) -> None:
 
 def describe(layout: Iterable[Place]) -> list[tuple[str, str]]:
     """Where each wrapper is, and its class."""
-    return [(place.prefix[:-1], type(place.module).__name__) for place in layout if place.segment]
+    return [
+        (place.prefix[:-1], type(place.module).__name__ if place.segment else AveragedModel.__name__)
+        for place in layout
+        if place.segment or isinstance(place.module, AveragedModel)
+    ]
 
 
 def remove_parallel(module: nn.Module, *, and_compiled: bool, name: str = "") -> tuple[nn.Module, list[str]]:

@@ -15,6 +15,8 @@ from .lazy import Values
 from .peaks import is_narrower
 from .reading import Reader, converts
 
+_NEGLIGIBLE = 1e-20  # its root is far below the eps that an optimizer adds to it
+
 
 def cast_problems(
     casts: Sequence[tuple[Values, torch.dtype, torch.device]], reader: Reader
@@ -59,6 +61,18 @@ def cast_problem(
         raise
     except (RuntimeError, TypeError):
         return f"cannot be cast ({names})"
+    return None
+
+
+def underflow_problem(values: Values, new: torch.dtype, reader: Reader) -> str | None:
+    """Why a mean of squares does not survive a cast to `new`: a value that matters would become zero."""
+    if not (values.dtype.is_floating_point and new.is_floating_point) or torch.finfo(new).tiny < _NEGLIGIBLE:
+        return None
+    for (piece,) in reader.pieces(values):
+        wiped = piece.detach().double()[piece.detach().to(new).double() == 0]
+        if wiped.numel() and (largest := float(wiped.abs().max())) > _NEGLIGIBLE:
+            names = f"{values.dtype} in the file, {new} in the model".replace("torch.", "")
+            return f"holds {largest:g}, which would become zero ({names})"
     return None
 
 

@@ -8,6 +8,7 @@ import functools
 import gc
 import io
 import logging
+import sys
 import threading
 import types
 import weakref
@@ -59,10 +60,29 @@ def reachable(roots: Iterable[Any], *, through_code: bool = False) -> Iterator[A
         elif kind == "tensor":
             queue += vars(obj).values()
         elif through_code and kind == "function":
-            queue += closures.held_by(obj)
+            queue += _held_by(obj)
+        elif kind == "array":  # it may be a view of a tensor
+            queue.append(obj.base)
         elif through_code and kind in ("reference", "proxy"):
             with contextlib.suppress(ReferenceError):
                 queue.append(obj() if kind == "reference" else obj.__repr__.__self__)
+
+
+def _held_by(function: types.FunctionType) -> list[Any]:
+    """All that a function holds, and what it names within the classes and modules among those, as `Registry.model`."""
+    held, names = closures.held_by(function), function.__code__.co_names
+    spaces = [vars(obj) for obj in held if isinstance(obj, (type, types.ModuleType)) and not is_torchs(obj)]
+    inside = (space[name] for space in spaces for name in names if name in space)
+    return [*held, *(obj for obj in inside if type(obj) is not types.FunctionType)]
+
+
+def is_torchs(obj: Any) -> bool:
+    """Whether a function, a class or a module is torch's or Python's own, and so keeps nothing of the caller's."""
+    if not issubclass(type(obj), (types.FunctionType, type, types.ModuleType)):
+        return False
+    home = obj.__name__ if isinstance(obj, types.ModuleType) else obj.__module__
+    package = str(home).partition(".")[0]
+    return package in ("torch", "portable_ckpt", "numpy") or package in sys.stdlib_module_names
 
 
 @functools.lru_cache(maxsize=1024)
@@ -72,6 +92,8 @@ def _kind(cls: type) -> str | None:
         return None
     if issubclass(cls, _ENDS) or is_numpy_generator(cls):
         return "end"
+    if cls.__name__ == "ndarray":
+        return "array"
     kinds: dict[str, Any] = {
         "module": nn.Module,
         "tensor": Tensor,
@@ -167,8 +189,11 @@ class LiveTarget:
             for obj in objects
         )
 
-    def modules_in(self, objects: Iterable[Any]) -> bool:
-        return any(id(obj) in self._modules for obj in objects)
+    def is_seen_by(self, obj: Any) -> bool:
+        """Whether the code of an object that is no module can get at any part of the modules."""
+        classes = (cls for cls in type(obj).__mro__ if not is_torchs(cls))
+        methods = [member for cls in classes for name, member in vars(cls).items() if name != "__init__"]
+        return self.any_in(reachable([obj, *methods], through_code=True))
 
     def others_seen_from(self, model: nn.Module, unit: nn.Module) -> bool:
         """Whether a unit of one model leads to another object of the target, such as a model or an optimizer."""

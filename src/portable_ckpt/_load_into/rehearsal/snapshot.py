@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import contextlib
 import functools
 import io
 import pickle
@@ -11,7 +12,7 @@ import sys
 import types
 import typing
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,16 +21,19 @@ from torch import Tensor, nn
 
 from ... import _compat
 from ..._formats.pickling import pickler
+from ..._state import closures
 from ..._state.inventory import all_tensors
 from ..._transfer.fitting import collapsed
 from ..._transfer.views import view_key
 from ..._tree import SCALARS
-from .reach import CODE, LOCKS, attributes_of, is_long, is_numpy_generator, reachable
+from .reach import CODE, LOCKS, attributes_of, is_long, is_numpy_generator, is_torchs, reachable
 
 CHEAP = 8 << 20  # bytes that are copied without asking whether it is needed
 
 _CONTAINERS = (dict, list, set, deque, bytearray, array.array)
-_NO_STATE = (tuple, frozenset, types.CellType, *CODE, *LOCKS)
+# What a parallel wrapper holds to talk to devices and to other ranks. No load changes these.
+_CHANNELS = (torch.Stream, torch.cuda.Event, torch.cpu.Stream, getattr(torch.distributed, "ProcessGroup", ()))
+_NO_STATE = (tuple, frozenset, types.CellType, *CODE, *LOCKS, *_CHANNELS)
 _SAMPLED = 256
 _ABSENT = object()
 _IMMUTABLE = 1 << 8  # a flag of CPython's that most classes written in C have, and no others
@@ -132,6 +136,40 @@ class Snapshot:
             return False
         self._room -= nbytes
         return True
+
+
+@contextlib.contextmanager
+def remember_surroundings(shared: Collection[Any], classes: Collection[type]) -> Iterator[None]:
+    """After the block, put back some objects, the variables that the functions among them can assign, and classes."""
+    functions = [obj for obj in shared if type(obj) is types.FunctionType and not is_torchs(obj)]
+    held = (value for function in functions for value in closures.held_by(function))
+    bases = {base for cls in (*classes, *held) if isinstance(cls, type) for base in cls.__mro__}
+    steps: list[Callable[[], object]] = [
+        partial(_set_class_data, cls, dict(vars(cls))) for cls in bases if not is_torchs(cls)
+    ]
+    for function in functions:
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # an empty cell
+                steps.append(partial(setattr, cell, "cell_contents", cell.cell_contents))
+        for name in closures.assigned_globals(function) & function.__globals__.keys():
+            steps.append(partial(function.__globals__.__setitem__, name, function.__globals__[name]))
+    snapshot = Snapshot([obj for obj in shared if not is_torchs(obj)], skip=lambda _: False)
+    try:
+        yield
+    finally:
+        for step in steps:
+            step()
+        with contextlib.suppress(CannotUndo):  # the real run is still compared with the rehearsal
+            snapshot.restore()
+
+
+def _set_class_data(cls: type, before: dict[str, Any]) -> None:
+    for name in vars(cls).keys() - before.keys():
+        if not name.startswith("__"):
+            delattr(cls, name)
+    for name, value in before.items():
+        if vars(cls).get(name, _ABSENT) is not value:
+            setattr(cls, name, value)
 
 
 @functools.lru_cache(maxsize=256)

@@ -6,47 +6,17 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from ... import _compat
-from ..._nests import is_nest, map_nest, walk_nest
-from ..._transfer.views import Footprint
+from ..._nests import is_nest, map_nest
 from ..._tree import KeyPath
 
 _NEEDS_NO_VALUES = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "layout", "is_quantized")),
     *(getattr(Tensor, name) for name in ("size", "dim", "numel", "is_floating_point", "__len__")),
 }
-
-
-_NEEDS_NO_WEIGHTS = _NEEDS_NO_VALUES | {
-    *(getattr(Tensor, name).__get__ for name in ("device", "requires_grad", "is_leaf", "is_cuda", "is_meta")),
-    *(torch.empty_like, torch.zeros_like, torch.ones_like, torch.is_floating_point, Tensor.is_complex),
-}
-
-
-class NeedsWeights(BaseException):
-    """Code was stopped as it was about to use weights that are not loaded yet. `except Exception` lets it pass."""
-
-
-class WeightGuard(TorchFunctionMode):
-    """Stops code before it reads or changes any of some weights."""
-
-    def __init__(self, weights: Footprint) -> None:
-        super().__init__()
-        self._weights = weights
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func not in _NEEDS_NO_WEIGHTS:
-            for _, value in walk_nest((args, kwargs)):
-                if isinstance(value, Tensor) and (is_lazy(value) or self._weights.touches(value)):
-                    raise NeedsWeights
-        return func(*args, **(kwargs or {}))
 
 
 class ReachesOutside(Exception):

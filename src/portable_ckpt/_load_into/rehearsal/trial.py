@@ -22,13 +22,13 @@ from torch import Tensor, nn
 
 from ... import _compat
 from ..._building.values import Supply
-from ..._errors import FormatError, summarised
+from ..._errors import FormatError, listing, summarised
 from ..._state import wrappers
 from ..._transfer.fitting import collapsed, fit_scalar
 from ..._transfer.views import storage_key, view_key
 from ..._tree import Lazy
 from . import run_hooks
-from .cloning import Clone, twin_of
+from .cloning import Originals, cloned, twin_of
 from .reach import LiveTarget, reachable
 from .run_hooks import Metadata, Outcome
 from .tensor_watch import ReachesOutside, Watch
@@ -61,17 +61,12 @@ class Unit:
         self.trial = None
         for on_meta in (True, False):
             try:
-                with torch.random.fork_rng(devices=[]):  # a lazy layer draws its first weights
-                    clone = Clone(self.module, live, on_meta=on_meta)
-                    try:
-                        trial = self._watch(
-                            clone.module, clone.originals, supply, live.parts, on_meta=on_meta
-                        )
-                    finally:
-                        clone.discard()
+                with (
+                    torch.random.fork_rng(devices=[]),  # a lazy layer draws its first weights
+                    cloned(self.module, live, on_meta=on_meta) as (clone, originals),
+                ):
+                    trial = self._watch(clone, originals, supply, live.parts, on_meta=on_meta)
             except ReachesOutside:
-                return
-            if any(stand_in.used for stand_in in clone.stand_ins.values()):
                 return
             # A value that the code has moved to the copy's device, or computed from it, cannot be checked on meta.
             unknown = any(isinstance(value, Tensor) and value.is_meta for _, _, value in trial.copies)
@@ -96,14 +91,18 @@ class Unit:
                     raise RuntimeError(f"{key} no longer fits, though it did when the load was rehearsed")
 
         with watch:
-            errors = self._run(self.module, state, on_copy).errors
-        if errors:
-            raise RuntimeError(errors[0])
+            outcome, rehearsed = self._run(self.module, state, on_copy), self.trial.outcome
+        if outcome.errors:
+            raise RuntimeError(outcome.errors[0])
+        if new := {*outcome.missing} - {*rehearsed.missing} | {*outcome.unexpected} - {*rehearsed.unexpected}:
+            raise RuntimeError(
+                f"its own code no longer takes {listing(sorted(new), 3)}, as it did in the rehearsal"
+            )
 
     def _watch(
         self,
         module: nn.Module,
-        originals: Mapping[int, tuple[Tensor, Tensor]],
+        originals: Originals,
         supply: Supply,
         untouchable: Collection[int],
         *,
