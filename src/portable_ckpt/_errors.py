@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import importlib
 import itertools
 import logging
@@ -39,14 +40,31 @@ class CheckpointError(RuntimeError):
 
     target_changed: bool = False
 
+    # Inner code gives only the cause. Code further out adds these facts, and `__str__` makes the message.
+    _ranks = ""  # the ranks that failed, as in "rank 1"
+    _file = ""  # the file that could not be read
+    _outcome = ""  # what became of the target
+
+    def __str__(self) -> str:
+        ranks = f"Failed on {self._ranks}: " if self._ranks else ""
+        file = f"Cannot read {self._file}: " if self._file else ""
+        outcome = f" {self._outcome}" if self._outcome else ""
+        return f"{ranks}{file}{super().__str__()}{outcome}"
+
+
+class Fault(enum.Enum):
+    """What a `FormatError` says about its file. It is no subclass, so that a traceback shows the public name."""
+
+    FOREIGN = enum.auto()  # the file never was a checkpoint that this library opens
+    DAMAGED = enum.auto()
+    MAY_BE_SOUND = enum.auto()  # the file is over a limit, of a later version, or being written
+
 
 @public
 class FormatError(CheckpointError):
     """The file is damaged, is over a limit, or is no checkpoint."""
 
-    _damaged = False  # as opposed to something that never was a checkpoint
-    _may_be_sound = False  # it is over a limit, of a later version, or being written
-    _names_file = False  # inner code gives only the cause, and the file's name is added once
+    _fault = Fault.FOREIGN
 
 
 @public
@@ -72,33 +90,49 @@ class CheckpointWarning(UserWarning):
     """The call succeeded, but its result may not be what the caller expects."""
 
 
-def _damage(message: str) -> FormatError:
-    error = FormatError(message)
-    error._damaged = True
+def _format_error(fault: Fault, cause: str) -> FormatError:
+    error = FormatError(cause)
+    error._fault = fault
     return error
 
 
 def damaged(cause: str) -> FormatError:
-    return _damage(f"it is damaged: {cause}. Copy or download it again, or use an earlier checkpoint.")
+    advice = "Copy or download it again, or use an earlier checkpoint."
+    return _format_error(Fault.DAMAGED, f"it is damaged: {cause}. {advice}")
 
 
 def truncated(missing: int | None = None, *, at_least: bool = False) -> FormatError:
     amount = "its end is" if missing is None else f"{'at least ' if at_least else ''}{missing:,} bytes are"
-    return _damage(f"it is truncated: {amount} missing. Copy or download it again.")
+    return _format_error(Fault.DAMAGED, f"it is truncated: {amount} missing. Copy or download it again.")
 
 
 def unreadable_here(cause: str) -> FormatError:
     """For a file that another call, or another release, may well read."""
-    error = FormatError(cause)
-    error._may_be_sound = True
-    return error
+    return _format_error(Fault.MAY_BE_SOUND, cause)
+
+
+def changed_while_read() -> FormatError:
+    return unreadable_here("it changed while it was being read. Try again once its writer has finished.")
 
 
 def within(error: FormatError, where: str) -> FormatError:
     """The error of one part of a checkpoint, as an error of the whole."""
-    outer = FormatError(f"{where}: {error}")
-    outer._damaged, outer._may_be_sound = error._damaged, error._may_be_sound
-    return outer
+    return _format_error(error._fault, f"{where}: {error}")
+
+
+def is_damage(error: object) -> bool:
+    return isinstance(error, FormatError) and error._fault is Fault.DAMAGED
+
+
+def may_be_sound(error: object) -> bool:
+    """Whether an error leaves open that its file is a sound checkpoint."""
+    return isinstance(error, FormatError) and error._fault is Fault.MAY_BE_SOUND
+
+
+def facts_of(error: CheckpointError) -> dict[str, Any]:
+    """What another error of the same public class needs, beside `args`, to say the same."""
+    names = ("target_changed", "_ranks", "_file", "_outcome", "_fault", "report")
+    return {name: getattr(error, name) for name in names if hasattr(error, name)}
 
 
 def warn(message: str) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from ._errors import FormatError, public
+from ._errors import Fault, FormatError, public
 
 _FREE_EXPANSION = 256 << 20  # a small file of zeros compresses a thousandfold, and is no threat
 
@@ -39,7 +39,7 @@ class Limits:
 class OverLimit(FormatError):
     """A file would cost more than `Limits` allows. It may be sound."""
 
-    _may_be_sound = True
+    _fault = Fault.MAY_BE_SOUND
 
 
 def exceeded(limits: Limits, name: str, what: str) -> FormatError:

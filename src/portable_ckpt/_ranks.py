@@ -15,7 +15,7 @@ from torch import Tensor
 
 from . import _compat
 from ._devices import CPU, own_device, rank_and_size
-from ._errors import CheckpointError, DeviceError, FormatError, MismatchError, listing
+from ._errors import CheckpointError, DeviceError, FormatError, MismatchError, facts_of, listing
 from ._messages import Post
 
 BY_RANK = "portable_ckpt.by_rank"  # the only key of a data loader's state, if several ranks saved it
@@ -153,16 +153,16 @@ class Ranks:
     def _agreed_error(self, accounts: list[Any]) -> CheckpointError:
         """The error that names the ranks that failed, with this one's own cause if it is among them."""
         failed = {self.members[index]: account for index, account in enumerate(accounts) if account}
-        kind, text, report, may_be_sound = accounts[self.rank] or next(iter(failed.values()))
-        message = f"Failed on rank{'s' if len(failed) > 1 else ''} {listing(failed)}: {text}"
-        error: CheckpointError = MismatchError(message, report) if kind is MismatchError else kind(message)
-        vars(error).update(_names_file=True, _may_be_sound=may_be_sound)
+        kind, cause, facts = accounts[self.rank] or next(iter(failed.values()))
+        error: CheckpointError = kind(cause)
+        vars(error).update(facts)
+        error._ranks = error._ranks or f"rank{'s' if len(failed) > 1 else ''} {listing(failed)}"
         return error
 
 
-def _account(error: BaseException) -> tuple[type[CheckpointError], str, Any, bool]:
-    """An error in a form that is sure to cross to other processes."""
+def _account(error: BaseException) -> tuple[type[CheckpointError], str, dict[str, Any]]:
+    """An error's class, cause and other facts, in a form that is sure to cross to other processes."""
     for kind in (MismatchError, FormatError, DeviceError, CheckpointError):
         if isinstance(error, kind):
-            return kind, str(error), getattr(error, "report", None), getattr(error, "_may_be_sound", False)
-    return CheckpointError, f"{type(error).__name__}: {error}", None, False
+            return kind, BaseException.__str__(error), facts_of(error)
+    return CheckpointError, f"{type(error).__name__}: {error}", {}

@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ._errors import CheckpointError, FormatError, counted, listing, printable
+from ._errors import CheckpointError, FormatError, counted, is_damage, listing, printable
 from ._version import __version__
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             result: _Result = options.run(options)
         except (CheckpointError, OSError, ImportError, ValueError) as error:
-            status = _DIFFERS if getattr(error, "_damaged", False) else _TROUBLE
+            status = _DIFFERS if is_damage(error) else _TROUBLE
             result = _Result(
                 status, f"portable-ckpt: {_explained(error)}".splitlines(), {"error": _explained(error)}
             )
@@ -288,7 +288,7 @@ def _verify(options: argparse.Namespace) -> _Result:
                 storage_options=options.storage_options,
             )
         except (CheckpointError, OSError, ImportError, ValueError) as error:
-            unsound = isinstance(error, FormatError) and (error._damaged or not os.path.isdir(file))
+            unsound = isinstance(error, FormatError) and (is_damage(error) or not os.path.isdir(file))
             status = max(status, _DIFFERS if unsound else _TROUBLE)
             lines += _explained(error).splitlines()
             data.append({"file": _shown(file), "ok": False, "error": _explained(error)})

@@ -22,7 +22,11 @@ from .trust import Classes, Trust
 
 
 class Unusable(Exception):
-    """A value of the checkpoint cannot be handed to a target. The message says why."""
+    """A value of the checkpoint cannot be handed to a target."""
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(f"{cause}: {advice}" if advice else cause)
+        self.cause = cause
 
 
 @dataclass
@@ -73,9 +77,9 @@ class Supply:
             value = builder.build(node)
             opaque = [*builder.opaque, *builder.simplified, *builder.flattened]
         if any(map(runs_anything, opaque)):
-            raise Unusable("holds a method or a function: leave that out of the state when you save it")
+            raise Unusable("holds a method or a function", "leave that out of the state when you save it")
         if opaque:
-            raise Unusable(f"holds a {listing(opaque, 2)}: {WAYS_TO_TRUST.partition(',')[0]}")
+            raise Unusable(f"holds a {listing(opaque, 2)}", WAYS_TO_TRUST.partition(",")[0])
         return value
 
 

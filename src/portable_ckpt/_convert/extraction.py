@@ -120,7 +120,7 @@ class Extraction:
             except Unusable as error:
                 if isinstance(node, WrapperRef):
                     self.unbuilt.append(path[len(self._start) :])
-                self.left_out[dotted(path)] = f"it {str(error).partition(':')[0]}"
+                self.left_out[dotted(path)] = f"it {error.cause}"
                 return LEFT_OUT
         as_list = type(node) in (list, tuple) or (isinstance(node, Instance) and bool(node.elements))
         if isinstance(node, Instance):
@@ -145,7 +145,7 @@ class Extraction:
             try:
                 named[self._supply.materialise(key)] = child
             except Unusable as error:
-                self.left_out[dotted((*path, "?"))] = f"its key {str(error).partition(':')[0]}"
+                self.left_out[dotted((*path, "?"))] = f"its key {error.cause}"
         return named
 
     def _table(self, found: Weights, node: Any, path: KeyPath) -> dict[Any, Any]:

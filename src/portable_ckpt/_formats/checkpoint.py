@@ -5,18 +5,26 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections import Counter, OrderedDict, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from .._errors import CheckpointError, FormatError, damaged, dotted, listing, quoted
+from .._errors import (
+    CheckpointError,
+    FormatError,
+    changed_while_read,
+    damaged,
+    dotted,
+    facts_of,
+    listing,
+    quoted,
+)
 from .._limits import Limits
 from .._opaque import Opaque
 from .._storage.opening import Files, can_seek, label_of
 from .._storage.remote import StorageOptions
-from .._storage.sources import CHANGED
 from .._transfer import background
 from .._transfer.reading import ChecksumError, Reader
 from .._tree import SCALARS, Blob, Global, Instance, KeyPath, Ref, blobs_in
@@ -180,6 +188,10 @@ class Checkpoint:
             and (tensor := as_tensor(child)) is not None
         }
 
+    def naming_errors(self) -> contextlib.AbstractContextManager[None]:
+        """Add the file's name to a `FormatError` from the block, and the tensor's if a checksum has failed."""
+        return _naming_errors(self.label, self.context.files, self.name_of)
+
     def name_of(self, blob: Blob) -> str | None:
         return next((dotted(path) for path, ref in self.tensors().items() if blob in blobs_in(ref)), None)
 
@@ -235,12 +247,12 @@ def open_checkpoint(
     the checkpoint, or with `rewind` or on failure, where it was. `files` may have some of it open already.
     """
     background.wait_for(f)
-    label, checkpoint = label_of(f), None
+    label = label_of(f)
     position = f.tell() if hasattr(f, "read") and can_seek(f) else None
     with files or Files(storage_options) as files:
         if position is not None:
             files.callback(lambda: f.seek(position))
-        try:
+        with _naming_errors(label, files, lambda _: None):
             context = Context(files, limits or Limits(), text)
             contents = detect.open_file(f, context)
             if contents.refusal is not None and not partial:
@@ -248,23 +260,25 @@ def open_checkpoint(
             check_structure(contents.root, context.limits)
             files.check_unchanged()
             checkpoint = Checkpoint(label, contents, context, verify=verify)
+        with checkpoint.naming_errors():
             yield checkpoint
-            if position is not None and not rewind:
-                position += contents.end
-        except FormatError as error:
-            if error._names_file:
-                raise
-            cause: FormatError = error
-            if isinstance(error, ChecksumError) and checkpoint is not None:
-                name = checkpoint.name_of(error.blob)
-                cause = damaged(
-                    f"the checksum of {f'tensor {quoted(name)}' if name else 'a tensor'} is wrong"
-                )
-            if not error.target_changed and files.changed():  # which explains whatever seemed wrong
-                cause = FormatError(CHANGED)
-            located = FormatError(f"Cannot read {label}: {cause}")
-            vars(located).update(
-                _names_file=True, _damaged=cause._damaged, target_changed=error.target_changed
-            )
-            located._may_be_sound = cause._may_be_sound or str(cause).endswith(CHANGED)
-            raise located.with_traceback(error.__traceback__) from error.__cause__
+        if position is not None and not rewind:
+            position += contents.end
+
+
+@contextlib.contextmanager
+def _naming_errors(label: str, files: Files, name_of: Callable[[Blob], str | None]) -> Iterator[None]:
+    try:
+        yield
+    except FormatError as error:
+        if error._file:
+            raise
+        cause: FormatError = error
+        if not error.target_changed and files.changed():  # which explains whatever seemed wrong
+            cause = changed_while_read()
+        elif isinstance(error, ChecksumError):
+            tensor = f"tensor {quoted(name)}" if (name := name_of(error.blob)) else "a tensor"
+            cause = damaged(f"the checksum of {tensor} is wrong")
+        named = FormatError(*cause.args)
+        vars(named).update(facts_of(error), _file=label, _fault=cause._fault)
+        raise named.with_traceback(error.__traceback__) from error.__cause__

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch import nn
 from .. import _devices
 from .._building.trust import Classes
 from .._building.values import Supply
-from .._errors import DeviceError, MismatchError, log, warn
+from .._errors import DeviceError, log
 from .._limits import Limits
 from .._matching.fix import Call
 from .._matching.report import Report
@@ -24,13 +23,13 @@ from .._state.capture import Stateful
 from .._storage.opening import Files, Readable
 from .._storage.progress import ProgressOption, reporting
 from .._storage.remote import StorageOptions
-from .._transfer.sharing import Sharing
-from . import preloading
-from .arguments import as_argument, check_order, open_any
+from .._transfer.sharing import open_in_turn
+from . import preloading, verifying
+from .arguments import check_order, open_any
 from .commit import commit
 from .plan import Plan
-from .report_text import Wording, call_to_load
-from .verifying import Verification
+from .report_text import call_to_load
+from .verdict import Verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,51 +125,26 @@ def load_into(
 
 def load_for(call: Call, target: Any, f: Any, options: LoadOptions) -> Report:
     """Carry out a load. A fix will be printed as a change to the caller's `call`."""
-    ranks, strict, key = Ranks(options.group), options.strict, options.key
+    ranks = Ranks(options.group)
     with contextlib.ExitStack() as held:
-
-        @contextlib.contextmanager
-        def step(*, slow: bool = False) -> Iterator[contextlib.ExitStack]:
-            with ranks.together(slow=slow), _closed_on_failure(held) as opened:
-                yield opened
-
-        sharing = Sharing(f, files := held.enter_context(Files(options.storage_options)), ranks)
-        opening = open_any(f, options.limits, verify=options.verify, files=files)
-        with step(slow=sharing.is_needed) as opened:
+        with ranks.together():
             check_order(target, f)
-            rules, place = Rules(options.rename, options.ignore, options.adapt), _resolve(options.device)
-            counter = opened.enter_context(reporting(options.progress, "loading"))
-            if not sharing.follows:
-                checkpoint = opened.enter_context(opening)
-        if sharing.is_needed:
-            sharing.hand_over(partial(step, slow=True))
-            with step(slow=True) as opened:
-                if sharing.follows:
-                    checkpoint = opened.enter_context(opening)
+            rules, device = Rules(options.rename, options.ignore, options.adapt), _resolve(options.device)
+            progress = held.enter_context(reporting(options.progress, "loading"))
+        files = held.enter_context(Files(options.storage_options))
+        opening = open_any(f, options.limits, verify=options.verify, files=files)
+        checkpoint = open_in_turn(f, files, ranks, lambda: held.enter_context(opening))
         # Every rank has the file before any runs the caller's code, which may make collective calls of its own.
-        with step() as opened:
-            plan = Plan(target, Supply(checkpoint, classes=options.classes), rules, key, call)
-            opened.callback(preloading.release, plan)
-            plan.check_target(place, named=options.device != "auto")
-            verification = Verification(plan.present, checkpoint)
-        verification.agree(ranks, proceeds=(proceeds := plan.allows(strict=strict)))
-        if sharing.is_needed:
-            sharing.fetch(verification.remote_parts() if proceeds else {}, partial(step, slow=True))
-        subject = "The model" if isinstance(target, nn.Module) else "The target"
-        verdict = _Verdict(
-            plan, Wording(checkpoint.label, call, key, f"{subject} was not changed."), strict, f
-        )
-        with step():
-            with verification.running(counter) if proceeds else contextlib.nullcontext():
-                if proceeds:
-                    preloading.preload(plan, place)
-                plan.check_values(place)
-            verdict.before_loading()
-        commit(plan, place, counter, ranks, verdict.after_untried_code, verdict.wording.verdict)
-        plan.note_trained()
-    report = verdict.report
-    log.info("%s", report)
-    return report
+        with ranks.together(), checkpoint.naming_errors():
+            plan = Plan(target, Supply(checkpoint, classes=options.classes), rules, options.key, call)
+            held.callback(preloading.release, plan)
+            plan.check_target(device, named=options.device != "auto")
+        verifying.verify(plan, device, progress, ranks, strict=options.strict)
+        verdict = Verdict(plan, f, strict=options.strict)
+        verdict.refuse_unless_it_fits(ranks)
+        commit(plan, device, progress, ranks, verdict)
+    log.info("%s", verdict.report)
+    return verdict.report
 
 
 def _resolve(device: _devices.DeviceLike | None) -> torch.device | None:
@@ -178,47 +152,3 @@ def _resolve(device: _devices.DeviceLike | None) -> torch.device | None:
     if place is not None and place.type == "meta":
         raise DeviceError('device="meta" would load nothing. To check a file against a model, use diff.')
     return place
-
-
-@contextlib.contextmanager
-def _closed_on_failure(held: contextlib.ExitStack) -> Iterator[contextlib.ExitStack]:
-    """Close the file if the block fails. That adds its name to the error, before other ranks hear of it."""
-    with held.pop_all() as opened:
-        yield opened
-        held.push(opened.pop_all())
-
-
-class _Verdict:
-    """Decides whether a plan may be carried out, and makes the report or the error."""
-
-    def __init__(self, plan: Plan, wording: Wording, strict: bool, f: Any) -> None:
-        self._plan, self.wording, self._strict = plan, wording, strict
-        self._file = as_argument(f, "f")
-        self.report = Report()
-
-    def before_loading(self) -> None:
-        """Raise all that can be raised, warnings included, while the target is still as it was."""
-        plan = self._plan
-        self._refuse_mismatch()
-        self.report = Report(extra=plan.extra(self._file))
-        for text in plan.warnings:
-            warn(text)
-        if not any(job.untried for job in plan.modules.values()):
-            self._conclude()
-
-    def after_untried_code(self) -> None:
-        self._plan.review_untried()
-        self._refuse_mismatch()
-        self._conclude()
-
-    def _refuse_mismatch(self) -> None:
-        if not self._plan.allows(strict=self._strict):
-            refusal = self._plan.report(self.wording)
-            raise MismatchError(str(refusal), refusal)
-
-    def _conclude(self) -> None:
-        self.report = self._plan.report(
-            replace(self.wording, verdict="What matches was loaded."), self.report.extra
-        )
-        if not self.report.ok:
-            warn(str(self.report))

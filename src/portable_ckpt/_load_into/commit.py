@@ -13,7 +13,7 @@ or 3, or if the modules have code of their own and are small. Without one, Ctrl-
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -39,20 +39,16 @@ from .plan import Plan
 from .refilling import unshared_state
 from .rehearsal.snapshot import CHEAP, CannotUndo, Snapshot
 from .rehearsal.trial import Unit
+from .verdict import Verdict
 
 _UNCHANGED = "The target was not changed."
 _MIXED = "The target now holds a mixture of old and new values: load again before using it."
 
 
 def commit(
-    plan: Plan,
-    device: torch.device | None,
-    progress: Progress,
-    ranks: Ranks,
-    judge: Callable[[], None],
-    verdict: str,
+    plan: Plan, device: torch.device | None, progress: Progress, ranks: Ranks, verdict: Verdict
 ) -> None:
-    """`judge` raises if code that could not be rehearsed has found a mismatch, with `verdict` in its message."""
+    """Collective. If this raises, the error says what became of the target."""
     jobs, modules, supply = list(plan.present.values()), list(plan.modules.values()), plan.supply
     others = [job for job in jobs if not isinstance(job, ModuleJob)]
     untried, has_units = any(job.untried for job in modules), any(job.units for job in modules)
@@ -88,7 +84,7 @@ def commit(
                     else:
                         _fill(step, supply.reader, interrupt)
                 if untried:
-                    judge()
+                    verdict.after_untried_code()
             with ranks.together():
                 for job in late:
                     job.load(device, undo)
@@ -96,26 +92,28 @@ def commit(
                     job.finish()
     except BaseException as error:
         lost = _roll_back(undo)
-        told = with_target_state(error, supply.checkpoint.label, verdict, _MIXED if overwritten else lost)
+        told = with_target_state(
+            error, supply.checkpoint.label, verdict.unchanged, _MIXED if overwritten else lost
+        )
         try:
             if told is error:
                 raise
             raise told from error
         finally:
             del told  # this frame is in its traceback
+    plan.note_trained()
     try:
         interrupt.deliver()
     except KeyboardInterrupt as error:
-        with_target_state(error, supply.checkpoint.label, verdict, "The load was finished first.")
+        with_target_state(error, supply.checkpoint.label, verdict.unchanged, "The load was finished first.")
         raise
 
 
 def _around_the_weights(jobs: Sequence[Job], plan: Plan) -> tuple[dict[Job, None], list[Job]]:
     """The jobs to load before the weights, and those to load after them. The caller's objects keep their order."""
     if any(job.sees_others for job in plan.modules.values()):
-        return {}, list(
-            jobs
-        )  # a module's code must find those objects as they were, and must not undo their load
+        # A module's code must find those objects as they were, and must not undo their load.
+        return {}, list(jobs)
     own = [job for job in jobs if job.runs_own_code]
     late = list(itertools.dropwhile(lambda job: not (plan.modules and plan.live.is_seen_by(job.obj)), own))
     return dict.fromkeys(job for job in jobs if job not in late), late
@@ -193,11 +191,13 @@ def _roll_back(undo: Undo) -> str | None:
 def with_target_state(error: BaseException, label: str, assumed: str, harm: str | None) -> BaseException:
     """The error to raise, saying what became of the target. A diff has `assumed` in it already."""
     verdict = harm or _UNCHANGED
-    passes = (CheckpointError, OSError, MemoryError, torch.cuda.OutOfMemoryError)
+    passes = (OSError, MemoryError, torch.cuda.OutOfMemoryError)
     if isinstance(error, MismatchError) and assumed in str(error):
         if harm:
             error.args = (str(error).replace(assumed, harm),)
             error.report = replace(error.report, _text=str(error.report).replace(assumed, harm))
+    elif isinstance(error, CheckpointError):
+        error._outcome = verdict
     elif isinstance(error, Exception) and not isinstance(error, passes):
         error = CheckpointError(f"Loading {label} failed ({summarised(error)}). {verdict}")
     elif isinstance(error, OSError) and error.strerror:

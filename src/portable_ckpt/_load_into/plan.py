@@ -110,7 +110,7 @@ class Plan:
     """
 
     def __init__(self, target: Any, supply: Supply, rules: Rules, key: Any, call: Call) -> None:
-        self._key, self._call = key, call
+        self.key, self.call = key, call
         self.supply, self.rules, self.checkpoint = supply, rules, supply.checkpoint
         self.objects = dict(arguments.leaves(target))
         starts = arguments.starts(self.objects, key, self.checkpoint)
@@ -210,8 +210,8 @@ class Plan:
             advice = Advice.as_given(job.comparison, self.rules)
         key = as_key(candidate.path)
         if name:
-            key = {**(self._key if isinstance(self._key, Mapping) else {}), as_key(name): key}
-        return replace(self._call, options={"key": key} | self._call.options | advice.options)
+            key = {**(self.key if isinstance(self.key, Mapping) else {}), as_key(name): key}
+        return replace(self.call, options={"key": key} | self.call.options | advice.options)
 
     def _compare(self, inventory: Inventory, candidate: Weights) -> Comparison:
         return ModuleJob(inventory, candidate, self.rules.trial(), self.supply, self.live).comparison

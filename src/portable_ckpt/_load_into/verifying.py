@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+
 from .. import _compat
 from .._errors import CheckpointError
 from .._formats.checkpoint import Checkpoint
@@ -19,13 +21,36 @@ from .._storage.sources import outermost
 from .._storage.stretches import Range
 from .._transfer.fitting import localised
 from .._transfer.pieces import part_of_blob
+from .._transfer.sharing import fetch_together
 from .._tree import Blob, KeyPath, Lazy, TensorRef
+from . import preloading
 from .copy_checks import Copy
 from .job import Job
 from .module_job import ModuleJob
+from .plan import Plan
 
 
-class Verification:
+def verify(
+    plan: Plan, device: torch.device | None, progress: Progress, ranks: Ranks, *, strict: bool
+) -> None:
+    """Collective. Check the checksums of all that the plan reads, and add to the plan what only the values tell."""
+    checkpoint = plan.checkpoint
+    with ranks.together(), checkpoint.naming_errors():
+        verification = _Verification(plan.present, checkpoint)
+        proceeds = plan.allows(strict=strict)  # a load that will be refused reads no more than it must
+    verification.agree(ranks, proceeds=proceeds)
+    if ranks.size > 1:
+        fetch_together(verification.remote_parts() if proceeds else {}, checkpoint.context.files, ranks)
+    with ranks.together(), checkpoint.naming_errors():
+        if proceeds:
+            with verification.running(progress):
+                preloading.preload(plan, device)
+                plan.check_values(device)
+        else:
+            plan.check_values(device)
+
+
+class _Verification:
     """The blobs that some jobs will read, and which of them this rank checks.
 
     A checksum covers a whole tensor. Ranks that each need a part of one take turns to check it, if they read the

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 
-from .._errors import CheckpointError, FormatError, counted, listing, quoted, summarised, warn
+from .._errors import CheckpointError, FormatError, counted, listing, may_be_sound, quoted, summarised, warn
 from .._load_into.arguments import as_argument
 from .._matching.report import Report
 from .._ranks import Ranks
@@ -171,4 +171,4 @@ def _by_number(name: str) -> tuple[list[int], str]:
 
 
 def _is_damage(error: CheckpointError) -> bool:
-    return isinstance(error, FormatError) and not error._may_be_sound and not error.target_changed
+    return isinstance(error, FormatError) and not may_be_sound(error) and not error.target_changed

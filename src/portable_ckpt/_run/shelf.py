@@ -9,7 +9,7 @@ import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .._errors import FormatError, dotted, log
+from .._errors import FormatError, dotted, log, may_be_sound
 from .._formats.checkpoint import Checkpoint, open_checkpoint
 from .._formats.glance import own_manifest
 from .._formats.kinds import dcp
@@ -70,7 +70,7 @@ class Shelf:
     def examine(self, entry: Entry) -> Saved | FormatError | None:
         """The checkpoint, or why it cannot be read. None for a sound file that no `Run` wrote under this name."""
         stamp, known = self.folder.stamp(entry.name), self._known.get(entry.name)
-        if known is None or known[0] != stamp or getattr(known[1], "_may_be_sound", False):
+        if known is None or known[0] != stamp or may_be_sound(known[1]):
             known = self._known[entry.name] = stamp, self._milestone(entry.name)
         if isinstance(found := known[1], Milestone):
             return Saved(entry.name, *found) if found.step == entry.step else None
@@ -153,7 +153,7 @@ class Shelf:
                     self._sound[saved.name] = stamp
                 saved = self.judged(saved)
             except FormatError as error:
-                if not error._may_be_sound:
+                if not may_be_sound(error):
                     log.warning(
                         "The newest or the best checkpoint is damaged, so the next one counts. %s", error
                     )

@@ -14,12 +14,12 @@ import zipfile
 from collections.abc import Mapping
 from typing import IO, Any
 
-from .._errors import FormatError, quoted
+from .._errors import changed_while_read, quoted
 from .._tree import Source
 from . import forks
 from .remote import StorageOptions, look_up, shown
 from .remote_source import RemoteSource
-from .sources import CHANGED, BytesSource, ClosedFile, FileSource, Spool, StreamSource
+from .sources import BytesSource, ClosedFile, FileSource, Spool, StreamSource
 from .system import most_open_files
 
 PathLike = str | os.PathLike[str]
@@ -120,7 +120,7 @@ class Files(contextlib.ExitStack):
 
     def check_unchanged(self) -> None:
         if self.changed():
-            raise FormatError(CHANGED)
+            raise changed_while_read()
 
 
 def can_seek(f: Any) -> bool:

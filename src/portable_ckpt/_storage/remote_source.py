@@ -7,11 +7,11 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .._errors import FormatError, truncated
+from .._errors import changed_while_read, truncated
 from . import system
 from .parallelism import MOST_REQUESTS
 from .remote import StorageOptions, for_transfers, identity_at, retried, shown
-from .sources import CHANGED, read_bytes
+from .sources import read_bytes
 from .stretches import Range, Stretches, cut
 from .threads import run_all
 
@@ -90,7 +90,7 @@ class RemoteSource:
                     raise ConnectionError("the server sent a part of what was asked for")
             except Exception:
                 if self.changed():
-                    raise FormatError(CHANGED) from None
+                    raise changed_while_read() from None
                 raise
             return data
 

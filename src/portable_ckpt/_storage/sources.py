@@ -11,14 +11,13 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import IO, Any
 
-from .._errors import FormatError, truncated
+from .._errors import changed_while_read, truncated
 from .._tree import Source
 from .parallelism import requests_in_flight
 from .stretches import Range
 from .system import expect_sequential_reads
 from .threads import run_all
 
-CHANGED = "it changed while it was being read. Try again once its writer has finished."
 _PROBES = 6
 _MOST_READS = 64  # at once. Unlike a write or a request to a URL, a read needs next to no memory.
 _READ_AHEAD = 1 << 20  # the system fetches a smaller file in a few requests by itself
@@ -75,7 +74,7 @@ class StreamSource:
         while buffer:
             count = self._read_some(buffer, position)
             if not count:
-                raise FormatError(CHANGED)
+                raise changed_while_read()
             buffer, position = buffer[count:], position + count
 
     def read(self, offset: int, nbytes: int) -> bytes:
@@ -152,7 +151,7 @@ class ClosedFile:
             file.seek(offset)
             if file.readinto(buffer) == len(buffer) and stamp_of(file.fileno()) == self.stamp:
                 return
-        raise FormatError(CHANGED)
+        raise changed_while_read()
 
     def read(self, offset: int, nbytes: int) -> bytes:
         return read_bytes(self, offset, nbytes)

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from .. import _compat
 from .._devices import can_hold
-from .._errors import FormatError
+from .._errors import Fault, FormatError, changed_while_read
 from .._limits import Budget
 from .._storage import ahead
 from .._storage.checksums import combine
 from .._storage.progress import Progress
-from .._storage.sources import CHANGED, FileSource
+from .._storage.sources import FileSource
 from .._tree import Blob, Lazy, TensorRef, TiledRef, is_dense
 from . import pieces
 from .bus import BUFFER
@@ -35,6 +35,8 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 class ChecksumError(FormatError):
     """A blob has failed its checksum. Whoever has the tree adds the tensor's name."""
+
+    _fault = Fault.DAMAGED
 
     def __init__(self, blob: Blob) -> None:
         super().__init__("the checksum of a tensor is wrong.")
@@ -353,7 +355,7 @@ def _lie_near(blobs: Sequence[Blob]) -> bool:
 
 def _check_unchanged(blobs: Iterable[Blob]) -> None:
     if any(source.changed() for source in {blob.source for blob in blobs}):
-        raise FormatError(CHANGED)
+        raise changed_while_read()
 
 
 def _untiled(pairs: Iterable[tuple[Tensor, Values]]) -> Iterator[tuple[Tensor, Values]]:

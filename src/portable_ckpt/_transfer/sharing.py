@@ -6,9 +6,8 @@ import contextlib
 import hashlib
 import itertools
 import platform
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from .._ranks import Ranks
 from .._storage.opening import Files, is_url, path_of
@@ -16,7 +15,7 @@ from .._storage.remote_source import RemoteSource, prefetch
 from .._storage.stretches import Range, Stretches, cut
 from .memory import allocate, as_buffer, as_bytes
 
-Step = Callable[[], contextlib.AbstractContextManager[Any]]  # a block that fails on all ranks, or on none
+_Opened = TypeVar("_Opened")
 
 _MESSAGE = 8 << 20
 
@@ -29,85 +28,90 @@ class _Message(NamedTuple):
     ranges: list[Range]
 
 
-class Sharing:
-    """One rank's part in that. Making it is collective, as are its methods."""
+def open_in_turn(f: object, files: Files, ranks: Ranks, open_it: Callable[[], _Opened]) -> _Opened:
+    """Collective. Ranks with the first rank's URL open it after that rank, from the bytes that it has fetched.
 
-    def __init__(self, f: object, files: Files, ranks: Ranks) -> None:
-        self._files, self._ranks, path = files, ranks, path_of(f) or ""
-        urls = ranks.gather(
-            _digest((path, files.storage_options)) if ranks.size > 1 and is_url(path) else None
-        )
-        self.is_needed = len(urls) - urls.count(None) > 1
-        self._first_leads = urls[0] is not None and urls.count(urls[0]) > 1
-        # Such a rank opens the checkpoint after the first, from what that one has fetched.
-        self.follows = self._first_leads and not ranks.is_first and urls[ranks.rank] == urls[0]
-
-    def hand_over(self, step: Step) -> None:
-        """Give the followers all that the first rank has needed to open the checkpoint, if they see the same."""
-        if not self._first_leads:
-            return
-        sources = self._files.remote.values()
-        opened = self._ranks.from_first([(each.url, self._key(each), each.fetched()) for each in sources])
-        with (
-            step(),
-            contextlib.suppress(Exception),
-        ):  # one that matters will recur
-            for url, _, _ in opened if self.follows else ():
-                self._files.open_url(url)
-        messages = [_Message(0, key, batch) for _, key, fetched in opened for batch in _batches(fetched)]
-        self._pass_round(messages, {source: [(0, source.size)] for source in sources})
-
-    def fetch(self, wanted: Mapping[RemoteSource, Iterable[Range]], step: Step) -> None:
-        """What only this rank wants, it fetches. What several want, they take turns to."""
-        lacking = {source: source.lacking(ranges) for source, ranges in wanted.items()}
-        everyone = self._ranks.gather({self._key(source): ranges for source, ranges in lacking.items()})
-        common, messages, turn = {}, list[_Message](), itertools.count()
-        for key in dict.fromkeys(itertools.chain(*everyone)):
-            readers = [rank for rank, theirs in enumerate(everyone) if key in theirs]
-            common[key] = Stretches(_overlaps(each for rank in readers for each in everyone[rank][key]))
-            messages += (_Message(readers[next(turn) % len(readers)], key, x) for x in _batches(common[key]))
-        own: dict[bytes, list[Range]] = defaultdict(list)
-        for message in messages:
-            own[message.key] += message.ranges if message.sender == self._ranks.rank else []
-        for source, ranges in lacking.items():
-            key = self._key(source)
-            own[key] += (gap for each in ranges for gap in common[key].gaps(*each))
-        with step():
-            prefetch({source: own[self._key(source)] for source in lacking})
-        self._pass_round(messages, lacking)
-
-    def _key(self, source: RemoteSource) -> bytes:
-        """Equal on two ranks for one version of one object. A size alone tells that only within a host."""
-        host = platform.node() if source.identity.keys() <= {"size"} else ""
-        return _digest((source.url, self._files.storage_options, source.stamp, host))
-
-    def _pass_round(self, messages: list[_Message], wanted: Mapping[RemoteSource, list[Range]]) -> None:
-        """No failure may stop a rank here. What does not reach it, it will fetch for itself."""
-        sources = {self._key(source): (source, Stretches(ranges)) for source, ranges in wanted.items()}
-        storage = allocate(_MESSAGE + 1)
-        memory = as_buffer(
-            storage, _MESSAGE + 1
-        )  # its first byte says whether the sender has filled the rest
-        for sender, key, ranges in messages:
-            edges = list(itertools.accumulate((end - start for start, end in ranges), initial=1))
-            places = [(start, memory[low:high]) for (start, _), low, high in zip(ranges, edges, edges[1:])]
-            source, wants = sources.get(key) or (None, Stretches())
-            is_sender, memory[0] = sender == self._ranks.rank, False
-            if is_sender and source is not None:
-                with contextlib.suppress(Exception):
-                    for start, place in places:
-                        source.read_into(place, start)
-                    memory[0] = True
-            keeps = not is_sender and any(wants.gaps(*each) != [each] for each in ranges)
-            self._ranks.broadcast(as_bytes(storage, 0, edges[-1]), sender, keeps=keeps)
-            if keeps and memory[0] and source is not None:
-                with contextlib.suppress(OSError):
-                    for start, place in places:
-                        source.store(start, place)
+    Opening a compressed file, or one on a server without ranges, fetches all of it.
+    """
+    path = path_of(f) or ""
+    urls = ranks.gather(_digest(path, files.storage_options) if is_url(path) else None)
+    if urls[0] is None or urls.count(urls[0]) == 1:
+        with ranks.together(slow=is_url(path)):
+            return open_it()
+    follows = not ranks.is_first and urls[ranks.rank] == urls[0]
+    with ranks.together(slow=True):
+        opened = None if follows else open_it()
+    fetched = ranks.from_first(
+        [(url, _key(each, files), each.fetched()) for url, each in files.remote.items()]
+    )
+    with ranks.together(slow=True), contextlib.suppress(Exception):  # an error that matters will recur
+        if follows:
+            for url, _, _ in fetched:
+                files.open_url(url)
+    messages = [_Message(0, key, batch) for _, key, ranges in fetched for batch in _batches(ranges)]
+    everything = {_key(each, files): (each, Stretches([(0, each.size)])) for each in files.remote.values()}
+    _pass_round(messages, everything, ranks)
+    with ranks.together(slow=True):
+        return open_it() if opened is None else opened
 
 
-def _digest(value: object) -> bytes:
-    return hashlib.sha256(repr(value).encode()).digest()
+def fetch_together(wanted: Mapping[RemoteSource, Iterable[Range]], files: Files, ranks: Ranks) -> None:
+    """Collective. A rank fetches what only it wants, and the ranks take turns with what several want."""
+    sources = {_key(source, files): source for source in wanted}
+    lacking = {key: source.lacking(wanted[source]) for key, source in sources.items()}
+    everyone = ranks.gather(lacking)
+    if not any(everyone):
+        return
+    messages: list[_Message] = []
+    own: dict[RemoteSource, list[Range]] = {}
+    for key in dict.fromkeys(itertools.chain(*everyone)):
+        readers = [rank for rank, theirs in enumerate(everyone) if key in theirs]
+        common = Stretches(_overlaps(each for rank in readers for each in everyone[rank][key]))
+        if key in sources:
+            own[sources[key]] = [gap for each in lacking[key] for gap in common.gaps(*each)]
+        for batch in _batches(common):
+            sender = readers[len(messages) % len(readers)]
+            messages.append(_Message(sender, key, batch))
+            if sender == ranks.rank:
+                own[sources[key]] += batch
+    with ranks.together(slow=True):
+        prefetch(own)
+    _pass_round(messages, {key: (source, Stretches(lacking[key])) for key, source in sources.items()}, ranks)
+
+
+def _key(source: RemoteSource, files: Files) -> bytes:
+    """Equal on two ranks for one version of one object. A size alone tells that only within a host."""
+    host = platform.node() if source.identity.keys() <= {"size"} else ""
+    return _digest(source.url, files.storage_options, source.stamp, host)
+
+
+def _digest(*values: object) -> bytes:
+    return hashlib.sha256(repr(values).encode()).digest()
+
+
+def _pass_round(
+    messages: list[_Message], wanted: Mapping[bytes, tuple[RemoteSource, Stretches]], ranks: Ranks
+) -> None:
+    """No failure may stop a rank here. A rank fetches for itself whatever does not reach it."""
+    storage = allocate(_MESSAGE + 1)
+    # The first byte says whether the sender has filled the rest.
+    memory = as_buffer(storage, _MESSAGE + 1)
+    for sender, key, ranges in messages:
+        edges = list(itertools.accumulate((end - start for start, end in ranges), initial=1))
+        places = [(start, memory[low:high]) for (start, _), low, high in zip(ranges, edges, edges[1:])]
+        source, wants = wanted.get(key) or (None, Stretches())
+        is_sender, memory[0] = sender == ranks.rank, False
+        if is_sender and source is not None:
+            with contextlib.suppress(Exception):
+                for start, place in places:
+                    source.read_into(place, start)
+                memory[0] = True
+        keeps = not is_sender and any(wants.gaps(*each) != [each] for each in ranges)
+        ranks.broadcast(as_bytes(storage, 0, edges[-1]), sender, keeps=keeps)
+        if keeps and memory[0] and source is not None:
+            with contextlib.suppress(OSError):
+                for start, place in places:
+                    source.store(start, place)
 
 
 def _overlaps(ranges: Iterable[Range]) -> Iterator[Range]:

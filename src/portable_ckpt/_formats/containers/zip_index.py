@@ -12,7 +12,7 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-from ..._errors import FormatError, damaged, quoted, truncated
+from ..._errors import Fault, FormatError, damaged, quoted, truncated
 from ..._limits import exceeded
 from ..._storage.checksums import crc32
 from ..._storage.sources import Window
@@ -36,7 +36,7 @@ _SCAN = 1 << 20
 class NoDirectory(FormatError):
     """The zip has no end. What came before may tell how much is missing."""
 
-    _damaged = True
+    _fault = Fault.DAMAGED
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

@@ -1,0 +1,59 @@
+"""Deciding whether a plan may be carried out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from .._errors import MismatchError, warn
+from .._matching.report import Report
+from .._ranks import Ranks
+from .arguments import as_argument
+from .plan import Plan
+from .report_text import Wording
+
+
+class Verdict:
+    """The decision on one plan. It raises the error if the plan does not fit, and else makes the report.
+
+    Attributes:
+        unchanged: The sentence in a refusal that says what became of the target.
+    """
+
+    def __init__(self, plan: Plan, f: Any, *, strict: bool) -> None:
+        self._plan, self._strict, self._file = plan, strict, as_argument(f, "f")
+        subject = "The model" if isinstance(plan.objects.get(()), nn.Module) else "The target"
+        self.unchanged = f"{subject} was not changed."
+        self.report = Report()
+
+    def refuse_unless_it_fits(self, ranks: Ranks) -> None:
+        """Collective. Raise all that can be raised, warnings included, while the target is still as it was."""
+        plan = self._plan
+        with ranks.together(), plan.checkpoint.naming_errors():
+            self._refuse_mismatch()
+            self.report = Report(extra=plan.extra(self._file))
+            for text in plan.warnings:
+                warn(text)
+            if not any(job.untried for job in plan.modules.values()):
+                self._conclude()
+
+    def after_untried_code(self) -> None:
+        """Decide again, now that the loading code which could not be rehearsed has run."""
+        self._plan.review_untried()
+        self._refuse_mismatch()
+        self._conclude()
+
+    def _refuse_mismatch(self) -> None:
+        if not self._plan.allows(strict=self._strict):
+            refusal = self._plan.report(self._wording(self.unchanged))
+            raise MismatchError(str(refusal), refusal)
+
+    def _conclude(self) -> None:
+        self.report = self._plan.report(self._wording("What matches was loaded."), self.report.extra)
+        if not self.report.ok:
+            warn(str(self.report))
+
+    def _wording(self, outcome: str) -> Wording:
+        plan = self._plan
+        return Wording(plan.checkpoint.label, plan.call, plan.key, outcome)
