@@ -4,7 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from . import _old_names  # noqa: F401 (makes them importable)
-from ._errors import CheckpointError, CheckpointWarning, DeviceError, FormatError, MismatchError
+from ._core.errors import CheckpointError, CheckpointWarning, DeviceError, FormatError, MismatchError
 from ._version import __version__
 
 __all__ = [
@@ -31,13 +31,13 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
-    from ._diff.api import diff
-    from ._inspect.api import Summary, inspect
-    from ._limits import Limits
+    from ._commands.diff.api import diff
+    from ._commands.inspect import Summary, inspect
+    from ._core.limits import Limits
+    from ._core.opaque import Opaque
     from ._load import load
     from ._load_into.api import load_into
     from ._matching.report import Report
-    from ._opaque import Opaque
     from ._run.api import Run
     from ._save.api import save, save_async
     from ._state.randomness import RandomState
@@ -45,14 +45,14 @@ if _typing.TYPE_CHECKING:
 else:
     # Each name is imported on first use, so that importing us is cheap, and does not import torch.
     _HOMES = {
-        "Limits": "_limits",
-        "Opaque": "_opaque",
+        "Limits": "_core.limits",
+        "Opaque": "_core.opaque",
         "RandomState": "_state.randomness",
         "Report": "_matching.report",
         "Run": "_run.api",
-        "Summary": "_inspect.api",
-        "diff": "_diff.api",
-        "inspect": "_inspect.api",
+        "Summary": "_commands.inspect",
+        "diff": "_commands.diff.api",
+        "inspect": "_commands.inspect",
         "load": "_load",
         "load_into": "_load_into.api",
         "save": "_save.api",

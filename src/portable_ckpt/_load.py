@@ -7,22 +7,22 @@ from typing import Any
 
 import torch
 
-from . import _torch_settings
 from ._building.builder import Builder
 from ._building.devices import MapLocation, Placement
 from ._building.trust import Classes, Trust
-from ._errors import CheckpointError, dotted, listing, printable, summarised, warn
+from ._core import torch_settings
+from ._core.errors import CheckpointError, dotted, listing, printable, summarised, warn
+from ._core.limits import Limits
+from ._core.opaque import ways_to_trust
+from ._core.tree import KeyPath, Source, blobs_in
 from ._formats.checkpoint import Checkpoint, as_path, open_checkpoint
 from ._formats.opened import Kind
-from ._limits import Limits
-from ._opaque import ways_to_trust
 from ._state import generators
 from ._state.moving import retarget
 from ._storage.opening import Readable
 from ._storage.progress import ProgressOption, reporting
 from ._storage.remote import StorageOptions
 from ._storage.sources import as_stream
-from ._tree import KeyPath, Source, blobs_in
 
 
 def load(
@@ -74,7 +74,7 @@ def load(
     """
     trusted = weights_only is not None and not weights_only
     is_foreign = pickle_module not in (pickle, None)
-    mapped = _torch_settings.maps_by_default() if mmap is None else bool(mmap)
+    mapped = torch_settings.maps_by_default() if mmap is None else bool(mmap)
     _check_settings(mapped=mapped)
     if is_foreign and (not trusted or key is not None or classes):
         raise ValueError(
@@ -89,7 +89,7 @@ def load(
     ):
         checkpoint.reader.progress = counter
         if map_location is None:
-            map_location = _torch_settings.restorer(
+            map_location = torch_settings.restorer(
                 lambda: {blob.device for blob in blobs_in(checkpoint.root)}
             )
         placement = Placement(checkpoint, map_location, mapped=mapped)
@@ -150,7 +150,7 @@ def _by_torch(
         as_stream(source),
         module if hasattr(module, "Unpickler") else pickle,
     )  # as for cloudpickle
-    return _torch_settings.LOAD(stream, restore, module, weights_only=False, mmap=False, **options)
+    return torch_settings.LOAD(stream, restore, module, weights_only=False, mmap=False, **options)
 
 
 def _script_module(checkpoint: Checkpoint, source: Source, placement: Placement) -> Any:
@@ -201,11 +201,11 @@ def _warn_of_states(checkpoint: Checkpoint, path: KeyPath) -> None:
 
 
 def _check_settings(*, mapped: bool) -> None:
-    if _torch_settings.skips_data():
+    if torch_settings.skips_data():
         raise ValueError(
             'load does not honour skip_data. For tensors without values, pass map_location="meta".'
         )
-    if mapped and _torch_settings.maps_shared():
+    if mapped and torch_settings.maps_shared():
         raise ValueError(
             "load does not honour MAP_SHARED, from set_default_mmap_options: a change to a tensor would fail the "
             "file's checksums. Use MAP_PRIVATE, and save again."

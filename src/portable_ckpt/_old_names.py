@@ -13,10 +13,13 @@ from typing import Any
 # The old module, the module of today, and the classes that moved between them.
 _MOVED = [
     ("_state.parallel", "_wrap.data_parallel", ("DataParallel", "DistributedDataParallel")),
-    ("_inspecting", "_inspect.api", ("TensorInfo",)),
+    ("_inspecting", "_commands.inspect", ("TensorInfo",)),
+    ("_inspect.api", "_commands.inspect", ("Summary", "TensorInfo")),
+    ("_limits", "_core.limits", ("Limits",)),
+    ("_opaque", "_core.opaque", ("Opaque",)),
 ]
 
-# Where a release spelled each public class that is now spelled by its public name. These modules have not moved.
+# Where a release spelled each public class that is now spelled by its public name.
 PRIVATE_HOMES = {
     "Limits": "_limits",
     "Opaque": "_opaque",

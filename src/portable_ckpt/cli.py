@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ._errors import CheckpointError, FormatError, counted, is_damage, listing, printable
+from ._core.errors import CheckpointError, FormatError, counted, is_damage, listing, printable
 from ._version import __version__
 
 if TYPE_CHECKING:
@@ -177,7 +177,7 @@ def _cut(lines: list[str]) -> list[str]:
 
 
 def _inspect(options: argparse.Namespace) -> _Result:
-    from ._inspect.api import inspect
+    from ._commands.inspect import inspect
     from ._run import listing as run
 
     def name(dtype: Any) -> str:
@@ -203,11 +203,11 @@ def _inspect(options: argparse.Namespace) -> _Result:
 
 
 def _diff(options: argparse.Namespace) -> _Result:
-    from ._diff.api import compare, with_values
+    from ._commands.diff.api import compare, with_values
+    from ._commands.verify import spelled_key
     from ._formats.checkpoint import open_checkpoint
     from ._matching.fix import Call
     from ._storage.opening import printable_path
-    from ._verify import spelled_key
 
     a, b, remote, rules = options.a, options.b, options.storage_options, _rules(options)
     key = spelled_key([b, a], tuple(options.key), remote)
@@ -242,8 +242,8 @@ def _diff(options: argparse.Namespace) -> _Result:
 
 
 def _convert(options: argparse.Namespace) -> _Result:
-    from ._compat import DTYPES
-    from ._convert.api import convert
+    from ._commands.convert.api import convert
+    from ._core.compat import DTYPES
     from ._transfer.publishing import exists
 
     floats = {name: dtype for name, dtype in DTYPES.items() if dtype.is_floating_point}
@@ -276,7 +276,7 @@ def _convert(options: argparse.Namespace) -> _Result:
 
 
 def _verify(options: argparse.Namespace) -> _Result:
-    from ._verify import verify
+    from ._commands.verify import verify
 
     status, lines, data = _FINE, [], []
     for file in options.files:

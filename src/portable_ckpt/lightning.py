@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import override
 
 from ._building.trust import with_classes
-from ._errors import import_extra
+from ._core.errors import import_extra
 from ._load import load
 from ._save.api import save
 from ._storage import remote

@@ -21,8 +21,8 @@ from torch import nn
 import portable_ckpt as pc
 from portable_ckpt._formats import manifest
 from portable_ckpt._formats.draft import Draft
-from portable_ckpt._formats.kinds import torch_zip_writer
 from portable_ckpt._formats.pickling import pickler
+from portable_ckpt._formats.torch import torch_zip_writer
 
 from support import DATA, assert_same, flip_bit, linux_only, posix_only, quietly, refused, specimens, tree
 from support.specimens import SPECIMENS, saved, scripted, state, tarred, unzipped, zipped

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import portable_ckpt as pc
-from portable_ckpt._formats.kinds import zero
+from portable_ckpt._formats.trainers import zero
 from portable_ckpt.cli import main
 
 from support import OTHER_TRAINERS

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _compat
-from .._errors import listing, summarised
+from .._core import compat
+from .._core.errors import listing, summarised
+from .._core.tree import Lazy, Shape
 from .._transfer.fitting import localised
 from .._transfer.lazy import Computed, Values, computed, concatenate
 from .._transfer.reading import Reader
-from .._tree import Lazy, Shape
 
 
 class Unfit(Exception):
@@ -26,7 +26,7 @@ class Unfit(Exception):
 def dense(node: Any) -> Values:
     if isinstance(node, Lazy):
         return node
-    if isinstance(node, Tensor) and _compat.has_memory(node) and not _compat.holds_no_data(node):
+    if isinstance(node, Tensor) and compat.has_memory(node) and not compat.holds_no_data(node):
         return node.detach()
     raise Unfit("cannot be made from what the file has, which is no dense tensor with data")
 
@@ -134,7 +134,7 @@ def by_function(function: Callable[..., Any], values: Values, wanted: Shape, rea
             result = apply(given)
     except Exception as error:
         raise Unfit(f"made adapt's function raise {summarised(error)}") from error
-    if not isinstance(result, Tensor) or not _compat.has_memory(result) or result.is_meta:
+    if not isinstance(result, Tensor) or not compat.has_memory(result) or result.is_meta:
         raise Unfit(
             f"made adapt's function return a {type(result).__name__} that is no dense tensor with data"
         )

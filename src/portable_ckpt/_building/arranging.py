@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import listing, quoted
+from .._core.errors import listing, quoted
+from .._core.tree import Shape
 from .._matching.folding import fold
 from .._matching.keys import Alignment, Cut, Join
 from .._matching.rules import How, Rules, strip
@@ -18,7 +19,6 @@ from .._transfer.casts import cast_problem
 from .._transfer.lazy import Values
 from .._transfer.reading import Reader
 from .._transfer.views import view_key
-from .._tree import Shape
 from . import adapting
 from .adapting import Unfit
 

@@ -11,18 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _compat
-from .._errors import CheckpointError, damaged, printable, summarised
-from .._formats.checkpoint import Checkpoint
-from .._formats.opened import Kind
-from .._formats.pickling import pickled_modules
-from .._formats.pickling.allowed import CLASS_VALUES, CONSTRUCTORS, Deferred, is_allowed
-from .._formats.pickling.stdlib_values import plain_attributes
-from .._limits import exceeded
-from .._nests import walk_nest
-from .._opaque import Opaque
-from .._transfer.pieces import view_as
-from .._tree import (
+from .._core import compat
+from .._core.errors import CheckpointError, damaged, printable, summarised
+from .._core.limits import exceeded
+from .._core.nests import walk_nest
+from .._core.opaque import Opaque
+from .._core.tree import (
     SCALARS,
     Blob,
     CompositeRef,
@@ -35,6 +29,12 @@ from .._tree import (
     WrapperRef,
     walk,
 )
+from .._formats.checkpoint import Checkpoint
+from .._formats.opened import Kind
+from .._formats.pickling import pickled_modules
+from .._formats.pickling.allowed import CLASS_VALUES, CONSTRUCTORS, Deferred, is_allowed
+from .._formats.pickling.stdlib_values import plain_attributes
+from .._transfer.pieces import view_as
 from .devices import Placement
 from .trust import Trust, torch_layers
 
@@ -155,7 +155,7 @@ class Builder:
             storage, size = self._storages[node.blob], node.dtype.itemsize
             if node.numel * size != storage.nbytes():
                 storage = storage[node.start * size : (node.start + node.numel) * size]
-            return self._keep(node, _compat.typed(storage, node.dtype))
+            return self._keep(node, compat.typed(storage, node.dtype))
         if kind is Global:
             return self._keep(node, self._named(node))
         if kind is Instance:
@@ -207,7 +207,7 @@ class Builder:
         device = torch.device("meta")
         if ref.saved_on != "meta":
             device = next((part.device for part in parts), None) or self._placement.device_for(ref.saved_on)
-        tensor = self._checked(_compat.wrapper_shell, self._trust[ref.subclass], ref, device)
+        tensor = self._checked(compat.wrapper_shell, self._trust[ref.subclass], ref, device)
         self._checked(partial(self._set_state, default=torch.Tensor.__setstate__), tensor, state)
         return self._keep(ref, nn.Parameter(tensor, ref.requires_grad) if ref.parameter else tensor)
 
@@ -249,7 +249,7 @@ class Builder:
             return value
         if self._is_trusted_subclass(node):
             return self._keep(
-                node, self._checked(_compat.REBUILD_SUBCLASS, *(yield from self._all(node.args)))
+                node, self._checked(compat.REBUILD_SUBCLASS, *(yield from self._all(node.args)))
             )
         is_module = pickled_modules.is_module(node)
         if self._trust.everything or id(node) in self._in_real_module:

@@ -10,14 +10,25 @@ from typing import Any
 
 import torch
 
-from .. import _compat, _devices
-from .._errors import DeviceError, quoted
+from .._core import compat
+from .._core.devices import (
+    CPU,
+    DeviceLike,
+    Machine,
+    can_hold,
+    kind_name,
+    needs_no_accelerator,
+    remap,
+    resolve,
+    this_machine,
+)
+from .._core.errors import DeviceError, quoted
+from .._core.tree import Blob, CompositeRef, TensorRef, TiledRef, blobs_in, is_dense
 from .._formats.checkpoint import Checkpoint
 from .._storage.sources import FileSource, outermost
 from .._transfer.pieces import needs_swap
-from .._tree import Blob, CompositeRef, TensorRef, TiledRef, blobs_in, is_dense
 
-MapLocation = _devices.DeviceLike | Mapping[Any, Any] | Callable[[Any, str], Any] | None
+MapLocation = DeviceLike | Mapping[Any, Any] | Callable[[Any, str], Any] | None
 
 
 class Placement:
@@ -44,21 +55,21 @@ class Placement:
             self._everything = self._named(map_location)
 
     @functools.cached_property
-    def _machine(self) -> _devices.Machine:
-        return _devices.this_machine()
+    def _machine(self) -> Machine:
+        return this_machine()
 
-    def _named(self, wanted: _devices.DeviceLike) -> torch.device:
+    def _named(self, wanted: DeviceLike) -> torch.device:
         if wanted == "cpu":
-            return _devices.CPU
-        machine = _devices.Machine() if _devices.needs_no_accelerator(wanted) else self._machine
-        return _devices.resolve(wanted, machine)
+            return CPU
+        machine = Machine() if needs_no_accelerator(wanted) else self._machine
+        return resolve(wanted, machine)
 
     def device_for(self, saved: str) -> torch.device:
         if self._everything is not None:
             return self._everything
         if saved in self._chosen:
             return self._named(self._chosen[saved])
-        return _devices.CPU if saved == "cpu" else _devices.remap(saved, self._machine)
+        return CPU if saved == "cpu" else remap(saved, self._machine)
 
     def _holder(
         self,
@@ -69,9 +80,9 @@ class Placement:
         layout: torch.layout = torch.strided,
     ) -> torch.device:
         """`device`, or the CPU if that has no such tensors and was only our choice."""
-        if _devices.can_hold(device, dtype, layout):
+        if can_hold(device, dtype, layout):
             return device
-        kind = _devices.kind_name(dtype, layout)
+        kind = kind_name(dtype, layout)
         asked = self._chosen.get(saved) if isinstance(self._location, Mapping) else self._location
         if (is_named := asked is not None and asked != "auto") or kind not in self.warnings:
             name = quoted(self._checkpoint.name_of(blob) or "one")
@@ -79,7 +90,7 @@ class Placement:
             if is_named:
                 raise DeviceError(f'{cause}. Pass map_location="auto", which leaves them on the CPU.')
             self.warnings[kind] = f"{cause}. They stay on the CPU."
-        return _devices.CPU
+        return CPU
 
     def _devices_for(
         self, blobs: Mapping[Blob, torch.dtype], composites: Iterable[CompositeRef]
@@ -108,7 +119,7 @@ class Placement:
         unread = (blob for blob in wanted if blob not in storages)
         # A storage that needs a callback or a byte swap is read to the CPU. Others go straight to their device.
         storages |= self.reader.load(
-            {blob: _devices.CPU if self._callback or needs_swap(blob) else devices[blob] for blob in unread}
+            {blob: CPU if self._callback or needs_swap(blob) else devices[blob] for blob in unread}
         )
         for blob, dtype in blobs.items():
             device = devices[blob]
@@ -120,9 +131,9 @@ class Placement:
             if self._callback and (moved := self._callback(storages[blob], blob.device)) is not None:
                 if not isinstance(moved, (torch.UntypedStorage, torch.TypedStorage)):
                     raise TypeError(f"A map_location function returns a storage or None, not {moved!r}.")
-                storages[blob] = _compat.untyped(moved)[0]
+                storages[blob] = compat.untyped(moved)[0]
                 self._holder(moved.device, blob.device, blob, dtype)
-            elif device is not _devices.CPU and storages[blob].device != device:
+            elif device is not CPU and storages[blob].device != device:
                 storages[blob] = torch.UntypedStorage(blob.nbytes, device=device).copy_(storages[blob])
         return storages
 
@@ -133,7 +144,7 @@ class Placement:
         return self._assembled[tie].detach()
 
     def _assemble(self, ref: TiledRef) -> torch.Tensor:
-        device = _devices.CPU if self._callback else self.device_for(ref.device)
+        device = CPU if self._callback else self.device_for(ref.device)
         for blob in list(ref.blobs())[:1] if device.type != "cpu" else ():
             device = self._holder(device, ref.device, blob, ref.dtype)
         tensor = self.reader.empty_for(ref, ref.dtype, device)

@@ -9,9 +9,9 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from .._errors import printable
+from .._core.errors import printable
+from .._core.tree import Global, Instance, Ref, walk
 from .._formats.pickling.allowed import is_allowed
-from .._tree import Global, Instance, Ref, walk
 from .values import Supply, Unusable
 
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from .. import _torch_settings
-from .._errors import CheckpointError, listing, printable, summarised
+from .._core import torch_settings
+from .._core.errors import CheckpointError, listing, printable, summarised
+from .._core.tree import Global
 from .._formats.pickling.allowed import is_allowed
 from .._old_names import PRIVATE_HOMES
-from .._tree import Global
 
 Classes = Iterable[Any] | Mapping[str, Any]
 
@@ -41,7 +41,7 @@ class Trust:
 
     def __init__(self, classes: Classes, named: Iterable[Global], *, everything: bool = False) -> None:
         self.everything = everything
-        self._known = _torch_settings.safe_globals()
+        self._known = torch_settings.safe_globals()
         given = [classes] if callable(classes) else classes
         for cls in given.values() if isinstance(given, Mapping) else (given := list(given)):
             if not callable(cls) or not hasattr(cls, "__qualname__"):

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _compat
-from .._errors import listing
+from .._core import compat
+from .._core.errors import listing
+from .._core.opaque import WAYS_TO_TRUST, Opaque, runs_anything
+from .._core.tree import SCALARS, Lazy, Ref, walk
 from .._formats.checkpoint import Checkpoint
 from .._formats.opened import Kind
-from .._opaque import WAYS_TO_TRUST, Opaque, runs_anything
 from .._transfer.views import overlapping
-from .._tree import SCALARS, Lazy, Ref, walk
 from .builder import Builder
 from .devices import Placement
 from .trust import Classes, Trust
@@ -64,7 +64,7 @@ class Supply:
             return self.reader.read(node)
         parts = list(walk(node))
         if any(
-            type(part) is Ref or (isinstance(part, Tensor) and _compat.holds_no_data(part)) for part in parts
+            type(part) is Ref or (isinstance(part, Tensor) and compat.holds_no_data(part)) for part in parts
         ):
             raise Unusable("was saved from meta, with no data")
         opaque = [part.class_name for part in parts if isinstance(part, Opaque)]

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _compat
+from .._core import compat
+from .._core.tree import SCALARS, Frozen, Instance, KeyPath
 from .._formats.checkpoint import Checkpoint, as_tensor
 from .._formats.pickling.pickled_modules import is_module
 from .._state.inventory import shape_of
-from .._tree import SCALARS, Frozen, Instance, KeyPath
 
 
 @dataclass
@@ -40,14 +40,14 @@ def candidates(checkpoint: Checkpoint, start: KeyPath, *, with_frozen: bool = Fa
         table, tensors = {}, False
         for key, value in entries.items():
             if type(key) is str:
-                as_it_is = type(value) in SCALARS or key.endswith(_compat.EXTRA_STATE)
+                as_it_is = type(value) in SCALARS or key.endswith(compat.EXTRA_STATE)
                 tensor = None if as_it_is else as_tensor(value)
                 table[key] = value if tensor is None else tensor
-                tensors = tensors or tensor is not None or key.endswith(_compat.EXTRA_STATE)
+                tensors = tensors or tensor is not None or key.endswith(compat.EXTRA_STATE)
         if path in frozen:
             table, tensors = _among(table, frozen[path]), True
         attributes = node.state if isinstance(node, Instance) else getattr(node, "__dict__", None)
-        metadata = attributes.get(_compat.METADATA) if isinstance(attributes, Mapping) else None
+        metadata = attributes.get(compat.METADATA) if isinstance(attributes, Mapping) else None
         if tensors:
             whole = is_module(node) or path in checkpoint.contents.scripts
             found.append(Weights(path, table, metadata, whole))

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._errors import (
+from .._core.errors import (
     CheckpointError,
     FormatError,
     changed_while_read,
@@ -21,13 +21,13 @@ from .._errors import (
     listing,
     quoted,
 )
-from .._limits import Limits
-from .._opaque import Opaque
+from .._core.limits import Limits
+from .._core.opaque import Opaque
+from .._core.tree import SCALARS, Blob, Global, Instance, KeyPath, Ref, blobs_in
 from .._storage.opening import Files, can_seek, label_of
 from .._storage.remote import StorageOptions
 from .._transfer import background
 from .._transfer.reading import ChecksumError, Reader
-from .._tree import SCALARS, Blob, Global, Instance, KeyPath, Ref, blobs_in
 from . import detect
 from .opened import Contents, Context, Kind, check_structure
 from .pickling import numpy_values, pickled_modules

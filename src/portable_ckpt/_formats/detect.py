@@ -3,108 +3,52 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 from functools import partial
 from typing import Any
 
-from .. import _compat
-from .._errors import FormatError, dotted, listing
-from .._limits import OverLimit
-from .._nests import members as members_of
+from .._core import compat
+from .._core.errors import FormatError, dotted, listing
+from .._core.limits import OverLimit
+from .._core.nests import members as members_of
+from .._core.tree import Ref, Source, walk
 from .._storage.opening import is_url, path_of
-from .._storage.sources import BytesSource, ClosedFile
-from .._tree import Ref, Source, walk
-from . import diagnosis, table
+from .._storage.sources import BytesSource
+from . import diagnosis, parts, table
 from .containers import compression, tar_index, zip_index
-from .containers.directory import Directory
-from .folder import Folder
-from .kinds import (
-    archive,
-    dcp,
-    dcp_shards,
-    huggingface,
-    per_rank,
-    plain_pickle,
-    torch_archive,
-    torch_stream,
-    torch_zip,
-    unzipped,
-    zero,
-)
 from .opened import Contents, Context, Kind, Members, check_structure
-
-_MOST_LISTED = 200
+from .torch import plain_pickle, torch_stream, torch_zip
 
 
 def open_file(f: Any, context: Context) -> Contents:
     path = path_of(f)
-    if path and (folder := _folder_at(path, context)) is not None:
-        return _open_folder(path, folder)
-    source = context.open_beside(f)
-    dcp.refuse_lone_part(path or "")
-    if not huggingface.matches(source):
-        contents = _open(source, context, outermost=True)
-        if any(kind.is_part(os.path.basename(path or "")) for kind in (dcp_shards, per_rank, zero)):
-            contents.caveats.append("it is one rank's part of a checkpoint: pass its folder for the whole")
-        return contents
+    names = context.files.names_at(path) if path and is_url(path) else None
+    if path and (names is not None or os.path.isdir(path)):
+        from . import detect_folder  # it imports every format of folder
+
+        return detect_folder.open_folder(path, names, context, _opener(context))
+    source, name = context.open_beside(f), os.path.basename(path or "")
+    # A file of chunks would pass for its first chunk, and the outline for a checkpoint of markers.
+    if parts.is_only_of_sharded_folder(name):
+        raise FormatError("it is only one file of a sharded folder. Pass the folder.")
+    if parts.is_index(source):
+        return _open_index(source, path, context)
+    contents = _open(source, context, outermost=True)
+    if parts.is_one_ranks(name):
+        contents.caveats.append("it is one rank's part of a checkpoint: pass its folder for the whole")
+    return contents
+
+
+def _open_index(source: Source, path: str | None, context: Context) -> Contents:
+    from . import detect_folder
+
     if path is None:
         raise FormatError("it is an index of shards, which lie beside it. Pass its path, or its folder's.")
-    home = Folder(Directory(os.path.dirname(path) or os.curdir, (), context), context, _opener(context))
-    return huggingface.open_index(source, context, lambda name: home.recognise(home.source(name)))
+    return detect_folder.open_index(source, os.path.dirname(path) or os.curdir, context, _opener(context))
 
 
 def _opener(context: Context) -> partial[Contents]:
     return partial(_open, context=context, outermost=True)
-
-
-def _folder_at(path: str, context: Context) -> Folder | None:
-    def directory(names: list[str]) -> Directory:
-        return Directory(path, names, context, followed=[huggingface.weights_file(names) or ""])
-
-    if is_url(path):
-        names = context.files.names_at(path)
-        files = None if names is None else directory(names)
-    else:
-        files = dcp.held_open(path, directory) if os.path.isdir(path) else None
-    if files is None:
-        return None
-    return Folder(
-        files, context, _opener(context), lambda name: _folder_at(f"{path.rstrip('/')}/{name}", context)
-    )
-
-
-def _open_folder(path: str, folder: Folder) -> Contents:
-    if format := table.format_of(folder, "folder"):
-        contents = format.open(folder)
-        in_archive = contents.unread
-        contents.unread = lambda: [*in_archive(), *folder.unread()]
-        return contents
-    if is_url(path):
-        raise FormatError(f"it is a folder. Pass one of the files in it: {listing(list(folder), 12)}.")
-    if not torch_archive.matches(members := unzipped.unzipped_members(path, folder.context)):
-        raise _refusal(path, folder)
-    contents = torch_archive.open_archive(members, folder.context)
-    contents.packing.append("unzipped")
-    return contents
-
-
-def _refusal(path: str, folder: Folder) -> FormatError:
-    """Say what in a local folder, or one level down, might be meant."""
-    names, found = [], []
-    for name in itertools.islice(folder, _MOST_LISTED):
-        inner = folder.inner(name) if os.access(os.path.join(path, name), os.R_OK) else None
-        if inner is not None and table.format_of(inner, "folder"):
-            found.append(name)
-            continue
-        files = (
-            [name] if inner is None else [f"{name}/{each}" for each in itertools.islice(inner, _MOST_LISTED)]
-        )
-        names += files
-        found += [file for file in files if _looks_loadable(os.path.join(path, file))]
-    if found:
-        return FormatError(f"it is a folder. Pass one of the checkpoints in it: {listing(found, 12)}.")
-    return FormatError(f"it is a folder with no checkpoint in it. It holds: {listing(names) or 'nothing'}.")
 
 
 def open_embedded(contents: Contents, context: Context) -> None:
@@ -116,7 +60,7 @@ def open_embedded(contents: Contents, context: Context) -> None:
             if (
                 type(value) is bytes
                 and b"_rebuild_" in value
-                and not dotted([key]).endswith(_compat.EXTRA_STATE)
+                and not dotted([key]).endswith(compat.EXTRA_STATE)
             ):
                 context.budget.spend(len(value), "shared data")
                 with contextlib.suppress(FormatError):  # bytes may be anything
@@ -174,6 +118,8 @@ def _list_members(source: Source, context: Context) -> tuple[str, Members, int] 
 
 
 def _open_archive(kind: str, members: Members, context: Context) -> Contents:
+    from . import archive  # it imports every format of folder
+
     def open_member(source: Source) -> Contents | None:
         try:
             contents = _recognise(source, context, outermost=False)
@@ -193,16 +139,3 @@ def _open_archive(kind: str, members: Members, context: Context) -> Contents:
     if has_pickle and any("/data/" in name for name in members):
         raise torch_zip.incomplete()
     return archive.open_archive(kind, members, context, open_member)
-
-
-def _looks_loadable(path: str) -> bool:
-    if not os.path.isfile(path):
-        return False
-    try:
-        head = (source := ClosedFile(path)).read(0, 1024)
-        packed = (
-            head.startswith(zip_index.LOCAL_MAGIC) or tar_index.matches(head) or compression.kind_of(head)
-        )
-        return bool(packed or table.format_of(source, "file"))
-    except (OSError, FormatError):
-        return False

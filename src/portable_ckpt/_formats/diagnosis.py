@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from .._errors import FormatError, printable
-from .._tree import Source
+from .._core.errors import FormatError, printable
+from .._core.tree import Source
 
 _AGAIN = "Download it again from the direct link, signed in if need be."
 _UNPACK = "Unpack it, and load the result."

@@ -7,9 +7,9 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from .._errors import FormatError, damaged, quoted, within
+from .._core.errors import FormatError, damaged, quoted, within
+from .._core.tree import Source
 from .._storage.sources import Window
-from .._tree import Source
 from .containers.zip_index import read_whole
 from .opened import Contents, Context, Members, check_structure
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 
-from .._errors import FormatError
-from .._limits import Limits
+from .._core.errors import FormatError
+from .._core.limits import Limits
 from .._storage.opening import Files
 from .._storage.remote import StorageOptions
+from . import parts
 from .containers import zip_index
-from .kinds import dcp, torch_zip
 from .manifest import NAME, Manifest
 from .opened import Context
+from .torch import torch_zip
 
 
 def own_manifest(path: str, storage_options: StorageOptions) -> Manifest | None:
@@ -20,8 +21,8 @@ def own_manifest(path: str, storage_options: StorageOptions) -> Manifest | None:
     with contextlib.suppress(FormatError), Files(storage_options) as files:
         if os.path.isdir(path):
             names = os.listdir(path)
-            outlines = [name for name in names if name.endswith(dcp.OUTLINE_SUFFIX)]
-            if len(outlines) != 1 or dcp.METADATA not in names:
+            outlines = [name for name in names if name.endswith(parts.OUTLINE_SUFFIX)]
+            if len(outlines) != 1 or parts.METADATA not in names:
                 return None
             path = os.path.join(path, outlines[0])
         context = Context(files, Limits())

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _compat
-from .._devices import rank_and_size
-from .._errors import USE_A_GROUP, FormatError, counted, damaged, dotted, listing, unreadable_here
-from .._tree import Block, Frozen, KeyPath
+from .._core import compat
+from .._core.devices import rank_and_size
+from .._core.errors import USE_A_GROUP, FormatError, counted, damaged, dotted, listing, unreadable_here
+from .._core.tree import Block, Frozen, KeyPath
 from .._version import __version__
 
 VERSION = 1
@@ -218,10 +218,10 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def _frozen(blocks: Any, position: Any, dtype: Any, shape: Any, samples: Any, checksum: Any) -> Frozen:
-    if dtype not in _compat.DTYPES:  # of a newer torch, so that no model here has it
+    if dtype not in compat.DTYPES:  # of a newer torch, so that no model here has it
         dtype, samples = "uint8", ()
     frozen = Frozen(
-        _compat.DTYPES[dtype],
+        compat.DTYPES[dtype],
         tuple(map(int, shape)),
         position=int(position),
         samples=list(map(int, samples)),
@@ -242,7 +242,7 @@ def _frozen(blocks: Any, position: Any, dtype: Any, shape: Any, samples: Any, ch
 
 
 def _block(offsets: Any, sizes: Any, crcs: Any) -> Block:
-    known = {_compat.DTYPES[name]: int(crc) for name, crc in crcs.items() if name in _compat.DTYPES}
+    known = {compat.DTYPES[name]: int(crc) for name, crc in crcs.items() if name in compat.DTYPES}
     return Block(tuple(map(int, offsets)), tuple(map(int, sizes)), known)
 
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._errors import FormatError, listing, quoted
-from .._limits import Budget, Limits, exceeded
+from .._core.errors import FormatError, listing, quoted
+from .._core.limits import Budget, Limits, exceeded
+from .._core.tree import SCALARS, Blob, Global, Instance, KeyPath, Source, TensorRef, children, walk
 from .._storage.opening import Files
-from .._tree import SCALARS, Blob, Global, Instance, KeyPath, Source, TensorRef, children, walk
 from .manifest import Manifest
 
 _STEPS_PER_OBJECT = 6  # a tensor takes about 30 opcodes and 6 objects

@@ -6,27 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .._errors import CheckpointError
+from .._core.errors import CheckpointError
 from .._storage.opening import is_url, path_of
+from . import safetensors
 from .draft import Draft, Output
-from .kinds import (
-    dcp,
-    dcp_shards,
-    diffusers,
+from .opened import Contents, Kind
+from .torch import (
     exported,
-    huggingface,
-    lightning,
-    per_rank,
     plain_pickle,
-    safetensors,
     torch_archive,
     torch_stream,
     torch_tar,
     torch_zip_writer,
-    trainer,
-    zero,
 )
-from .opened import Contents, Kind
 
 Reads = Literal["file", "members", "folder"]
 
@@ -62,15 +54,10 @@ class Format:
         )
 
 
-def _lay_out_folder(draft: Draft) -> Output:
-    from .kinds import dcp_writer  # imports torch.distributed.checkpoint, which is slow
-
-    return dcp_writer.lay_out(draft)
-
-
 TORCH_ZIP = Format("members", torch_archive.matches, torch_archive.open_archive, torch_zip_writer.lay_out)
-_SHARDED = Format("folder", dcp.matches, dcp.open_folder, _lay_out_folder)
 
+
+# The formats of files; `detect_folder` has those of folders.
 # In the order in which they are tried. safetensors starts with a length, which may look like any signature.
 FORMATS = [
     Format(
@@ -86,19 +73,11 @@ FORMATS = [
     Format("members", torch_tar.matches, torch_tar.open_tar),
     TORCH_ZIP,
     Format("members", exported.matches, exported.open_archive),
-    Format("folder", lightning.matches, lightning.open_folder),
-    _SHARDED,
-    Format("folder", trainer.matches, trainer.open_folder),
-    Format("folder", huggingface.matches_folder, huggingface.open_folder),
-    Format("folder", dcp_shards.matches, dcp_shards.open_folder),
-    Format("folder", zero.matches, zero.open_folder),
-    Format("folder", per_rank.matches, per_rank.open_folder),
-    Format("folder", diffusers.matches, diffusers.open_folder),
 ]
 
 
 def format_of(found: Any, reads: Reads) -> Format | None:
-    """The format of a source, of some members or of a folder."""
+    """The format of a source, or of some members."""
     return next((each for each in FORMATS if each.reads == reads and each.matches(found)), None)
 
 
@@ -115,4 +94,6 @@ def format_for(f: Any, *, sharded: bool = False) -> Format:
         raise CheckpointError(
             f"its name asks for one {asked.written_as} file, and sharded=True for a folder. Choose one of them."
         )
-    return _SHARDED
+    from .detect_folder import SHARDED  # it imports every format of folder
+
+    return SHARDED

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .._errors import FormatError, damaged, quoted
+from .._core.errors import FormatError, damaged, quoted
+from .._core.tree import Lazy, Shape, TensorRef, Tile, TiledRef, WrapperRef, contiguous_strides
 from .._transfer.lazy import concatenate
-from .._tree import Lazy, Shape, TensorRef, Tile, TiledRef, WrapperRef, contiguous_strides
 from .opened import Context
 from .pickling.torch_values import require
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from .. import _compat
+from .._core import compat
 from .._state import wrappers
 from .._state.inventory import Inventory
 
@@ -16,7 +16,7 @@ def offloaded(inventory: Inventory) -> Iterator[str]:
     for module, prefix, *_ in inventory.places:
         if any(getattr(hook, "offload", False) is True for hook in _hooks(module)):
             for inner in wrappers.places(module, loading=True):  # one hook may serve a whole block
-                for name, tensor, persistent in _compat.own_tensors(inner.module):
+                for name, tensor, persistent in compat.own_tensors(inner.module):
                     if persistent and tensor.is_meta:
                         yield prefix + inner.prefix + name
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from .._errors import log
+from .._core.errors import log
 from .._state.inventory import Inventory, shape_of
 from . import peft, transformers
 from .declared import Declared

@@ -19,26 +19,26 @@ from dataclasses import replace
 import torch
 from torch.nn.parameter import is_lazy
 
-from .._errors import CheckpointError, MismatchError, listing, log, summarised
+from .._core.errors import CheckpointError, MismatchError, listing, log, summarised
+from .._core.nests import walk_nest
+from .._core.tree import walk
 from .._formats.opened import Kind
-from .._nests import walk_nest
-from .._ranks import Ranks
+from .._ranks.group import Ranks
 from .._state.inventory import all_tensors
 from .._state.moving import Undo
 from .._storage.progress import Progress
 from .._transfer.fitting import collapsed
 from .._transfer.lazy import Values
 from .._transfer.reading import Reader
-from .._tree import walk
-from .copy_checks import Copy
 from .interrupts import HeldInterrupt
-from .job import Job
-from .module_job import ModuleJob
-from .optimizer_job import OptimizerJob
-from .plan import Plan
-from .refilling import unshared_state
-from .rehearsal.snapshot import CHEAP, CannotUndo, Snapshot
-from .rehearsal.trial import Unit
+from .own_code.snapshot import CHEAP, CannotUndo, Snapshot
+from .own_code.trial import Unit
+from .planning.copy_checks import Copy
+from .planning.job import Job
+from .planning.module_job import ModuleJob
+from .planning.optimizer_job import OptimizerJob
+from .planning.plan import Plan
+from .planning.refilling import unshared_state
 from .verdict import Verdict
 
 _UNCHANGED = "The target was not changed."

@@ -12,16 +12,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from .. import _compat
-from .._errors import CheckpointError
+from .._core import compat
+from .._core.errors import CheckpointError
+from .._core.tree import TensorRef, TiledRef
 from .._state import moving
 from .._state.inventory import all_tensors
 from .._transfer.fitting import collapsed
 from .._transfer.lazy import Values
 from .._transfer.reading import converts
-from .._tree import TensorRef, TiledRef
 from .commit import with_target_state
-from .plan import Plan
+from .planning.plan import Plan
 
 
 def preload(plan: Plan, device: torch.device | None) -> None:
@@ -64,6 +64,6 @@ def _tensors(obj: object) -> Iterator[Tensor]:
 
 def _memory(tensor: Tensor) -> int | None:
     """The id of its storage, if it is a plain tensor on `meta`, or its shard is."""
-    part = _compat.local_part(tensor) if _compat.is_dtensor(tensor) else tensor
-    is_plain = part.is_meta and not nn.parameter.is_lazy(part) and _compat.has_memory(part)
-    return _compat.storage_id(part.untyped_storage()) if is_plain else None
+    part = compat.local_part(tensor) if compat.is_dtensor(tensor) else tensor
+    is_plain = part.is_meta and not nn.parameter.is_lazy(part) and compat.has_memory(part)
+    return compat.storage_id(part.untyped_storage()) if is_plain else None

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from .._errors import MismatchError, warn
+from .._core.errors import MismatchError, warn
 from .._matching.report import Report
-from .._ranks import Ranks
-from .arguments import as_argument
-from .plan import Plan
-from .report_text import Wording
+from .._ranks.group import Ranks
+from .planning.arguments import as_argument
+from .planning.plan import Plan
+from .planning.report_text import Wording
 
 
 class Verdict:

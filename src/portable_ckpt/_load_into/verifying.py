@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from .. import _compat
-from .._errors import CheckpointError
+from .._core import compat
+from .._core.errors import CheckpointError
+from .._core.tree import Blob, KeyPath, Lazy, TensorRef
 from .._formats.checkpoint import Checkpoint
-from .._ranks import Ranks
+from .._ranks.group import Ranks
 from .._storage import ahead
 from .._storage.progress import Progress
 from .._storage.remote_source import RemoteSource
@@ -22,12 +23,11 @@ from .._storage.stretches import Range
 from .._transfer.fitting import localised
 from .._transfer.pieces import part_of_blob
 from .._transfer.sharing import fetch_together
-from .._tree import Blob, KeyPath, Lazy, TensorRef
 from . import preloading
-from .copy_checks import Copy
-from .job import Job
-from .module_job import ModuleJob
-from .plan import Plan
+from .planning.copy_checks import Copy
+from .planning.job import Job
+from .planning.module_job import ModuleJob
+from .planning.plan import Plan
 
 
 def verify(
@@ -65,13 +65,13 @@ class _Verification:
         # By the ranks that hold some sharded tensors, where in the file each of those comes from.
         origins: dict[tuple[int, ...], list[str]] = defaultdict(list)
         reads = {name: list(job.reads()) for name, job in jobs.items()}
-        copies = (copy for each in reads.values() for copy in each if _compat.is_dtensor(copy.target))
+        copies = (copy for each in reads.values() for copy in each if compat.is_dtensor(copy.target))
         self._reader.read_headers([copy.values.blob for copy in copies if isinstance(copy.values, TensorRef)])
         for name, job in jobs.items():
             self._own.update(job.blobs())
             sharded = [copy for copy in reads[name] if self._add(copy)]
             if isinstance(job, ModuleJob):
-                sharded += (copy for copy in job.unit_copies if _compat.is_dtensor(copy.target))
+                sharded += (copy for copy in job.unit_copies if compat.is_dtensor(copy.target))
             if sharded:
                 origin_of = job.arranged.origins() if isinstance(job, ModuleJob) else {}
                 for copy in sharded:
@@ -82,12 +82,12 @@ class _Verification:
                         else checkpoint.contents.index_crc
                     )
                     origin = name, copy.key, job.path, origin_of.get(copy.key), crc
-                    origins[_compat.mesh_ranks(copy.target)].append(repr(origin))
+                    origins[compat.mesh_ranks(copy.target)].append(repr(origin))
         self._origins = {mesh: _digest(sorted(found)) for mesh, found in origins.items()}
 
     def _add(self, copy: Copy) -> bool:
         """Note the blobs that a copy reads. Returns whether its target is sharded."""
-        sharded = _compat.is_dtensor(copy.target)
+        sharded = compat.is_dtensor(copy.target)
         values = localised(copy.target, copy.values)[1] if sharded else copy.values
         if isinstance(copy.values, Lazy):
             self._nbytes += values.nbytes

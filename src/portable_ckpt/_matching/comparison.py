@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .._tree import Shape
+from .._core.tree import Shape
 
 Shapes = dict[str, Shape | None]  # None for a value that is no tensor, or whose shape is not yet known
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from .._errors import printable
+from .._core.errors import printable
 
 _NUMBER = re.compile(r"\d{1,30}")
 _HOLE = "\0"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .._compat import PRIVATE_SEGMENTS, WRAPPER_SEGMENTS
+from .._core.compat import PRIVATE_SEGMENTS, WRAPPER_SEGMENTS
 from .rules import Rules, prefixes, strip
 
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .._compat import WRAPPER_SEGMENTS
-from .._errors import quoted
+from .._core.compat import WRAPPER_SEGMENTS
+from .._core.errors import quoted
 
 Side = str | tuple[str, ...]  # of a rule, as the caller writes it
 Segments = tuple[str, ...]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._errors import CheckpointError, public
+from .._core.errors import CheckpointError, public
 from .comparison import Mismatch
 
 

@@ -9,8 +9,8 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from .._compat import WRAPPER_SEGMENTS
-from .._errors import quoted
+from .._core.compat import WRAPPER_SEGMENTS
+from .._core.errors import quoted
 from .renaming import Landing, Renaming, Rule
 
 Rename = Mapping[Any, Any] | Callable[[str], str] | None  # each side is a text, or a tuple of them

@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._building.trust import with_classes
-from .._errors import CheckpointError, log, public, warn_from_here
+from .._core.errors import CheckpointError, log, public, warn_from_here
+from .._core.tree import KeyPath
 from .._formats.manifest import Milestone
 from .._formats.table import format_for
 from .._load_into.api import LoadOptions, load_for
-from .._load_into.report_text import shown_options
+from .._load_into.planning.report_text import shown_options
 from .._matching.fix import Call
 from .._matching.report import Report
-from .._ranks import Ranks
+from .._ranks.group import Ranks
 from .._save.frozen import Bases
 from .._save.options import Options, RunOptions
 from .._save.saving import Saving
@@ -26,7 +27,6 @@ from .._state import plain_values
 from .._state.capture import modules_in
 from .._storage.opening import PathLike, is_url, path_of
 from .._transfer import background
-from .._tree import KeyPath
 from . import divergence
 from .alarm import Alarm
 from .classes import classes_in

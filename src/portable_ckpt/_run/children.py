@@ -18,8 +18,8 @@ from collections.abc import Callable, Collection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from .. import _compat
-from .._errors import warn
+from .._core import compat
+from .._core.errors import warn
 
 _tables: dict[int, Listeners] = {}  # by the process that they belong to
 _forking = threading.local()
@@ -95,7 +95,7 @@ def _work(signals: Collection[int], counts: Any, loop: Callable[..., None], *arg
             signal.signal(number, handle)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
 
-    _compat.after_worker_sets_handlers(install)
+    compat.after_worker_sets_handlers(install)
     loop(*arguments)
 
 
@@ -107,7 +107,7 @@ def _watch_new_children() -> None:
     @functools.wraps(start)
     def start_any(process: BaseProcess) -> None:
         table = _tables.get(os.getpid())
-        if table is not None and _compat.is_loader_worker(process):
+        if table is not None and compat.is_loader_worker(process):
             return table.start_worker(process, start)
         return start(process)
 
@@ -135,7 +135,7 @@ def _shelter_running_workers() -> None:
     if not multiprocessing.active_children():
         return
     try:
-        for worker in _compat.loader_workers():
+        for worker in compat.loader_workers():
             os.setpgid(worker, worker)
     except OSError:  # only a forked child can be moved
         warn(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 
-from .._errors import CheckpointError
+from .._core.errors import CheckpointError
 from .._storage.folder_lock import FolderLock
 from .._storage.opening import identify, is_url, label_of
 

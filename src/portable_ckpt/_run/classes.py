@@ -7,8 +7,8 @@ import io
 import pickle
 from typing import Any
 
+from .._core.nests import walk_nest
 from .._formats.pickling.allowed import is_allowed
-from .._nests import walk_nest
 from .._state.plain_values import PlainValue
 
 _NEVER = (

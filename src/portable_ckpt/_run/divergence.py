@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import _compat
-from .._errors import dotted
+from .._core import compat
+from .._core.errors import dotted
+from .._core.nests import is_nest, members, walk_nest
+from .._core.tree import KeyPath, Lazy, Ref
 from .._formats.checkpoint import Checkpoint
 from .._formats.pickling.pickled_modules import is_module
-from .._nests import is_nest, members, walk_nest
 from .._state import wrappers
 from .._storage.parallelism import in_this_thread
 from .._transfer import pieces
 from .._transfer.layout import Record
 from .._transfer.lazy import Gathered, LiveCast
-from .._tree import KeyPath, Lazy, Ref
 
 _Table = tuple[KeyPath, Any, Mapping[Any, Any]]  # a container's path, the container, and its members
 
@@ -98,7 +98,7 @@ def _table_for(root: Any) -> _Table:
 
 def _own(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for place in wrappers.places(wrappers.peel(module)):
-        for name, tensor, _ in _compat.own_tensors(place.module):
+        for name, tensor, _ in compat.own_tensors(place.module):
             yield place.prefix + name, tensor
 
 
@@ -132,7 +132,7 @@ def _watched(
             path = (*at, key)
             if is_state:
                 found.append((tensor, path, Role.STATISTIC))
-            elif (is_weights or path in roles) and not str(key).endswith(_compat.EXTRA_STATE):
+            elif (is_weights or path in roles) and not str(key).endswith(compat.EXTRA_STATE):
                 found.append((tensor, path, roles.get(path) or _role_by_name(str(key))))
             elif tensor.requires_grad and getattr(tensor, "is_leaf", True):
                 found.append((tensor, path, Role.PARAMETER))
@@ -146,7 +146,7 @@ def _watched(
 
 def _is_state_dict(container: Any, entries: Mapping[Any, Any], *, by_keys: bool) -> bool:
     """Beside real modules, a plain dict with a module's keys is more likely to hold statistics, such as norms."""
-    if (isinstance(container, dict) and hasattr(container, _compat.METADATA)) or is_module(container):
+    if (isinstance(container, dict) and hasattr(container, compat.METADATA)) or is_module(container):
         return True
     return by_keys and any(type(key) is str and key.endswith(".weight") for key in entries)
 
@@ -186,7 +186,7 @@ def has_flaws_now(tensors: Iterable[tuple[Any, Watched]]) -> bool:
             if isinstance(tensor, LiveCast)
             else tensor
         )
-        if own is not None and _flaws(watched, _compat.plain_parts(own.detach())):
+        if own is not None and _flaws(watched, compat.plain_parts(own.detach())):
             return True
     return False
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from .._errors import FormatError, as_size, printable
+from .._core.errors import FormatError, as_size, printable
 from .._formats.manifest import json_metrics
 from .._storage.opening import path_of
 from .._storage.remote import StorageOptions

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from .._errors import CheckpointError, quoted
+from .._core.errors import CheckpointError, quoted
 from .shelf import Saved
 
 

@@ -5,10 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 
-from .._errors import CheckpointError, FormatError, counted, listing, may_be_sound, quoted, summarised, warn
-from .._load_into.arguments import as_argument
+from .._core.errors import (
+    CheckpointError,
+    FormatError,
+    counted,
+    listing,
+    may_be_sound,
+    quoted,
+    summarised,
+    warn,
+)
+from .._load_into.planning.arguments import as_argument
 from .._matching.report import Report
-from .._ranks import Ranks
+from .._ranks.group import Ranks
 from .shelf import Saved, Shelf
 
 _OTHER_CHECKPOINT = re.compile(

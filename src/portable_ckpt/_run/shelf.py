@@ -9,15 +9,15 @@ import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .._errors import FormatError, dotted, log, may_be_sound
+from .._core.errors import FormatError, dotted, log, may_be_sound
+from .._core.tree import KeyPath, blobs_in
+from .._formats import parts
 from .._formats.checkpoint import Checkpoint, open_checkpoint
 from .._formats.glance import own_manifest
-from .._formats.kinds import dcp
 from .._formats.manifest import Milestone
 from .._storage.opening import label_of
 from .._storage.places import folder_at
 from .._storage.remote import StorageOptions
-from .._tree import KeyPath, blobs_in
 from . import divergence
 from .divergence import Flaw, Role
 
@@ -78,7 +78,11 @@ class Shelf:
 
     def _milestone(self, name: str) -> Milestone | FormatError | None:
         path = self.folder.path_of(name)
-        if os.path.isdir(path) and (names := os.listdir(path)) and not any(map(dcp.is_part, names)):
+        if (
+            os.path.isdir(path)
+            and (names := os.listdir(path))
+            and not any(map(parts.is_of_sharded_folder, names))
+        ):
             return None
         try:
             if (manifest := own_manifest(path, self._options)) is None or manifest.milestone is None:
@@ -191,7 +195,7 @@ class Shelf:
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self.folder.remove(name, dcp.is_part)
+            self.folder.remove(name, parts.is_of_sharded_folder)
         self._known.pop(name, None)
         self._sound.pop(name, None)
         self._durable.discard(name)

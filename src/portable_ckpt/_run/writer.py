@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection
 
-from .._errors import CheckpointError, FormatError, listing, log, quoted
+from .._core.errors import CheckpointError, FormatError, listing, log, quoted
 from .._formats.manifest import Milestone
 from .._save.saving import CopiedSave
 from .._transfer import background

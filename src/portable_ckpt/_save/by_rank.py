@@ -18,15 +18,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from .. import _compat
-from .._devices import rank_and_size
-from .._errors import CheckpointError, dotted, quoted
+from .._core import compat
+from .._core.devices import rank_and_size
+from .._core.errors import CheckpointError, dotted, quoted
+from .._core.nests import is_nest, map_nest, members, walk_nest
+from .._core.tree import SCALARS, KeyPath, Lazy
 from .._formats.draft import Draft
-from .._formats.kinds.torch_zip_writer import zip_of
 from .._formats.manifest import Manifest, Savers
 from .._formats.pickling import pickler
-from .._nests import is_nest, map_nest, members, walk_nest
-from .._ranks import BY_RANK
+from .._formats.torch.torch_zip_writer import zip_of
+from .._ranks.group import BY_RANK
 from .._state import wrappers
 from .._state.capture import Capture
 from .._state.generators import Generator
@@ -36,7 +37,6 @@ from .._transfer.detaching import Room, detached
 from .._transfer.layout import checksums_of
 from .._transfer.lazy import Gathered
 from .._transfer.writing import write_to_stream
-from .._tree import SCALARS, KeyPath, Lazy
 
 _STREAMS = (DataLoader, Dataset, Sampler, Generator)  # each rank usually has its own
 
@@ -59,7 +59,7 @@ def with_own_states(draft: Draft, capture: Capture) -> Draft:
     if listed:
         draft = _with_listed(draft, listed)
     with draft.ranks.together(slow=True):
-        sharded = (path for path, value in walk_nest(capture.root) if _compat.is_dtensor(value))
+        sharded = (path for path, value in walk_nest(capture.root) if compat.is_dtensor(value))
         gathered = (path for path, value in walk_nest(draft.root) if isinstance(value, Gathered))
         common = {*listed, *sharded, *gathered, *_broadcast_buffers(capture, draft.ranks.members)}
         parts = _Parts(draft, common, capture.stateful)
@@ -93,9 +93,9 @@ def _broadcast_buffers(capture: Capture, ranks: Collection[int]) -> Iterator[Key
     """The buffers that DDP overwrites with the first rank's before each forward, such as BatchNorm's statistics."""
     for path, module in capture.modules.items():
         places = list(wrappers.places(module))
-        synced = {id(buffer) for place in places for buffer in _compat.synced_buffers(place.module, ranks)}
+        synced = {id(buffer) for place in places for buffer in compat.synced_buffers(place.module, ranks)}
         for place in places:
-            for name, tensor, _ in _compat.own_tensors(place.module):
+            for name, tensor, _ in compat.own_tensors(place.module):
                 if id(tensor) in synced:
                     yield (*path, place.prefix + name)
 
@@ -190,9 +190,7 @@ class _Parts:
 def _is_plain_tensor(value: Any) -> bool:
     if type(value) not in (Tensor, nn.Parameter) or vars(value):
         return False
-    return _compat.has_memory(value) and not (
-        _compat.holds_no_data(value) or value.is_conj() or value.is_neg()
-    )
+    return compat.has_memory(value) and not (compat.holds_no_data(value) or value.is_conj() or value.is_neg())
 
 
 def _is_divisible(container: Any) -> bool:

@@ -8,10 +8,10 @@ from typing import IO, Any
 
 from torch import Tensor, nn
 
-from .. import _torch_settings
-from .._errors import listing, warn
+from .._core import torch_settings
+from .._core.errors import listing, warn
+from .._core.nests import map_nest
 from .._formats.table import TORCH_ZIP, format_for
-from .._nests import map_nest
 from .._state import wrappers
 from .._state.capture import Capture
 from .._storage.opening import label_of
@@ -33,7 +33,7 @@ def reason_for(module: Any, zipfile: bool, no_byteorder: bool) -> str | None:
         "pickle_module": module not in (pickle, None),
         "_use_new_zipfile_serialization=False": not zipfile,
         "_disable_byteorder_record=True": no_byteorder,
-        "skip_data": _torch_settings.skips_data(),
+        "skip_data": torch_settings.skips_data(),
     }
     return next(filter(reasons.get, reasons), None)
 
@@ -71,7 +71,7 @@ def save(obj: Any, f: Any, options: Options, reason: str, *arguments: Any, in_gr
         state = _copied(state)
 
     def write(stream: IO[bytes]) -> None:
-        _torch_settings.SAVE(state, stream, *arguments)
+        torch_settings.SAVE(state, stream, *arguments)
 
     background.wait_for(f)
     with reporting(options.progress, "saving"):

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _compat
 from .._building.weight_sets import outermost_sets
-from .._errors import CheckpointError, dotted, quoted
+from .._core import compat
+from .._core.errors import CheckpointError, dotted, quoted
+from .._core.nests import map_nest, walk_nest
+from .._core.tree import KeyPath, Lazy
 from .._formats.checkpoint import Checkpoint
 from .._formats.draft import Draft
-from .._nests import map_nest, walk_nest
 from .._transfer.casts import cast_problem
 from .._transfer.lazy import Gathered, cast
 from .._transfer.reading import Reader
 from .._transfer.views import live_cast
-from .._tree import KeyPath, Lazy
 
 
 class Caster:
@@ -46,7 +46,7 @@ class Caster:
         ):
             return value
         if id(value) not in self._done:
-            own = _compat.local_part(value.local) if isinstance(value, Gathered) else value
+            own = compat.local_part(value.local) if isinstance(value, Gathered) else value
             if problem := cast_problem(own, self._dtype, self._reader, where="wanted"):
                 raise CheckpointError(f"{quoted(name)} {problem}.")
             self._done[id(value)] = self._lazily(value, self._dtype)
@@ -67,9 +67,9 @@ def _gathered_as(gather: Callable[[], Tensor], dtype: torch.dtype) -> Tensor:
 def _is_dense(value: Any) -> bool:
     if not isinstance(value, Tensor):
         return isinstance(value, Lazy)
-    if type(value) not in (Tensor, torch.nn.Parameter) or _compat.holds_no_data(value):
+    if type(value) not in (Tensor, torch.nn.Parameter) or compat.holds_no_data(value):
         return False
-    return _compat.has_memory(value) or _compat.is_out_of_reach(value)
+    return compat.has_memory(value) or compat.is_out_of_reach(value)
 
 
 def with_cast_weights(draft: Draft, dtype: torch.dtype) -> Draft:
@@ -77,7 +77,7 @@ def with_cast_weights(draft: Draft, dtype: torch.dtype) -> Draft:
     tables = {
         path
         for path, value in walk_nest(draft.root)
-        if type(value) is OrderedDict and hasattr(value, _compat.METADATA)
+        if type(value) is OrderedDict and hasattr(value, compat.METADATA)
     }
     tables |= draft.manifest.modules.keys()
     tables = tables or {each.path for each in outermost_sets(Checkpoint.in_memory(draft.root), ())}

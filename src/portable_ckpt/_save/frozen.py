@@ -12,17 +12,17 @@ from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import _compat
-from .._errors import CheckpointError, dotted
+from .._core import compat
+from .._core.errors import CheckpointError, dotted
+from .._core.nests import LEFT_OUT, map_nest
+from .._core.tree import Frozen, KeyPath
 from .._matching.rules import prefixes
-from .._nests import LEFT_OUT, map_nest
-from .._ranks import Ranks
+from .._ranks.group import Ranks
 from .._state import optimizers
 from .._state.capture import Capture
 from .._state.trained import OwnedParameter, parameters_in
 from .._transfer import fingerprints
 from .._transfer.fingerprints import Share
-from .._tree import Frozen, KeyPath
 
 _NAMED_AS_AVERAGE = re.compile(
     r"(?<![a-z])(ema|swa|avg|averaged?|shadow|teacher|target|momentum)(?![a-z])", re.IGNORECASE
@@ -60,7 +60,7 @@ class Bases:
     def note_start(self, modules: Mapping[KeyPath, nn.Module]) -> None:
         """Call this before a checkpoint is loaded."""
         if self._at_start is None:
-            _compat.reshard(inner for module in modules.values() for inner in module.modules())
+            compat.reshard(inner for module in modules.values() for inner in module.modules())
             self._at_start = {(x.name, fingerprints.checksums(x.tensor)) for _, x in parameters_in(modules)}
             self.is_certain = True
             self._stop_watching()
@@ -100,7 +100,7 @@ def leave_out(capture: Capture, ranks: Ranks, bases: Bases) -> dict[KeyPath, Fro
         # If nothing is trained, this may be a moving average that is saved alone.
         frozen = [path for path in values if trained and path not in trained]
         if ranks.group is None:  # a sharded one stays, to be refused with the others
-            frozen = [path for path in frozen if not _compat.is_dtensor(values[path][1])]
+            frozen = [path for path in frozen if not compat.is_dtensor(values[path][1])]
         looks = {path: bases.look(path, values[path][1]) for path in frozen}
         trained |= bases.changed({path: (parameters[path].name, looks[path].checksums) for path in frozen})
         doubtful = set(_possible_averages(parameters, trained))
@@ -113,7 +113,7 @@ def leave_out(capture: Capture, ranks: Ranks, bases: Bases) -> dict[KeyPath, Fro
         own = {}
         for path in frozen:
             if path not in trained and looks[path].checksums in of_base:
-                is_sharded = _compat.is_dtensor(values[path][1])
+                is_sharded = compat.is_dtensor(values[path][1])
                 share = looks[path].share if ranks.is_first or is_sharded else None
                 own[path] = None if is_sharded else looks[path].checksums, share
         for path in trained & parameters.keys():
@@ -128,7 +128,7 @@ def leave_out(capture: Capture, ranks: Ranks, bases: Bases) -> dict[KeyPath, Fro
     described = {}
     for path in left_out if ranks.is_first else ():
         position, tensor = values[path]
-        holders = everyone if _compat.is_dtensor(tensor) else [own]
+        holders = everyone if compat.is_dtensor(tensor) else [own]
         described[path] = fingerprints.described(tensor, position, [each[path][1] for each in holders])
     return described
 

@@ -13,18 +13,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .. import _compat
-from .._devices import own_device
-from .._errors import USE_A_GROUP, CheckpointError, dotted, quoted, summarised
+from .._core import compat
+from .._core.devices import own_device
+from .._core.errors import USE_A_GROUP, CheckpointError, dotted, quoted, summarised
+from .._core.nests import map_nest, members
+from .._core.tree import KeyPath, Shape
 from .._formats.manifest import Manifest
-from .._nests import map_nest, members
-from .._ranks import Ranks
+from .._ranks.group import Ranks
 from .._state import optimizers
 from .._state.capture import Capture
 from .._transfer.fitting import unplaceable
 from .._transfer.lazy import Gathered
 from .._transfer.views import view_key
-from .._tree import KeyPath, Shape
 
 
 @dataclass
@@ -40,7 +40,7 @@ def with_sharded_tensors(capture: Capture, manifest: Manifest, ranks: Ranks, *, 
 
     With `gathered` they will be brought together on the first rank. Without, each rank will write its parts.
     """
-    zeros = {id(obj): obj for obj in capture.stateful.values() if _compat.is_zero(obj)}
+    zeros = {id(obj): obj for obj in capture.stateful.values() if compat.is_zero(obj)}
     with ranks.together():
         root, sharded = _replace_dtensors(capture.root, ranks, gathered)
         shares = [_zero_share(optimizer, ranks) for optimizer in zeros.values()]
@@ -69,30 +69,30 @@ def _outline(capture: Capture, manifest: Manifest) -> list[Any]:
         elif isinstance(obj, Optimizer):
             # Sharded state is put together by position, so each position must be one parameter on all ranks.
             parameters = optimizers.parameters_of(obj)
-            if _compat.is_zero(obj) or any(map(_compat.is_dtensor, parameters)):
+            if compat.is_zero(obj) or any(map(compat.is_dtensor, parameters)):
                 outline += manifest.optimizers[path], [tuple(parameter.shape) for parameter in parameters]
     return outline
 
 
 def _problem(tensor: Any, ranks: Ranks, gathered: bool) -> str | None:
     """Why a DTensor cannot be saved in this way."""
-    mesh, part = _compat.mesh_ranks(tensor), _compat.local_part(tensor)
-    is_subclass = _compat.has_dispatch(part)
+    mesh, part = compat.mesh_ranks(tensor), compat.local_part(tensor)
+    is_subclass = compat.has_dispatch(part)
     advice = "Save it on a mesh of all ranks, in order." if is_subclass else "Pass sharded=True."
     gathered = gathered or is_subclass
     if not set(mesh) <= set(ranks.members):
         return f"is sharded across ranks that are not all in the group that is saving. {USE_A_GROUP}"
-    if _compat.holds_no_data(part):
+    if compat.holds_no_data(part):
         return "is on meta or freed, and holds no data to save."
-    if not _compat.has_regular_part(tensor):
+    if not compat.has_regular_part(tensor):
         return "has parts of other sizes than its placement says. Make it with distribute_tensor."
     if gathered and ranks.is_first and ranks.members[0] not in mesh:
         return f"has no part on the first rank. {advice} Or pass its own ranks as group=."
-    if gathered and not _compat.gathers_in_order(tensor):
+    if gathered and not compat.gathers_in_order(tensor):
         return f"is on a mesh whose ranks do not ascend, which torch gathers in the wrong order. {advice}"
-    if not gathered and _compat.local_offsets(tensor) is None:
+    if not gathered and compat.local_offsets(tensor) is None:
         return f"{unplaceable(tensor)}, or save to one file."
-    if not gathered and not _compat.has_memory(part):
+    if not gathered and not compat.has_memory(part):
         return "has shards that are no plain tensors. Save to one file."
     return None
 
@@ -105,14 +105,14 @@ def _replace_dtensors(root: Any, ranks: Ranks, gathered: bool) -> tuple[Any, lis
     described = []
 
     def lazy(path: KeyPath, value: Any) -> Any:
-        if not _compat.is_dtensor(value):
+        if not compat.is_dtensor(value):
             return value
         if problem := _problem(value, ranks, gathered):
             raise CheckpointError(f"{quoted(dotted(path))} {problem}")
         shape, local = tuple(value.shape), value.detach()
         number, gather = gathers.setdefault(view_key(value), (len(gathers), partial(_whole, local, ranks)))
-        part = _compat.local_part(value)
-        kind = type(part).__name__ if _compat.has_dispatch(part) else None
+        part = compat.local_part(value)
+        kind = type(part).__name__ if compat.has_dispatch(part) else None
         described.append(
             (path, shape, value.dtype, number, tuple(value.placements), value.device_mesh.shape, kind)
         )
@@ -130,11 +130,11 @@ def _gather_subclasses(root: Any, ranks: Ranks) -> Any:
     wholes: dict[Hashable, Tensor | None] = {}
 
     def whole(path: KeyPath, value: Any) -> Any:
-        if not _compat.is_dtensor(value):
+        if not compat.is_dtensor(value):
             return value
         if (key := view_key(value)) not in wholes:
             try:
-                tensor = _compat.arrived(_whole(value.detach(), ranks))
+                tensor = compat.arrived(_whole(value.detach(), ranks))
                 wholes[key] = tensor.cpu() if ranks.is_first else None
             except (RuntimeError, AssertionError, TypeError) as error:
                 raise CheckpointError(

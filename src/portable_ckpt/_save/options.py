@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from .._core.tree import KeyPath
 from .._formats.manifest import Milestone
 from .._storage.progress import ProgressOption
 from .._storage.remote import StorageOptions
-from .._tree import KeyPath
 from .frozen import Bases
 
 

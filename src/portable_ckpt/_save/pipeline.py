@@ -11,11 +11,11 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from .._errors import CheckpointError, log
+from .._core.errors import CheckpointError, log
 from .._formats.draft import Draft, Output
 from .._formats.manifest import Manifest
 from .._formats.table import Format
-from .._ranks import Ranks
+from .._ranks.group import Ranks
 from .._state import optimizers, wrappers
 from .._state.capture import Capture
 from .._storage.opening import label_of, path_of

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _compat
 from .._building.arranging import Arrangement
-from .._errors import CheckpointError, dotted, quoted
+from .._core import compat
+from .._core.errors import CheckpointError, dotted, quoted
+from .._core.nests import LEFT_OUT, map_nest
+from .._core.tree import KeyPath, Lazy
 from .._formats.draft import Draft
 from .._matching import keys
 from .._matching.rules import Rules, prefixes, strip
-from .._nests import LEFT_OUT, map_nest
-from .._tree import KeyPath, Lazy
 from .casting import Caster
 
 
@@ -110,9 +110,9 @@ class Rewrite:
                 if type(key) is str and name not in arranged.changed:
                     names[key] = name
         self.notes += arranged.notes
-        if (versions := getattr(old, _compat.METADATA, None)) is not None:
+        if (versions := getattr(old, compat.METADATA, None)) is not None:
             modules = {prefix[:-1] for name in names.values() for prefix in prefixes(name)}
-            setattr(table, _compat.METADATA, keys.align_metadata(versions, names, sorted(modules)))
+            setattr(table, compat.METADATA, keys.align_metadata(versions, names, sorted(modules)))
         return table, names
 
     def _arranged(self, path: KeyPath, weights: dict[str, Any]) -> Arrangement:

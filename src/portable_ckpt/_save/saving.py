@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from .. import _torch_settings
-from .._errors import CheckpointError, listing, warn
+from .._core import torch_settings
+from .._core.errors import CheckpointError, listing, warn
+from .._core.opaque import runs_anything
 from .._formats.draft import Output
 from .._formats.table import Format, format_for
-from .._opaque import runs_anything
-from .._ranks import Ranks
+from .._ranks.group import Ranks
 from .._storage.opening import label_of, path_of
 from .._transfer import background
 from .._transfer.detaching import Room, detached
@@ -70,19 +70,19 @@ class Saving:
         with pipeline.refusals(f):
             with ranks.together():
                 check_writable(f)
-                if _torch_settings.skips_data():
+                if torch_settings.skips_data():
                     raise CheckpointError(
                         "skip_data is honoured only by a plain save, without other options."
                     )
-                if not 0 < _torch_settings.alignment() <= 1 << 15:
+                if not 0 < torch_settings.alignment() <= 1 << 15:
                     raise CheckpointError(
                         "torch's storage_alignment must be at most 32,768, to fit a zip's header."
                     )
                 self._format = format_for(f, sharded=options.sharded)
             self._elsewhere = _compare_requests(ranks, self._format, options, f)
             self.draft = pipeline.capture(obj, ranks, self._format, options, protocol, run)
-        self.draft.alignment = _torch_settings.alignment()
-        self.draft.checksums = run is not None or _torch_settings.wants_checksums()  # a run depends on them
+        self.draft.alignment = torch_settings.alignment()
+        self.draft.checksums = run is not None or torch_settings.wants_checksums()  # a run depends on them
 
     def now(self) -> None:
         options = self._options
@@ -152,7 +152,7 @@ def _warn_of_losses(output: Output, f: Any, options: Options, trusted: Collectio
         for name, outer in output.foreign.items()
         if not any(issubclass(cls, options.whole) for cls in outer)
         and name not in trusted
-        and name not in _torch_settings.safe_globals()
+        and name not in torch_settings.safe_globals()
     ]
     way = "weights_only=False" if any(map(runs_anything, foreign)) else "classes=[...]"
     if foreign and not options.pickle_modules:  # with it, the caller knows that loading will need classes

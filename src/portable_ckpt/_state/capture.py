@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from .. import _compat
-from .._errors import USE_A_GROUP, CheckpointError
-from .._nests import map_nest, walk_nest
-from .._tree import SCALARS, KeyPath
+from .._core import compat
+from .._core.errors import USE_A_GROUP, CheckpointError
+from .._core.nests import map_nest, walk_nest
+from .._core.tree import SCALARS, KeyPath
 from . import generators, loaders, wrappers
 from .randomness import RandomState
 
@@ -113,14 +113,14 @@ class Capture:
     def _take(self, obj: Any, path: KeyPath) -> Any:
         if isinstance(obj, nn.Module):
             # Only those with children can be wrappers, and keeping the rest would feed the garbage collector.
-            parents = [place for place in wrappers.places(obj) if _compat.children(place.module)]
+            parents = [place for place in wrappers.places(obj) if compat.children(place.module)]
             wrappers.refuse_fsdp1(parents)
             found = self.wrappers[id(obj)] = wrappers.describe(parents)
             return wrappers.bare_state_dict(obj) if found else obj.state_dict()
         if isinstance(obj, DataLoader):
             self._has_loader = True
             return self._replace(loaders.state_of(obj), path)
-        if not _compat.is_zero(obj):
+        if not compat.is_zero(obj):
             return self._replace(obj.state_dict(), path)
         if not self._in_group:
             raise CheckpointError(f"A ZeroRedundancyOptimizer holds only this rank's share. {USE_A_GROUP}")

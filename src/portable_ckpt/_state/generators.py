@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._nests import map_nest, walk_nest
+from .._core.nests import map_nest, walk_nest
 from .randomness import as_builtins, as_tensor, as_text
 
 KEY = "portable_ckpt.generator"  # in its state, which is plain data: "numpy", or the kind of torch's device
@@ -42,11 +42,14 @@ class Generator:
             )
         if own == "numpy":
             bits = self.generator.bit_generator
-            bits.state = state["state"]
-            if state["seeds"] and isinstance(bits.__getstate__(), tuple):  # from numpy 2 on
-                bits.__setstate__(
-                    (state["state"], sys.modules["numpy.random"].SeedSequence(**state["seeds"]))
-                )
+            seeds = state["seeds"] and sys.modules["numpy.random"].SeedSequence(**state["seeds"])
+            if seeds and isinstance(bits.__getstate__(), tuple):  # from numpy 2 on
+                bits.__setstate__((state["state"], seeds))
+                return
+            bits.state = state["state"]  # this refuses another kind's state, before anything has changed
+            if seeds:  # before numpy 2, only the constructor sets the seeds
+                bits.__init__(seeds)
+                bits.state = state["state"]
         else:
             self.generator.set_state(as_tensor(state["state"]))
 

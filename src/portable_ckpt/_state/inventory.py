@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import _compat
-from .._tree import Ref, Shape
+from .._core import compat
+from .._core.tree import Ref, Shape
 from . import wrappers
 
 
@@ -32,7 +32,7 @@ def loose_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 def all_tensors(root: nn.Module) -> Iterator[Tensor]:
     """Parameters, buffers, tensor attributes, and tensors in an attribute that is a container."""
     for module in root.modules():
-        yield from (tensor for _, tensor, _ in _compat.own_tensors(module))
+        yield from (tensor for _, tensor, _ in compat.own_tensors(module))
         for value in vars(module).values():
             inner = (
                 value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
@@ -69,7 +69,7 @@ class Inventory:
         self.model, self.root = model, wrappers.peel(model, loading=True)
         self.places = list(wrappers.places(model, loading=True))
         wrappers.refuse_fsdp1(self.places)
-        _compat.reshard(place.module for place in self.places)
+        compat.reshard(place.module for place in self.places)
         self.tensors: dict[str, Tensor] = {}
         self.transient: dict[str, Tensor] = {}
         self.plain: dict[str, Tensor] = {}
@@ -85,9 +85,9 @@ class Inventory:
         for module, prefix, wrapped, full, segment in self.places:
             if inside is None or not full.startswith(inside):
                 inside = None
-                if segment is None and _compat.has_loading_code(module):
+                if segment is None and compat.has_loading_code(module):
                     self.units[prefix], self.positions[prefix], inside = module, len(self.plain), full
-            for name, tensor, persistent in _compat.own_tensors(module):
+            for name, tensor, persistent in compat.own_tensors(module):
                 key = prefix + name
                 if wrapped != prefix:
                     self.wrapped_keys[key] = wrapped + name
@@ -114,7 +114,7 @@ class Inventory:
 
     def current_versions(self, prefix: str) -> dict[str, Any]:
         """The `_metadata` that a unit would save."""
-        versions = getattr(self.current_state(self.units[prefix]), _compat.METADATA, {})
+        versions = getattr(self.current_state(self.units[prefix]), compat.METADATA, {})
         return {(prefix + path).rstrip("."): entry for path, entry in versions.items()}
 
     def on_meta(self) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from .. import _compat
+from .._core import compat
 from .generators import Generator
 from .randomness import host_generators, set_host_generators
 
@@ -37,7 +37,7 @@ def load(loader: Any, state: Any) -> None:
     loader.load_state_dict(state)
     # It is not started now: its sampler may yet be told the epoch.
     if getattr(loader, "next_iter_state", None):
-        _compat.around_next_start(loader, partial(_undrawn, loader.generator))
+        compat.around_next_start(loader, partial(_undrawn, loader.generator))
 
 
 @contextlib.contextmanager

@@ -9,8 +9,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from .. import _compat, _devices
-from .._errors import DeviceError, listing
+from .._core import compat, devices
+from .._core.errors import DeviceError, listing
 from .._transfer.memory import allocate, as_bytes, view_storage, with_bits
 from .._transfer.views import view_key
 from . import wrappers
@@ -23,7 +23,7 @@ def check_wrappers_allow(places: Iterable[wrappers.Place], device: torch.device)
     """A parallel wrapper is bound to its devices, and fails or trains wrongly if its model leaves them."""
     inside_fsdp: set[int] = set()
     for module, *_ in places:
-        if sharding := _compat.fsdp_places(module):
+        if sharding := compat.fsdp_places(module):
             home = device if sharding.offloaded and device.type == "cpu" else sharding.device
             inside_fsdp.update(map(id, module.modules()))
         elif id(module) in inside_fsdp:
@@ -33,7 +33,7 @@ def check_wrappers_allow(places: Iterable[wrappers.Place], device: torch.device)
         elif isinstance(module, wrappers.PARALLEL):
             home = next((parameter.device for parameter in module.parameters()), device)
         elif sharded := [
-            p for p in module.parameters(recurse=False) if _compat.is_dtensor(p) and not p.is_meta
+            p for p in module.parameters(recurse=False) if compat.is_dtensor(p) and not p.is_meta
         ]:
             home = sharded[0].device
         else:
@@ -50,24 +50,24 @@ def fixed_homes(model: nn.Module) -> dict[int, torch.device]:
     homes: dict[int, torch.device] = {}
     offloaded: set[int] = set()
     for module in model.modules():
-        if sharding := _compat.fsdp_places(module):
+        if sharding := compat.fsdp_places(module):
             homes |= dict.fromkeys(map(id, (*module.parameters(), *module.buffers())), sharding.device)
             offloaded.update(map(id, sharding.offloaded))
-    return homes | dict.fromkeys(offloaded, _devices.CPU)
+    return homes | dict.fromkeys(offloaded, devices.CPU)
 
 
 def can_move(tensor: Tensor, device: torch.device) -> bool:
-    return tensor.device == device or _devices.can_hold(device, tensor.dtype, _compat.layout_of(tensor))
+    return tensor.device == device or devices.can_hold(device, tensor.dtype, compat.layout_of(tensor))
 
 
 def check_device_holds(model: nn.Module, device: torch.device, *, named: bool) -> list[str]:
     """A warning of the tensors that will stay on the CPU. If the caller has `named` the device, it is an error."""
     unable = {}
     for module, prefix, *_ in wrappers.places(model) if device.type != "cpu" else ():
-        own = ((name, tensor) for name, tensor, _ in _compat.own_tensors(module))
+        own = ((name, tensor) for name, tensor, _ in compat.own_tensors(module))
         for name, tensor in (*own, *loose_tensors(module)):
             if not nn.parameter.is_lazy(tensor) and not can_move(tensor, device):
-                unable[prefix + name] = _devices.kind_name(tensor.dtype, _compat.layout_of(tensor))
+                unable[prefix + name] = devices.kind_name(tensor.dtype, compat.layout_of(tensor))
     if not unable:
         return []
     cause = (
@@ -106,26 +106,26 @@ def move(
         if tensor.device == wanted:
             continue
         with torch.inference_mode(False):
-            if _compat.is_dtensor(tensor) and tensor.is_meta:
+            if compat.is_dtensor(tensor) and tensor.is_meta:
                 old = tensor.detach()
                 new = memory.for_tensor(tensor, wanted, filled=False)
             else:
-                old, tie = _compat.data_of(tensor), view_key(tensor)
+                old, tie = compat.data_of(tensor), view_key(tensor)
                 if tie not in moved:
                     is_filled = id(tensor) in filled
                     moved[tie] = (
                         memory.for_tensor(old, wanted, filled=is_filled) if old.is_meta else old.to(wanted)
                     )
                 new = moved[tie]
-            _compat.rebind(tensor, new)
-        undo.append(partial(_compat.rebind, tensor, old))
+            compat.rebind(tensor, new)
+        undo.append(partial(compat.rebind, tensor, old))
     _attach(gradients)
 
 
 def destination(tensor: Any, device: torch.device | None) -> torch.device:
     if device is None:
-        return torch.device(tensor.device_mesh.device_type) if _compat.is_dtensor(tensor) else _devices.CPU
-    return device if nn.parameter.is_lazy(tensor) or can_move(tensor, device) else _devices.CPU
+        return torch.device(tensor.device_mesh.device_type) if compat.is_dtensor(tensor) else devices.CPU
+    return device if nn.parameter.is_lazy(tensor) or can_move(tensor, device) else devices.CPU
 
 
 def _attach(gradients: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -145,7 +145,7 @@ class NewMemory:
     def for_tensor(self, tensor: Tensor, device: torch.device, *, filled: bool) -> Tensor:
         """The same memory each time. It is zeroed, unless it is about to be `filled`."""
         with torch.inference_mode(False):
-            if _compat.is_dtensor(tensor):
+            if compat.is_dtensor(tensor):
                 if id(tensor) not in self._sharded:
                     self._sharded[id(tensor)] = torch.zeros_like(tensor.detach(), device=device)
                 return self._sharded[id(tensor)]
@@ -155,15 +155,15 @@ class NewMemory:
                 return cast(
                     "Tensor", subclass.__tensor_unflatten__(parts, rest, tensor.shape, tensor.stride())
                 )
-            if not _compat.has_memory(tensor):
+            if not compat.has_memory(tensor):
                 return torch.zeros_like(tensor, device=device)
             old = tensor.untyped_storage()
-            if _compat.storage_id(old) not in self._storages:
+            if compat.storage_id(old) not in self._storages:
                 memory = allocate(old.nbytes(), device)
                 if not (filled and tensor.nbytes == old.nbytes()):
                     as_bytes(memory, 0, old.nbytes()).zero_()
-                self._storages[_compat.storage_id(old)] = old, memory
-            _, storage = self._storages[_compat.storage_id(old)]
+                self._storages[compat.storage_id(old)] = old, memory
+            _, storage = self._storages[compat.storage_id(old)]
             view = view_storage(
                 storage, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
             )
@@ -172,7 +172,7 @@ class NewMemory:
 
 def settle(model: nn.Module) -> None:
     """Let recurrent layers and `fully_shard` pack their moved weights again, as `Module.to` would."""
-    _compat.reshard(model.modules())
+    compat.reshard(model.modules())
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
@@ -186,7 +186,7 @@ def retarget(wrapper: nn.DataParallel[Any], device_for: Callable[[str], torch.de
     if first is None and wrapper.device_ids:
         first = device_for(f"{kind}:{wrapper.device_ids[0]}")
     if first is None or first.index is None or first.type == "mps":  # DataParallel does not run there
-        vars(wrapper).update(device_ids=[], output_device=None, src_device_obj=first or _devices.CPU)
+        vars(wrapper).update(device_ids=[], output_device=None, src_device_obj=first or devices.CPU)
         return
     mapped = [first, *(device_for(f"{kind}:{index}") for index in wrapper.device_ids)]
     ids = list(dict.fromkeys(device.index for device in mapped if device.type == first.type))

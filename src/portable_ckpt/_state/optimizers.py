@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .. import _compat
-from .._nests import map_nest, members, walk_nest
-from .._tree import KeyPath
+from .._core import compat
+from .._core.nests import map_nest, members, walk_nest
+from .._core.tree import KeyPath
 from . import wrappers
 
 HARDWARE = ("fused", "foreach", "capturable")  # options that describe the machine, not the run
@@ -20,7 +20,7 @@ STRUCTURE = ("params", "param_names")
 
 def holder(optimizer: Optimizer) -> Optimizer:
     """The optimizer that has this rank's state. ZeRO's own `state` is empty."""
-    inner: Optimizer = optimizer.optim if _compat.is_zero(optimizer) else optimizer  # type: ignore[attr-defined]
+    inner: Optimizer = optimizer.optim if compat.is_zero(optimizer) else optimizer  # type: ignore[attr-defined]
     return inner
 
 
@@ -40,7 +40,7 @@ def tensor_paths(modules: Mapping[KeyPath, nn.Module]) -> dict[int, KeyPath]:
     paths: dict[int, KeyPath] = {}
     for path, module in modules.items():
         for place in wrappers.places(module):
-            for name, tensor, _ in _compat.own_tensors(place.module):
+            for name, tensor, _ in compat.own_tensors(place.module):
                 paths.setdefault(id(tensor), (*path, place.prefix + name))
     return paths
 

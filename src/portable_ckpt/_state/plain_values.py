@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _compat
-from .._errors import dotted, quoted
-from .._nests import members, rebuilt, walk_nest
-from .._tree import SCALARS, KeyPath
+from .._core import compat
+from .._core.errors import dotted, quoted
+from .._core.nests import members, rebuilt, walk_nest
+from .._core.tree import SCALARS, KeyPath
 from .capture import is_stateful
 from .generators import is_generator
 
@@ -74,7 +74,7 @@ def _must_fit(value: Any) -> bool:
     if isinstance(value, Tensor):
         return (value.requires_grad and value.is_leaf) or type(value) is not Tensor or value.is_meta
     if isinstance(value, dict) and (
-        hasattr(value, _compat.METADATA)
+        hasattr(value, compat.METADATA)
         or any("." in str(key) and torch.is_tensor(x) for key, x in value.items())
     ):
         return True  # a module's state dict
@@ -128,7 +128,7 @@ def _refilled(old: Any, new: Any, filled: set[int]) -> Any:
 
 
 def _fill_array(old: Any, new: Any) -> bool:
-    if isinstance(old, Tensor) and old.is_leaf and _compat.has_memory(old) and _compat.has_memory(new):
+    if isinstance(old, Tensor) and old.is_leaf and compat.has_memory(old) and compat.has_memory(new):
         if fits := (old.shape, old.dtype) == (new.shape, new.dtype) and 0 not in old.stride():
             with torch.inference_mode():
                 old.copy_(new)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .. import _compat
-from .._tree import KeyPath
+from .._core import compat
+from .._core.tree import KeyPath
 from . import wrappers
 
 _names: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
@@ -37,6 +37,6 @@ def parameters_in(modules: Mapping[KeyPath, nn.Module]) -> Iterator[tuple[KeyPat
     """Each parameter, by the path of its module and its key there."""
     for path, module in modules.items():
         for place in wrappers.places(wrappers.peel(module)):
-            for name, tensor, _ in _compat.own_tensors(place.module):
+            for name, tensor, _ in compat.own_tensors(place.module):
                 if isinstance(tensor, nn.Parameter):
                     yield (*path, place.prefix + name), OwnedParameter(place.module, name, tensor)

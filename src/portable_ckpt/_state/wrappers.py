@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from .. import _compat
-from .._errors import CheckpointError
+from .._core import compat
+from .._core.errors import CheckpointError
 
 PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 AVERAGED_COUNTER = "n_averaged"
@@ -32,16 +32,16 @@ def segment_of(module: nn.Module, *, loading: bool = False) -> str | None:
 
     `AveragedModel` is a wrapper only for `loading`. It is saved with its segment, which its `load_state_dict` expects.
     """
-    children = _compat.children(module)
+    children = compat.children(module)
     if not children:
         return None
-    candidates = _compat.PRIVATE_SEGMENTS
+    candidates = compat.PRIVATE_SEGMENTS
     if isinstance(module, PARALLEL) or (loading and isinstance(module, AveragedModel)):
-        candidates = frozenset({_compat.PARALLEL_SEGMENT})
+        candidates = frozenset({compat.PARALLEL_SEGMENT})
     for segment in candidates:
         if segment in children and (inner := children[segment]) is not None:
-            if segment not in _compat.HIDDEN_SEGMENTS and (
-                _compat.has_extra_state(module) or (loading and _compat.has_loading_code(module))
+            if segment not in compat.HIDDEN_SEGMENTS and (
+                compat.has_extra_state(module) or (loading and compat.has_loading_code(module))
             ):
                 return None
             # A wrapper's own members will stand beside its child's, so the two must not share a name.
@@ -51,7 +51,7 @@ def segment_of(module: nn.Module, *, loading: bool = False) -> str | None:
 
 
 def own_names(module: nn.Module) -> set[str]:
-    return {*_compat.children(module).keys(), *(name for name, _, _ in _compat.own_tensors(module))}
+    return {*compat.children(module).keys(), *(name for name, _, _ in compat.own_tensors(module))}
 
 
 def _visible_names(module: nn.Module) -> set[str]:
@@ -60,7 +60,7 @@ def _visible_names(module: nn.Module) -> set[str]:
 
 
 def child(module: nn.Module, name: str) -> nn.Module:
-    inner = _compat.children(module)[name]
+    inner = compat.children(module)[name]
     assert inner is not None
     return inner
 
@@ -79,11 +79,11 @@ def places(root: nn.Module, *, loading: bool = False) -> Iterator[Place]:
         module, prefix, wrapped, full = stack.pop()
         segment = segment_of(module, loading=loading)
         yield Place(module, prefix, wrapped, full, segment)
-        for name, inner in reversed(list(_compat.children(module).items())):
+        for name, inner in reversed(list(compat.children(module).items())):
             if inner is not None:
                 step = name + "."
                 bare = prefix if name == segment else prefix + step
-                hidden = name == segment and name in _compat.HIDDEN_SEGMENTS
+                hidden = name == segment and name in compat.HIDDEN_SEGMENTS
                 stack.append((inner, bare, wrapped if hidden else wrapped + step, full + step))
 
 
@@ -106,18 +106,18 @@ def bare_state_dict(model: nn.Module, *, loading: bool = False) -> dict[str, Any
         return state
     prefixes = {place.wrapped: place.prefix for place in layout}
     bare = OrderedDict((translate(key, prefixes), value) for key, value in state.items())
-    if (metadata := getattr(state, _compat.METADATA, None)) is not None:
+    if (metadata := getattr(state, compat.METADATA, None)) is not None:
         paths = {place.full[:-1]: place.prefix[:-1] for place in layout}
         # A wrapper and its child now have one path. The child comes later, so its entry stays.
         renamed = OrderedDict((paths.get(path, path), entry) for path, entry in metadata.items())
-        setattr(bare, _compat.METADATA, renamed)
+        setattr(bare, compat.METADATA, renamed)
     return bare
 
 
 def refuse_fsdp1(layout: Iterable[Place]) -> None:
     """FSDP1's parameters are flat shards, and its `state_dict` is collective."""
     if "torch.distributed.fsdp" in sys.modules and any(
-        _compat.FSDP_SEGMENT in _compat.children(place.module) for place in layout
+        compat.FSDP_SEGMENT in compat.children(place.module) for place in layout
     ):
         raise CheckpointError(
             "FullyShardedDataParallel (FSDP1) is not supported. Use fully_shard; or save what "
@@ -138,21 +138,21 @@ def remove_parallel(module: nn.Module, *, and_compiled: bool, name: str = "") ->
     """Take off parallel wrappers at any depth. Also returns where compilation had to go."""
     segment, label = segment_of(module), name[:-1] or "the model"
     if isinstance(module, PARALLEL) and own_names(module) == {segment}:
-        _compat.release_ddp(module)
+        compat.release_ddp(module)
         return remove_parallel(module.module, and_compiled=and_compiled, name=name)
     uncompiled: list[str] = []
-    if segment == _compat.COMPILE_SEGMENT:
+    if segment == compat.COMPILE_SEGMENT:
         inner, uncompiled = remove_parallel(child(module, segment), and_compiled=and_compiled, name=name)
         # A compiled wrapper's forward is bound to its child, so the wrapper goes if the child changes.
         stays = inner is child(module, segment) and not and_compiled
         return (module, uncompiled) if stays else (inner, [label, *uncompiled])
-    if and_compiled and _compat.compiled_in_place(module):
-        _compat.uncompile(module)
+    if and_compiled and compat.compiled_in_place(module):
+        compat.uncompile(module)
         uncompiled.append(label)
-    for key, old in list(_compat.children(module).items()):
+    for key, old in list(compat.children(module).items()):
         if old is not None:
             new, below = remove_parallel(old, and_compiled=and_compiled, name=f"{name}{key}.")
             uncompiled += below
             if new is not old:
-                _compat.set_child(module, key, new)
+                compat.set_child(module, key, new)
     return module, uncompiled

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from .._tree import Source
+from .._core.tree import Source
 from . import remote_source
 from .remote_source import RemoteSource
 from .sources import FileSource, outermost

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from .._errors import CheckpointError, quoted
+from .._core.errors import CheckpointError, quoted
 from . import atomic, forks, system, whole_files
 
 _ID = re.compile(r"[0-9a-f]{12}(?=[_.])")

@@ -6,7 +6,7 @@ import os
 import stat
 from pathlib import Path, PureWindowsPath
 
-from .._errors import FormatError, quoted, unreadable_here
+from .._core.errors import FormatError, quoted, unreadable_here
 from .opening import is_url
 
 

@@ -14,8 +14,8 @@ import zipfile
 from collections.abc import Mapping
 from typing import IO, Any
 
-from .._errors import changed_while_read, quoted
-from .._tree import Source
+from .._core.errors import changed_while_read, quoted
+from .._core.tree import Source
 from . import forks
 from .remote import StorageOptions, look_up, shown
 from .remote_source import RemoteSource

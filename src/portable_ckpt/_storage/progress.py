@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from .._errors import import_extra
+from .._core.errors import import_extra
 
 ProgressOption = bool | Callable[[int, int], object] | None
 

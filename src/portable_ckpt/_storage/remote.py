@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from .._errors import FormatError, import_extra, printable, summarised
+from .._core.errors import FormatError, import_extra, printable, summarised
 from . import forks, web
 from .parallelism import MOST_REQUESTS
 

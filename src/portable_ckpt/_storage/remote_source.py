@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .._errors import changed_while_read, truncated
+from .._core.errors import changed_while_read, truncated
 from . import system
 from .parallelism import MOST_REQUESTS
 from .remote import StorageOptions, for_transfers, identity_at, retried, shown

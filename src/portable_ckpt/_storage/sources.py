@@ -11,8 +11,8 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import IO, Any
 
-from .._errors import changed_while_read, truncated
-from .._tree import Source
+from .._core.errors import changed_while_read, truncated
+from .._core.tree import Source
 from .parallelism import requests_in_flight
 from .stretches import Range
 from .system import expect_sequential_reads

@@ -8,7 +8,7 @@ import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
-from .._errors import import_extra
+from .._core.errors import import_extra
 
 
 def options_for(url: str, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from .._errors import log
+from .._core.errors import log
 from .._storage import forks
 from .._storage.checksums import crc32
 from .._storage.opening import identify, label_of

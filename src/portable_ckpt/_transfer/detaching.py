@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import _compat
-from .._nests import walk_nest
+from .._core import compat
+from .._core.nests import walk_nest
+from .._core.tree import Lazy
 from .._storage.parallelism import thread_count
 from .._storage.threads import run_all
-from .._tree import Lazy
 from .bus import padded
 from .downloads import Downloads, fetch, is_on_accelerator
 from .layout import FolderLayout, Layout, Record, parts
@@ -68,7 +68,7 @@ def _whole_storage(value: Any) -> int:
     is_whole = (
         value.nbytes == storage.nbytes() and value.is_contiguous() and not (value.is_conj() or value.is_neg())
     )
-    return _compat.storage_id(storage) if is_whole and not _compat.holds_no_data(value) else 0
+    return compat.storage_id(storage) if is_whole and not compat.holds_no_data(value) else 0
 
 
 def _add(tensor: Tensor, downloads: Downloads) -> list[memoryview]:

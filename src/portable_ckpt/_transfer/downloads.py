@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .. import _compat
+from .._core import compat
 from .._storage.threads import run_all
 from . import pieces
 from .bus import BUFFER, BUFFERS, SMALL, THREADS, Bus, Wait, padded
@@ -26,7 +26,7 @@ _CHUNK = 4 << 20  # one thread's share of the host's memory at a time
 
 def is_on_accelerator(part: object) -> bool:
     """Whether its bytes have to cross a bus. Those of a backend without storages are copied plainly instead."""
-    return isinstance(part, Tensor) and not part.is_cpu and part.numel() > 0 and _compat.has_memory(part)
+    return isinstance(part, Tensor) and not part.is_cpu and part.numel() > 0 and compat.has_memory(part)
 
 
 def fetch(part: Part) -> memoryview:

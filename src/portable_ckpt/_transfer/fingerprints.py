@@ -16,9 +16,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from .. import _compat
+from .._core import compat
+from .._core.tree import Block, Frozen, Shape
 from .._storage.checksums import crc32
-from .._tree import Block, Frozen, Shape
 from .layout import checksums_of
 from .memory import as_buffer, raw_view
 from .views import live_cast
@@ -46,10 +46,10 @@ class Share:
 
 def share_of(tensor: Tensor) -> Share | None:
     """The share without its CRCs. None if its values are not plain memory."""
-    sharded, part = _compat.is_dtensor(tensor), _own_part(tensor)
-    if _compat.holds_no_data(part) or not _compat.has_memory(part) or part.is_complex() or part.is_neg():
+    sharded, part = compat.is_dtensor(tensor), _own_part(tensor)
+    if compat.holds_no_data(part) or not compat.has_memory(part) or part.is_complex() or part.is_neg():
         return None
-    if (offsets := _compat.local_offsets(tensor) if sharded else (0,) * tensor.dim()) is None:
+    if (offsets := compat.local_offsets(tensor) if sharded else (0,) * tensor.dim()) is None:
         return None
     if not part.numel():
         return Share((), {}, [])
@@ -73,23 +73,23 @@ def with_crcs(share: Share, tensor: Tensor) -> Share:
 
 def checksums(tensor: Tensor) -> tuple[int, ...] | None:
     """The CRC of each part of this rank's values, for a tensor of any kind. None if it has no values."""
-    if _compat.holds_no_data(tensor):
+    if compat.holds_no_data(tensor):
         return None
-    parts = _compat.plain_parts(_own_part(tensor).detach())
-    return None if any(map(_compat.holds_no_data, parts)) else tuple(checksums_of(parts))
+    parts = compat.plain_parts(_own_part(tensor).detach())
+    return None if any(map(compat.holds_no_data, parts)) else tuple(checksums_of(parts))
 
 
 def stamp_of(tensor: Tensor, share: Share | None) -> Hashable:
     """Differs after a change, and needs no pass on the host. A change through `.data` shows in the sums alone."""
-    parts = [] if _compat.holds_no_data(tensor) else _compat.plain_parts(_own_part(tensor))
-    if not all(map(_compat.has_memory, parts)):
+    parts = [] if compat.holds_no_data(tensor) else compat.plain_parts(_own_part(tensor))
+    if not all(map(compat.has_memory, parts)):
         return object()
-    memory = tuple((_compat.storage_id(x.untyped_storage()), x.dtype, _compat.version_of(x)) for x in parts)
+    memory = tuple((compat.storage_id(x.untyped_storage()), x.dtype, compat.version_of(x)) for x in parts)
     return memory, share and (tuple(share.samples.items()), _checksum(tuple(tensor.shape), [share]))
 
 
 def _own_part(tensor: Tensor) -> Tensor:
-    return _compat.local_part(tensor) if _compat.is_dtensor(tensor) else tensor
+    return compat.local_part(tensor) if compat.is_dtensor(tensor) else tensor
 
 
 def _sums(bits: Tensor) -> list[Tensor]:

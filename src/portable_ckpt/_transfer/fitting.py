@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _compat
-from .._errors import CheckpointError
-from .._tree import Ref, TensorRef, TiledRef
+from .._core import compat
+from .._core.errors import CheckpointError
+from .._core.tree import Ref, TensorRef, TiledRef
 from .lazy import Computed, Values, computed
 
 
@@ -27,16 +27,16 @@ def fit_scalar(target: Tensor, values: Any) -> Any:
 
 def localised(target: Tensor, values: Values) -> tuple[Tensor, Values]:
     """For a sharded target, this rank's part of it and of the values."""
-    if not _compat.is_dtensor(target):
+    if not compat.is_dtensor(target):
         return target, values
-    part = _compat.local_part(target)
-    if isinstance(values, Tensor) and _compat.is_dtensor(values):
-        if _compat.sharding_of(values) != _compat.sharding_of(target):
+    part = compat.local_part(target)
+    if isinstance(values, Tensor) and compat.is_dtensor(values):
+        if compat.sharding_of(values) != compat.sharding_of(target):
             raise CheckpointError(
                 "A mapping of DTensors loads only into the same sharding. Save it with group=."
             )
-        return part, _compat.local_part(values)
-    if (offsets := _compat.local_offsets(target)) is None:
+        return part, compat.local_part(values)
+    if (offsets := compat.local_offsets(target)) is None:
         raise CheckpointError(f"A tensor of the target {unplaceable(target)}.")
     if not part.numel():
         return part, torch.empty(part.shape, dtype=values.dtype, device="cpu")
@@ -57,7 +57,7 @@ def unplaceable(tensor: Any) -> str:
 def collapsed(target: Tensor, values: Values) -> tuple[Tensor, Values]:
     """The pair that is really copied: a shard's own part, and an expanded target without its repeats."""
     target, values = localised(target, values)
-    if _compat.has_memory(target) and 0 in target.stride() and target.numel():
+    if compat.has_memory(target) and 0 in target.stride() and target.numel():
         for dim, stride in enumerate(target.stride()):
             if stride == 0:
                 target, values = target.detach().narrow(dim, 0, 1), values.narrow(dim, 0, 1)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._core.tree import Lazy, Shape
 from .._storage.atomic_folder import Naming
 from .._storage.checksums import combine, crc32
 from .._storage.parallelism import thread_count
-from .._tree import Lazy, Shape
 from .downloads import Downloads, Part
 from .reading import Reader
 

@@ -7,8 +7,8 @@ import sys
 
 import torch
 
-from .. import _compat
-from .._devices import CPU
+from .._core import compat
+from .._core.devices import CPU
 from .._storage.system import prefer_huge_pages
 
 _ANY_LENGTH = ctypes.c_char * (sys.maxsize >> 8)  # one type for all sizes: making a type is slow
@@ -51,7 +51,7 @@ def view_storage(
 def with_bits(tensor: torch.Tensor, *, conj: bool, neg: bool) -> torch.Tensor:
     """The same memory, read as its conjugate, its negative, both or neither."""
     tensor = tensor.conj() if conj else tensor
-    return _compat.negative_view(tensor) if neg else tensor
+    return compat.negative_view(tensor) if neg else tensor
 
 
 def raw_view(tensor: torch.Tensor) -> torch.Tensor:

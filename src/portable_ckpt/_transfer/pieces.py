@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._tree import Blob, Lazy, TensorRef, TiledRef, extent
+from .._core.tree import Blob, Lazy, TensorRef, TiledRef, extent
 from .lazy import Cast, Values
 from .memory import view_storage, with_bits
 

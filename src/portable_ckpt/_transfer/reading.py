@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _compat
-from .._devices import can_hold
-from .._errors import Fault, FormatError, changed_while_read
-from .._limits import Budget
+from .._core import compat
+from .._core.devices import can_hold
+from .._core.errors import Fault, FormatError, changed_while_read
+from .._core.limits import Budget
+from .._core.tree import Blob, Lazy, TensorRef, TiledRef, is_dense
 from .._storage import ahead
 from .._storage.checksums import combine
 from .._storage.progress import Progress
 from .._storage.sources import FileSource
-from .._tree import Blob, Lazy, TensorRef, TiledRef, is_dense
 from . import pieces
 from .bus import BUFFER
 from .lazy import Cast, Computed, Gathered, LiveCast, Values
@@ -211,11 +211,11 @@ class Reader:
             if isinstance(values, TensorRef) and _same_bytes(target, values):
                 (source, start), size = values.blob.locate(), values.dtype.itemsize
                 memory, at = target.untyped_storage(), int(target.storage_offset()) * size
-                key: Hashable = _compat.storage_id(memory), at, target.nbytes
+                key: Hashable = compat.storage_id(memory), at, target.nbytes
                 new = [Run(source, start + values.offset * size, target.nbytes, memory, at, None)]
                 if not target.is_inference():  # or a pending backward is silently wrong
                     torch.autograd.graph.increment_version(target)
-            elif _compat.has_memory(target) and converts(target.device, values, target.dtype):
+            elif compat.has_memory(target) and converts(target.device, values, target.dtype):
                 assert isinstance(values, TensorRef)
                 key, peak = view_key(target), None
                 if peaks is not None and key not in seen and is_narrower(target.dtype, values.dtype):
@@ -237,7 +237,7 @@ class Reader:
             self._perform_and_check({blob: [] for blob in others} | runs)
         for target, values in converted:
             in_pieces = (
-                isinstance(values, Lazy) and not isinstance(values, Computed) and _compat.has_memory(target)
+                isinstance(values, Lazy) and not isinstance(values, Computed) and compat.has_memory(target)
             )
             # Only inference mode may write to an inference tensor. Other tensors still count the change.
             with torch.inference_mode():
@@ -360,14 +360,14 @@ def _check_unchanged(blobs: Iterable[Blob]) -> None:
 
 def _untiled(pairs: Iterable[tuple[Tensor, Values]]) -> Iterator[tuple[Tensor, Values]]:
     for target, values in pairs:
-        if isinstance(values, TiledRef) and _compat.has_memory(target):
+        if isinstance(values, TiledRef) and compat.has_memory(target):
             yield from _untiled(pieces.by_tile(target, values))
         else:
             yield target, values
 
 
 def _assign(target: Tensor, values: Tensor) -> None:
-    values = values.cpu() if _compat.is_out_of_reach(values) else values
+    values = values.cpu() if compat.is_out_of_reach(values) else values
     target.copy_(values.real if values.is_complex() and not target.is_complex() else values)
 
 
@@ -375,7 +375,7 @@ def _same_bytes(target: Tensor, ref: TensorRef) -> bool:
     """Whether the file's bytes are exactly what the target's memory should hold."""
     return (
         target.dtype is ref.dtype
-        and _compat.has_memory(target)
+        and compat.has_memory(target)
         and target.shape == ref.shape
         and not (target.is_conj() or target.is_neg() or ref.conj or ref.neg or pieces.needs_swap(ref.blob))
         and (

@@ -10,13 +10,13 @@ from functools import partial
 
 import torch
 
+from .._core.tree import Blob, Source
 from .._storage.ahead import FEW
 from .._storage.checksums import combine, crc32
 from .._storage.parallelism import in_this_thread, thread_count
 from .._storage.progress import Progress
 from .._storage.sources import FileSource, outermost
 from .._storage.threads import run_all
-from .._tree import Blob, Source
 from .bus import BUFFER, THREADS, Bus
 from .memory import allocate, as_buffer, as_bytes
 from .pieces import PIECE

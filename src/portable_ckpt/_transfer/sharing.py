@@ -9,7 +9,7 @@ import platform
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
-from .._ranks import Ranks
+from .._ranks.group import Ranks
 from .._storage.opening import Files, is_url, path_of
 from .._storage.remote_source import RemoteSource, prefetch
 from .._storage.stretches import Range, Stretches, cut

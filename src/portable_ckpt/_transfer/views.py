@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import Parameter, is_lazy
 
-from .. import _compat
-from .._tree import Lazy, TensorRef, extent
+from .._core import compat
+from .._core.tree import Lazy, TensorRef, extent
 from .lazy import Cast, LiveCast
 
 T = TypeVar("T")
@@ -27,11 +27,11 @@ def view_key(tensor: Tensor | Lazy) -> Hashable:
     """Equal for tensors that are tied: the same object, or the same memory seen in the same way."""
     if isinstance(tensor, Lazy):
         return tensor.view_key()
-    if _compat.is_dtensor(tensor):
+    if compat.is_dtensor(tensor):
         # An empty shard has no address, yet its rank must find the same ties as the other ranks.
-        part = _compat.local_part(tensor)
+        part = compat.local_part(tensor)
         where = view_key(part) if part.numel() else (_storage_of(part), part.storage_offset())
-        return where, tensor.shape, tensor.stride(), tensor.dtype, _compat.sharding_of(tensor)
+        return where, tensor.shape, tensor.stride(), tensor.dtype, compat.sharding_of(tensor)
     if not has_span(tensor):
         return id(tensor)
     return *_start(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
@@ -60,7 +60,7 @@ def storage_key(tensor: Tensor | Lazy) -> Hashable:
 
 def has_span(tensor: Tensor) -> bool:
     """Whether the tensor is some plain memory, as opposed to none, or several parts."""
-    return _compat.has_memory(tensor) and not is_lazy(tensor) and tensor.numel() > 0
+    return compat.has_memory(tensor) and not is_lazy(tensor) and tensor.numel() > 0
 
 
 def span_of(tensor: Tensor) -> Span:
@@ -81,15 +81,15 @@ def _start(tensor: Tensor) -> tuple[Hashable, int]:
 
 
 def _storage_of(tensor: Tensor) -> Hashable:
-    return "storage", _compat.storage_id(tensor.untyped_storage())
+    return "storage", compat.storage_id(tensor.untyped_storage())
 
 
 def spans_in(tensor: Tensor) -> Iterator[Span]:
     """All the memory of a tensor of any kind: sharded, sparse, quantized or a subclass."""
     if has_span(tensor) or (not is_lazy(tensor) and tensor.is_quantized):
         yield span_of(tensor)
-    elif not is_lazy(tensor) and not _compat.has_memory(tensor):
-        for part in _compat.inner_tensors(tensor):
+    elif not is_lazy(tensor) and not compat.has_memory(tensor):
+        for part in compat.inner_tensors(tensor):
             yield from spans_in(part)
 
 

@@ -10,13 +10,13 @@ from typing import IO
 
 from torch import Tensor
 
-from .. import _compat
+from .._core import compat
+from .._core.tree import Lazy
 from .._storage import system
 from .._storage.checksums import combine, crc32
 from .._storage.parallelism import requests_in_flight, thread_count
 from .._storage.progress import Progress
 from .._storage.threads import others_may_be_training, run_all
-from .._tree import Lazy
 from .downloads import Downloads, Part, Task, fetch, is_on_accelerator
 from .layout import Checksum, Layout, Record, parts
 from .lazy import LiveCast
@@ -38,7 +38,7 @@ def _may_change(record: Record, *, threaded: bool) -> bool:
     tensor = record.payload.tensor if isinstance(record.payload, LiveCast) else record.payload
     if not isinstance(tensor, Tensor):
         return False
-    return threaded or (tensor.is_cpu and _compat.has_memory(tensor) and tensor.untyped_storage().is_shared())
+    return threaded or (tensor.is_cpu and compat.has_memory(tensor) and tensor.untyped_storage().is_shared())
 
 
 def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> None:

@@ -10,8 +10,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from .. import _compat, _devices
-from .._errors import DeviceError, listing, warn
+from .._core import compat
+from .._core.devices import DeviceLike, in_process_group, machine_for, make_current, resolve_all
+from .._core.errors import DeviceError, listing, warn
 from .._state import moving, wrappers
 from .._state.inventory import loose_tensors
 from . import data_parallel, replicas
@@ -21,7 +22,7 @@ M = TypeVar("M", bound=nn.Module)
 
 def wrap(
     model: M,
-    devices: _devices.DeviceLike | Sequence[_devices.DeviceLike] = "auto",
+    devices: DeviceLike | Sequence[DeviceLike] = "auto",
     *,
     distributed: bool | None = None,
     **kwargs: Any,
@@ -52,7 +53,7 @@ def wrap(
         raise TypeError(f"wrap takes a module, not {type(model).__name__}.")
     _check_ddp_options(kwargs)
     in_group = _joins_group(distributed)
-    chosen = _devices.resolve_all(devices, _devices.machine_for(devices), distributed=in_group)
+    chosen = resolve_all(devices, machine_for(devices), distributed=in_group)
     on_meta = [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta]
     if on_meta and chosen[0].type != "meta":
         raise DeviceError(
@@ -67,7 +68,7 @@ def wrap(
     for text in moving.check_device_holds(model, chosen[0], named=devices != "auto"):
         warn(text)
     if in_group:
-        _devices.make_current(chosen[0])  # as NCCL expects
+        make_current(chosen[0])  # as NCCL expects
     bare, uncompiled = wrappers.remove_parallel(model, and_compiled=len(chosen) > 1)
     if uncompiled:
         warn(
@@ -102,7 +103,7 @@ def unwrap(model: M) -> M:
 def _joins_group(distributed: bool | None) -> bool:
     if distributed is not None and not distributed:
         return False
-    if _devices.in_process_group():
+    if in_process_group():
         return True
     size = os.environ.get("WORLD_SIZE", "1")
     if distributed or (size.isdigit() and int(size) > 1):
@@ -125,7 +126,7 @@ def _check_ddp_options(options: dict[str, Any]) -> None:
 
 def _move(model: nn.Module, device: torch.device) -> None:
     """Unlike `Module.to`, keep tied buffers tied, and bring plain tensor attributes, as replicas do."""
-    moving.move((t for module in model.modules() for _, t, _ in _compat.own_tensors(module)), device, [])
+    moving.move((t for module in model.modules() for _, t, _ in compat.own_tensors(module)), device, [])
     for module in model.modules():
         loose = (
             (name, t) for name, t in loose_tensors(module) if not t.is_meta and moving.can_move(t, device)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import gather
 from torch.nn.parallel.scatter_gather import scatter_kwargs
 
-from .. import _compat
-from .._errors import CheckpointError
+from .._core import compat
+from .._core.errors import CheckpointError
 from . import replicas
 
 
@@ -100,7 +100,7 @@ class DistributedDataParallel(_Forwarding, nn.parallel.DistributedDataParallel):
         self._start_forwarding()
 
     def _forwards(self, name: str) -> bool:
-        return name not in _compat.DDP_LATE_ATTRIBUTES and super()._forwards(name)
+        return name not in compat.DDP_LATE_ATTRIBUTES and super()._forwards(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "logger" and "_forwarding" in vars(self):  # a common name in models

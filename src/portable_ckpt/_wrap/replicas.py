@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _compat
-from .._nests import members, rebuilt
+from .._core import compat
+from .._core.nests import members, rebuilt
 from .._state import closures, wrappers
 
 _LONGEST = 1024  # a longer container is data, such as a vocabulary, and is not searched on every forward
@@ -22,15 +22,15 @@ def repair(original: nn.Module, replica: nn.Module, device: torch.device) -> Non
     pairs = list(zip(original.modules(), replica.modules(), strict=True))
     own: dict[int, Any] = {}
     for source, twin in pairs:
-        _compat.restore_replica_parameters(twin)
+        compat.restore_replica_parameters(twin)
         own[id(source)] = twin
-        copies = {name: tensor for name, tensor, _ in _compat.own_tensors(twin)}
-        own |= {id(tensor): copies[name] for name, tensor, _ in _compat.own_tensors(source) if name in copies}
+        copies = {name: tensor for name, tensor, _ in compat.own_tensors(twin)}
+        own |= {id(tensor): copies[name] for name, tensor, _ in compat.own_tensors(source) if name in copies}
     for _, twin in pairs:
         if not isinstance(twin, torch.jit.ScriptModule):
             attributes = vars(twin)
             for name, value in attributes.items():
-                if name not in _compat.REPLICA_TABLES:
+                if name not in compat.REPLICA_TABLES:
                     attributes[name] = follow(value, own, device)
 
 
@@ -61,16 +61,16 @@ def hazards(model: nn.Module) -> list[str]:
     parts = {id(item) for item in (*model.modules(), *model.parameters(), *model.buffers())}
     found = {}
     for module, prefix, *_ in wrappers.places(model):
-        hooks = [(t, hook) for t in _compat.FORWARD_HOOK_TABLES for hook in vars(module).get(t, {}).values()]
+        hooks = [(t, hook) for t in compat.FORWARD_HOOK_TABLES for hook in vars(module).get(t, {}).values()]
         for name, value in [*vars(module).items(), *hooks]:
-            is_hook = name in _compat.FORWARD_HOOK_TABLES
+            is_hook = name in compat.FORWARD_HOOK_TABLES
             what = prefix + name
             if is_hook:
                 label = getattr(value, "__name__", type(value).__name__)
                 what = f"the hook {label} on {prefix[:-1] or 'the model'}"
             if isinstance(value, nn.Module) or (is_hook and isinstance(value, dict)):
                 continue
-            if name not in _compat.REPLICA_TABLES and _reaches(value, parts):
+            if name not in compat.REPLICA_TABLES and _reaches(value, parts):
                 found[what] = (
                     "holds on to a part of the original model (make it a method, or pass the module in)"
                 )

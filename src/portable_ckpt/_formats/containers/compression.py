@@ -8,10 +8,10 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..._errors import damaged, import_extra, truncated
-from ..._limits import Budget
+from ..._core.errors import damaged, import_extra, truncated
+from ..._core.limits import Budget
+from ..._core.tree import Source
 from ..._storage.sources import as_stream
-from ..._tree import Source
 from ..opened import Context
 
 _STEP = 1 << 20

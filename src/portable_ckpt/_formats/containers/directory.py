@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterator, Mapping
 
+from ..._core.tree import Blob
 from ..._storage.folders import contained
 from ..._storage.opening import is_url
-from ..._tree import Blob
 from ..opened import Context
 
 

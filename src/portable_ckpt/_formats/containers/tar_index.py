@@ -5,9 +5,9 @@ from __future__ import annotations
 import tarfile
 from typing import Any
 
-from ..._errors import FormatError, damaged, quoted, truncated
+from ..._core.errors import FormatError, damaged, quoted, truncated
+from ..._core.tree import Blob, Source
 from ..._storage.sources import as_stream
-from ..._tree import Blob, Source
 from ..opened import Context
 
 _BLOCK = tarfile.BLOCKSIZE

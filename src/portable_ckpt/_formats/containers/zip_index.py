@@ -12,11 +12,11 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-from ..._errors import Fault, FormatError, damaged, quoted, truncated
-from ..._limits import exceeded
+from ..._core.errors import Fault, FormatError, damaged, quoted, truncated
+from ..._core.limits import exceeded
+from ..._core.tree import Blob, Source
 from ..._storage.checksums import crc32
 from ..._storage.sources import Window
-from ..._tree import Blob, Source
 from ..opened import Context
 from .compression import Decompression, Inflater
 

@@ -15,8 +15,8 @@ from typing import Any, Literal
 import torch
 from torch.torch_version import TorchVersion
 
-from ... import _compat
-from ..._tree import Global
+from ..._core import compat
+from ..._core.tree import Global
 from . import numpy_values, stdlib_values, torch_values
 from .stdlib_values import of
 
@@ -69,7 +69,7 @@ CONSTRUCTORS: dict[str, Eager | Deferred] = {
     "torch.Tensor": Eager(partial(torch_values.empty, torch.float32)),
     **{
         name: Eager(partial(torch_values.empty, cls.dtype))
-        for name, cls in _compat.LEGACY_TENSOR_CLASSES.items()
+        for name, cls in compat.LEGACY_TENSOR_CLASSES.items()
     },
     "torch.Size": Eager(lambda sizes: torch.Size(of(lambda *numbers: numbers, int)(*sizes))),
     "torch.serialization._get_layout": Eager(of(_LAYOUTS.__getitem__, str)),
@@ -110,7 +110,7 @@ EMBEDDED_STORAGE = "torch.storage._load_from_bytes"  # in a plain pickle only, a
 
 # Names that are values, such as a dtype.
 CONSTANTS: dict[str, Any] = {
-    **{f"torch.{name}": dtype for name, dtype in _compat.DTYPES.items()},
+    **{f"torch.{name}": dtype for name, dtype in compat.DTYPES.items()},
     **{str(value): value for value in vars(torch).values() if isinstance(value, torch.qscheme)},
     "builtins.Ellipsis": ...,
 }
@@ -123,7 +123,7 @@ _NUMPY_CLASSES = "ndarray bool bool_ float16 float32 float64 complex64 complex12
 _NUMPY_CLASSES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 CLASS_VALUES: dict[str, Callable[[], Any]] = {
     **{f"{cls.__module__}.{cls.__name__}": partial(lambda c: c, cls) for cls in (*_CLASSES, *_TORCH_CLASSES)},
-    **{name: partial(lambda c: c, cls) for name, cls in _compat.LEGACY_TENSOR_CLASSES.items()},
+    **{name: partial(lambda c: c, cls) for name, cls in compat.LEGACY_TENSOR_CLASSES.items()},
     **{f"numpy.{name}": partial(numpy_values.scalar_type, name) for name in _NUMPY_CLASSES},
 }
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from ..._core.tree import Blob, Instance, TensorRef, contiguous_strides
 from ..._storage.sources import BytesSource
-from ..._tree import Blob, Instance, TensorRef, contiguous_strides
 from .stdlib_values import expect, raw_bytes
 from .torch_values import sizes
 

@@ -6,7 +6,7 @@ import functools
 import pickle
 import struct
 
-from ..._tree import Shape
+from ..._core.tree import Shape
 
 CALL_WITH_NOTHING = pickle.EMPTY_TUPLE + pickle.REDUCE
 CALL_WITH_MARKED = pickle.TUPLE + pickle.REDUCE

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Any
 
-from ... import _compat
-from ..._errors import FormatError, damaged, printable
-from ..._limits import exceeded
-from ..._tree import Instance
+from ..._core import compat
+from ..._core.errors import FormatError, damaged, printable
+from ..._core.limits import exceeded
+from ..._core.tree import Instance
 from ..opened import Context
 from . import quantized_layers
 
@@ -25,7 +25,7 @@ def _attributes(node: Any) -> dict[Any, Any] | None:
         state = node.args[0]  # a GraphModule is rebuilt by a function
     if type(state) is tuple and len(state) == 2:  # a class with slots as well
         state = state[0]
-    if isinstance(state, dict) and all(isinstance(state.get(name), dict) for name in _compat.MEMBER_TABLES):
+    if isinstance(state, dict) and all(isinstance(state.get(name), dict) for name in compat.MEMBER_TABLES):
         return state
     return None
 
@@ -41,11 +41,11 @@ def is_module(node: Any) -> bool:
 def wrapper_segment(node: Instance) -> str | None:
     attributes = _attributes(node)
     if attributes is None:
-        return _compat.COMPILE_SEGMENT if _compiled(node) else None
-    names = attributes[_compat.MEMBER_TABLES[2]]
-    if _compat.PARALLEL_SEGMENT in names and any(mark in attributes for mark in _PARALLEL_MARKS):
-        return _compat.PARALLEL_SEGMENT
-    return next((segment for segment in _compat.PRIVATE_SEGMENTS if segment in names), None)
+        return compat.COMPILE_SEGMENT if _compiled(node) else None
+    names = attributes[compat.MEMBER_TABLES[2]]
+    if compat.PARALLEL_SEGMENT in names and any(mark in attributes for mark in _PARALLEL_MARKS):
+        return compat.PARALLEL_SEGMENT
+    return next((segment for segment in compat.PRIVATE_SEGMENTS if segment in names), None)
 
 
 def state_dict_of(root: Instance, context: Context) -> OrderedDict[str, Any]:
@@ -71,7 +71,7 @@ def state_dict_of(root: Instance, context: Context) -> OrderedDict[str, Any]:
                 f"the weights of its module {printable(prefix[:-1]) or 'at the root'}, a {printable(name)}, cannot be "
                 f"recovered without running its code. If you trust the file, use load(f, weights_only=False)."
             )
-        parameters, buffers, modules = (attributes[name] for name in _compat.MEMBER_TABLES)
+        parameters, buffers, modules = (attributes[name] for name in compat.MEMBER_TABLES)
         size = 1 + len(parameters) + len(buffers) + len(modules)
         if id(node) in seen:
             repeats_left -= size
@@ -83,7 +83,7 @@ def state_dict_of(root: Instance, context: Context) -> OrderedDict[str, Any]:
             raise damaged("a member of a module has no name")
         context.budget.spend(size * len(prefix) + sum(map(len, names)), "a module's keys")
 
-        transient = attributes.get(_compat.NON_PERSISTENT)
+        transient = attributes.get(compat.NON_PERSISTENT)
         transient = transient if isinstance(transient, (set, frozenset)) else ()
         persistent = [pair for pair in buffers.items() if pair[0] not in transient]
         state.update((prefix + name, t) for name, t in [*parameters.items(), *persistent] if t is not None)

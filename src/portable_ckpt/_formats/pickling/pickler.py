@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import _compat
-from ..._errors import USE_A_GROUP, CheckpointError, dotted, listing, printable, quoted, summarised
-from ..._nests import walk_nest
-from ..._opaque import Opaque, ways_to_trust
+from ..._core import compat
+from ..._core.errors import USE_A_GROUP, CheckpointError, dotted, listing, printable, quoted, summarised
+from ..._core.nests import walk_nest
+from ..._core.opaque import Opaque, ways_to_trust
+from ..._core.tree import Lazy, Shape, TensorRef
 from ..._transfer.layout import WatchedTensor, checksums_of
 from ..._transfer.lazy import Values, home_of
-from ..._tree import Lazy, Shape, TensorRef
 from . import opcodes
 from .allowed import is_allowed
 from .storage_records import Packer, Stored, Use
@@ -35,7 +35,7 @@ _NAMED_IN_ERRORS = 6
 _TAKEN = (0, None)  # fills a place in the memo that no object's id leads to
 
 _STORAGE_CLASSES: dict[torch.dtype | None, bytes] = {
-    dtype: opcodes.name("torch", name) for dtype, name in _compat.STORAGE_CLASSES.items()
+    dtype: opcodes.name("torch", name) for dtype, name in compat.STORAGE_CLASSES.items()
 }
 _UNTYPED = opcodes.name("torch.storage", "UntypedStorage")
 _REBUILD_V2 = opcodes.name("torch._utils", "_rebuild_tensor_v2")
@@ -125,7 +125,7 @@ class _Pickler(pickle._Pickler):
             if isinstance(parent, (Mapping, list, tuple)):
                 pairs = parent.items() if isinstance(parent, Mapping) else enumerate(parent)
                 keys += [key for key, value in pairs if value is child][:1]
-        return dotted(key for key in keys if key not in _compat.MEMBER_TABLES) or "the object"
+        return dotted(key for key in keys if key not in compat.MEMBER_TABLES) or "the object"
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
         cls = type(obj)
@@ -146,7 +146,7 @@ class _Pickler(pickle._Pickler):
         elif isinstance(obj, Lazy):
             self._save_lazy(obj)
         elif isinstance(obj, (torch.TypedStorage, torch.UntypedStorage)):
-            self._save_storage(*_compat.untyped(obj))
+            self._save_storage(*compat.untyped(obj))
         elif cls is pickle.PickleBuffer and self.proto >= 5:
             # Python remembers the buffer under a `bytes` object, and all empty or one-byte ones are one object.
             self.save(bytes(obj.raw()) if obj.raw().readonly else bytearray(obj.raw()))
@@ -227,22 +227,22 @@ class _Pickler(pickle._Pickler):
             return self._save_dense(tensor, tensor)
         data = replace(tensor, parameter=False, requires_grad=False)
         arguments: tuple[Any, ...] = (data, tensor.requires_grad, OrderedDict())
-        return self.save_reduce(_compat.REBUILD_PARAMETER, arguments, obj=tensor)  # type: ignore[attr-defined,no-any-return]
+        return self.save_reduce(compat.REBUILD_PARAMETER, arguments, obj=tensor)  # type: ignore[attr-defined,no-any-return]
 
     def _save_tensor(self, tensor: Tensor) -> None:
-        plain = type(tensor) is Tensor and not vars(tensor) and _compat.has_memory(tensor)
-        if plain and not tensor.is_meta and not _compat.is_unbacked(tensor):
+        plain = type(tensor) is Tensor and not vars(tensor) and compat.has_memory(tensor)
+        if plain and not tensor.is_meta and not compat.is_unbacked(tensor):
             return self._save_dense(tensor, tensor)
-        if _compat.is_dtensor(tensor):
+        if compat.is_dtensor(tensor):
             raise CheckpointError(
                 f"{quoted(self.key())} is sharded across processes, and this one holds only a part of it. "
                 f"{USE_A_GROUP}"
             )
-        if _compat.holds_no_data(tensor) and not _is_a_shell(tensor):
+        if compat.holds_no_data(tensor) and not _is_a_shell(tensor):
             self._add_dataless()
-        elif _compat.is_out_of_reach(tensor) and type(tensor) is Tensor and not vars(tensor):
+        elif compat.is_out_of_reach(tensor) and type(tensor) is Tensor and not vars(tensor):
             self._save_dense(tensor.detach().cpu(), tensor)
-        elif _compat.is_out_of_reach(tensor) and not isinstance(tensor, nn.Parameter):
+        elif compat.is_out_of_reach(tensor) and not isinstance(tensor, nn.Parameter):
             vars(moved := tensor.cpu()).update(vars(tensor))
             self.save_reduce(*moved.__reduce_ex__(self.proto), obj=tensor)  # type: ignore[attr-defined]
         else:  # torch reduces it to plain tensors and storages, which come back here
@@ -283,7 +283,7 @@ def _is_a_shell(tensor: Tensor) -> bool:
     """Whether it is a subclass that keeps its values in its attributes, where they are looked at in their turn."""
     is_subclass = type(tensor) is not Tensor and not isinstance(tensor, nn.Parameter)
     return is_subclass and any(
-        isinstance(value, Tensor) for _, value in walk_nest(_compat.attributes_of(tensor))
+        isinstance(value, Tensor) for _, value in walk_nest(compat.attributes_of(tensor))
     )
 
 

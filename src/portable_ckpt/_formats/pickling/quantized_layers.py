@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ... import _compat
+from ..._core import compat
+from ..._core.tree import Blob, CompositeRef, Instance, Ref, TensorRef
 from ..._storage.sources import BytesSource
-from ..._tree import Blob, CompositeRef, Instance, Ref, TensorRef
 
 _SCRIPT_DTYPES = {12: torch.qint8, 5: torch.float16}  # TorchScript stores a dtype as its number
 
@@ -59,13 +59,13 @@ def own_entries(node: Instance, attributes: dict[Any, Any]) -> dict[str, Any] | 
             return {"dtype": dtype, "_packed_params": state}
     if packed:
         return None
-    if "_packed_params" in attributes[_compat.MEMBER_TABLES[2]] and "dtype" in _inner(attributes):  # a Linear
+    if "_packed_params" in attributes[compat.MEMBER_TABLES[2]] and "dtype" in _inner(attributes):  # a Linear
         return _scalars(attributes.get("scale"), attributes.get("zero_point")) or None  # tracing drops them
     return {}
 
 
 def _inner(attributes: dict[Any, Any]) -> Any:
-    node = attributes[_compat.MEMBER_TABLES[2]]["_packed_params"]
+    node = attributes[compat.MEMBER_TABLES[2]]["_packed_params"]
     if not isinstance(node, Instance):
         return {}
     return node.state if isinstance(node.state, dict) else from_tuple(node) or {}

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _compat
+from ..._core import compat
+from ..._core.tree import Lazy, Shape, TensorRef, contiguous_strides, extent
 from ..._transfer.lazy import Values, home_of
 from ..._transfer.memory import as_bytes, raw_view
 from ..._transfer.views import storage_key, view_key
-from ..._tree import Lazy, Shape, TensorRef, contiguous_strides, extent
 
 
 @dataclass(slots=True, eq=False)
@@ -30,7 +30,7 @@ class Stored:
     def numel(self) -> int:
         """torch counts the storage of a newer dtype in bytes."""
         nbytes = self.payload.nbytes
-        return nbytes // self.dtype.itemsize if self.dtype in _compat.STORAGE_CLASSES else nbytes
+        return nbytes // self.dtype.itemsize if self.dtype in compat.STORAGE_CLASSES else nbytes
 
 
 @dataclass(slots=True, eq=False)
@@ -59,7 +59,7 @@ class Packer:
 
     def add_storage(self, storage: torch.UntypedStorage, dtype: torch.dtype | None) -> Use:
         self._alive.append(storage)
-        use, _ = self._add(_compat.storage_id(storage), dtype or torch.uint8, storage.device)
+        use, _ = self._add(compat.storage_id(storage), dtype or torch.uint8, storage.device)
         use.stored.payload = as_bytes(storage, 0, storage.nbytes())
         self._waiting.pop(use.stored, None)
         return use
@@ -67,7 +67,7 @@ class Packer:
     def add_tensor(self, tensor: Tensor, device: torch.device) -> Use:
         nbytes = tensor.nbytes
         self._alive.append(storage := tensor.untyped_storage() if nbytes else torch.UntypedStorage(0))
-        use, first = self._add(_compat.storage_id(storage), tensor.dtype, device)
+        use, first = self._add(compat.storage_id(storage), tensor.dtype, device)
         use.shape, use.strides = tuple(tensor.shape), tensor.stride()
         use.offset = tensor.storage_offset() if nbytes else 0  # type: ignore[assignment]
         if first and nbytes == storage.nbytes() and _is_plain(tensor):

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _compat
-from ..._errors import damaged
-from ..._storage.sources import BytesSource
-from ..._tree import (
+from ..._core import compat
+from ..._core.errors import damaged
+from ..._core.tree import (
     Blob,
     CompositeRef,
     Global,
@@ -25,10 +24,11 @@ from ..._tree import (
     WrapperRef,
     extent,
 )
+from ..._storage.sources import BytesSource
 
 _MAX_DIMENSIONS = 64
 _MAX_INDEX = (1 << 63) - 1
-_STORAGE_DTYPES = {name: dtype for dtype, name in _compat.STORAGE_CLASSES.items()}
+_STORAGE_DTYPES = {name: dtype for dtype, name in compat.STORAGE_CLASSES.items()}
 _STORAGE_DTYPES |= {"UntypedStorage": torch.uint8, "_UntypedStorage": torch.uint8}
 _PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
@@ -61,7 +61,7 @@ def storage_dtype(cls: Any) -> torch.dtype:
 
 
 def legacy_dtype(cls: Any) -> torch.dtype:
-    dtype: torch.dtype = _compat.LEGACY_TENSOR_CLASSES[cls.dotted if isinstance(cls, Global) else ""].dtype
+    dtype: torch.dtype = compat.LEGACY_TENSOR_CLASSES[cls.dotted if isinstance(cls, Global) else ""].dtype
     return dtype
 
 
@@ -107,7 +107,7 @@ def tensor_v2(
     dtype: Any = None,
 ) -> TensorRef:
     ref = view(storage, offset, shape, strides, dtype)
-    require(ref.dtype not in _compat.QUANTIZED, "a quantized tensor has no scale")
+    require(ref.dtype not in compat.QUANTIZED, "a quantized tensor has no scale")
     ref.requires_grad = bool(requires_grad)
     if bits:
         ref.conj, ref.neg = bool(bits.get("conj")), bool(bits.get("neg"))
@@ -197,7 +197,7 @@ def quantized(
     storage: Any, offset: Any, shape: Any, strides: Any, quantizer: Any, grad: Any, hooks: Any = None
 ) -> CompositeRef:
     ref = view(storage, offset, shape, strides)
-    require(ref.dtype in _compat.QUANTIZED, "a quantized tensor has a plain dtype")
+    require(ref.dtype in compat.QUANTIZED, "a quantized tensor has a plain dtype")
     scale, zero, axis = (*quantizer[1:], None) if quantizer[0] == torch.per_tensor_affine else quantizer[1:]
     whole = StorageRef(ref.blob, ref.dtype, storage.start + storage.numel)
     assemble = partial(_assemble_quantized, ref, None if axis is None else index(axis))
@@ -207,13 +207,13 @@ def quantized(
 
 
 def _assemble_quantized(ref: TensorRef, axis: int | None, storage: Any, scale: Any, zero: Any) -> Tensor:
-    memory, _ = _compat.untyped(storage)
+    memory, _ = compat.untyped(storage)
     if axis is not None:
         if isinstance(scale, list):
             scale = torch.tensor(scale, dtype=torch.double, device=memory.device)
             zero = torch.tensor(zero, device=memory.device)
         require(scale.shape == zero.shape == (ref.shape[axis],), "a quantized tensor lacks scales")
-    tensor = _compat.empty_quantized(ref.dtype, memory.device, scale, zero, axis)
+    tensor = compat.empty_quantized(ref.dtype, memory.device, scale, zero, axis)
     # For a dtype that packs values, `set_` asks for a byte each, and would grow the storage itself
     # with memory that is not initialised.
     needed = (ref.offset + extent(ref.shape, ref.strides)) * ref.dtype.itemsize
@@ -221,7 +221,7 @@ def _assemble_quantized(ref: TensorRef, axis: int | None, storage: Any, scale: A
         grown = torch.zeros(needed, dtype=torch.uint8, device=memory.device).untyped_storage()
         grown[: memory.nbytes()].copy_(memory)
         memory = grown
-    return tensor.set_(_compat.typed(memory, ref.dtype), ref.offset, ref.shape, ref.strides)
+    return tensor.set_(compat.typed(memory, ref.dtype), ref.offset, ref.shape, ref.strides)
 
 
 def sparse(layout: Any, data: Any) -> CompositeRef:
@@ -264,7 +264,7 @@ def _assemble_nested(buffer: Tensor, shapes: Tensor, strides: Tensor, offsets: T
     for shape, steps, offset in zip(shapes.tolist(), strides.tolist(), offsets.tolist()):
         end = index(offset) + extent(sizes(shape), sizes(steps))
         require(end <= buffer.numel(), "a nested tensor reaches outside its buffer")
-    return _compat.nested_from_buffer(buffer, shapes, strides, offsets)
+    return compat.nested_from_buffer(buffer, shapes, strides, offsets)
 
 
 def _require_plain(parts: tuple[Any, ...]) -> None:

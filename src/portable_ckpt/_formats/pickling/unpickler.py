@@ -15,9 +15,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import IO, Any
 
-from ..._errors import FormatError, damaged, summarised, truncated
-from ..._limits import exceeded
-from ..._tree import Global, Instance, Ref
+from ..._core.errors import FormatError, damaged, summarised, truncated
+from ..._core.limits import exceeded
+from ..._core.tree import Global, Instance, Ref
 from ..opened import Context
 from . import torch_values
 from .allowed import CONSTANTS, CONSTRUCTORS, Eager

@@ -1,0 +1,129 @@
+"""Comparing two checkpoints, when there is no model to ask."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..._building.arranging import Arrangement
+from ..._building.weight_sets import Weights, candidates
+from ..._fixes.advising import advise
+from ..._formats.checkpoint import Checkpoint, as_path, as_tensor, names_of
+from ..._load_into.planning import find_weights, subclasses
+from ..._matching import keys
+from ..._matching.advice import Advice
+from ..._matching.comparison import Comparison, Hints, Mismatch
+from ..._matching.rules import Rules, strip
+from ..._state.inventory import shape_of
+from ..._transfer.reading import Reader
+from ..._transfer.views import ties_in
+
+
+def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules, *, shell: bool) -> tuple[Weights, Weights]:
+    """The weights to compare. Where both hold several sets, all of them, each under its path."""
+    path = as_path(key)
+    for checkpoint, other in ((a, b), (b, a)):
+        entries = other.root if isinstance(other.root, dict) else ()
+        checkpoint.enter([path] if path else [(name,) for name in entries])
+        checkpoint.open_embedded()
+    starts = [path if checkpoint.has(path) else () for checkpoint in (a, b)]
+    if path and not any(starts):
+        b.select(path)
+    ours, theirs = candidates(a, starts[0]), candidates(b, starts[1])
+    everything = [checkpoint.tensors(start) for checkpoint, start in zip((a, b), starts)]
+    sizes = [sum(as_tensor(node) is not None for node in found[0].table.values()) for found in (ours, theirs)]
+    same_layout = {w.path for w in ours} & {w.path for w in theirs} - {starts[0], starts[1]}
+    # A bare tensor, or a list of them, has no names.
+    unnamed = any(tensors and not size for tensors, size in zip(everything, sizes))
+    beyond = [len(tensors) > size for tensors, size in zip(everything, sizes)]
+    if unnamed or all(beyond) or (same_layout and any(beyond)):
+        below = [
+            {path[len(at) :]: node for path, node in each.items()} for each, at in zip(everything, starts)
+        ]
+        spelled = names_of(*below)
+        first, second = (
+            Weights((), {spelled[path] or "tensor": each[path] for path in each}) for each in below
+        )
+        return first, second
+
+    def compared(first: Weights, second: Weights) -> Comparison:
+        return Match(first, second, rules.trial(), b.reader).comparison
+
+    if len(ours) == 1:
+        return ours[0], find_weights.choose(
+            b, starts[1] or None, ours[0].table, rules, lambda w: compared(ours[0], w), shell=shell
+        )
+    names = list(map(rules.trial().renamed, theirs[0].table))
+    return find_weights.choose(
+        a, starts[0] or None, names, Rules(), lambda w: compared(w, theirs[0]), shell=shell
+    ), theirs[0]
+
+
+def _tensors(found: Weights) -> dict[str, Any]:
+    """A table without the side data that lies among its tensors."""
+    table = {key: node for key, node in found.table.items() if "." in key or as_tensor(node) is not None}
+    return table or found.table
+
+
+class Match:
+    """Two sets of weights, of which the first takes the model's part. `reader` reads the second.
+
+    Attributes:
+        ours: The first one's values that are not ignored, by their names without wrappers.
+        theirs: The second one's, under the same names.
+        padded: Those of them that were filled up to the first one's shape.
+    """
+
+    def __init__(self, a: Weights, b: Weights, rules: Rules, reader: Reader) -> None:
+        self._a, self._b, self._rules, self._reader = a, b, rules, reader
+        whole, table = _tensors(a), _tensors(b)
+        bare = {strip(key): key for key in whole}
+        wrapped_keys = bare if len(bare) == len(whole) else {}
+        whole = {name: whole[key] for name, key in wrapped_keys.items()} or whole
+        shapes = {name: shape_of(node) for name, node in whole.items()}
+        arranged = Arrangement(table, keys.align(table, whole, wrapped_keys, rules), rules, shapes, reader)
+        arranged.adapt({})
+        self.ours = {name: node for name, node in whole.items() if not rules.ignores(name)}
+        self.theirs, self.padded = arranged.entries, arranged.padded
+        self.comparison = c = Comparison(
+            "", total=len(whole), names=arranged.names, made_from=arranged.made_from
+        )
+        c.ignored = {name: shape for name, shape in shapes.items() if name not in self.ours}
+        self._compare(arranged)
+
+    def _compare(self, arranged: Arrangement) -> None:
+        c, ours, theirs = self.comparison, self.ours, self.theirs
+        c.file, c.model = ({name: shape_of(node) for name, node in table.items()} for table in (theirs, ours))
+        c.missing = [name for name in ours if name not in theirs and name not in arranged.problems]
+        c.unexpected = [name for name in theirs if name not in ours]
+        both = [name for name in theirs if name in ours]
+        c.mismatched = {
+            name: Mismatch(c.file[name], c.model[name]) for name in both if c.file[name] != c.model[name]
+        }
+        for name in both:
+            if (one := subclasses.scheme_of(ours[name])) != (other := subclasses.scheme_of(theirs[name])):
+                cause = f"is {one} in the first, and {other} in the second"
+                c.mismatched.setdefault(name, Mismatch(c.file[name], c.model[name], cause))
+        schemes = [name for name, mismatch in c.mismatched.items() if mismatch.cause != "shape"]
+        c.mismatched |= {name: Mismatch(None, None, problem) for name, problem in arranged.problems.items()}
+        c.firm = dict.fromkeys(arranged.problems, "Correct the rule.")
+        c.firm |= dict.fromkeys(schemes, "Quantize or convert both alike.")
+        c.matched = sum(name not in c.mismatched for name in both)
+        c.renamed = {key: name for key, name in arranged.names.items() if key != name and name in ours}
+        c.changes = arranged.notes
+        dtypes = ((getattr(ours[name], "dtype", None), getattr(theirs[name], "dtype", None)) for name in both)
+        for first, second in dict.fromkeys(pair for pair in dtypes if pair[0] != pair[1]):
+            c.notes.append(
+                f"some tensors are {first} in the first and {second} in the second".replace("torch.", "")
+            )
+
+    def advise(self, *, ordered: bool) -> Advice:
+        if self.comparison.ok:
+            return Advice(self.comparison)
+        table = _tensors(self._b)
+        hints = Hints(table, ordered, ties_in(table), ties_in(self.ours), of_two_files=True)
+        return advise(
+            self.comparison,
+            self._rules,
+            lambda other: Match(self._a, self._b, other, self._reader).comparison,
+            hints,
+        )

@@ -1,0 +1,52 @@
+"""Looking at the values in files, for the command line, a piece of a tensor at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .._building.values import Supply
+from .._core.tree import CompositeRef, KeyPath, blobs_in
+from .._formats.checkpoint import names_of, open_checkpoint
+from .._storage.progress import ProgressOption, reporting
+from .._storage.remote import StorageOptions
+from .diff.values import numbers
+
+
+@dataclass
+class Verified:
+    """What `verify` found in a sound file."""
+
+    tensors: int
+    checksummed: bool
+    not_finite: dict[str, int]  # how many values of each tensor
+    notes: list[str]
+
+
+def verify(f: str, *, finite: bool, progress: ProgressOption, storage_options: StorageOptions) -> Verified:
+    with open_checkpoint(f, storage_options=storage_options) as checkpoint:
+        checkpoint.widen(checkpoint.contents.beside)
+        checkpoint.open_embedded()
+        supply, tensors = Supply(checkpoint), checkpoint.tensors()
+        blobs = blobs_in(checkpoint.root) | set(checkpoint.contents.members)
+        with reporting(progress, "verifying") as counter, supply.reader.reporting(counter):
+            counter.expect(sum(blob.nbytes for blob in supply.reader.unverified(blobs)))
+            supply.reader.verify(blobs)
+        not_finite: dict[str, int] = {}
+        for path, name in names_of(tensors).items():
+            ref = tensors[path]
+            inexact = finite and (ref.dtype.is_floating_point or ref.dtype.is_complex)
+            if inexact or isinstance(ref, CompositeRef):  # assembling one checks its structure
+                count = sum(int((~piece.isfinite()).sum()) for (piece,) in numbers((supply, ref)))
+                if inexact and count:
+                    not_finite[name] = count
+        return Verified(len(tensors), checkpoint.contents.checksummed, not_finite, checkpoint.contents.notes)
+
+
+def spelled_key(files: list[str], key: KeyPath, storage_options: StorageOptions) -> KeyPath | None:
+    """A key from the command line, with numbers where the files have them."""
+    for f in files if any(str(part).isdecimal() for part in key) else ():
+        with open_checkpoint(f, storage_options=storage_options) as checkpoint:
+            checkpoint.enter([key])
+            if checkpoint.has(path := checkpoint.spelled(key)):
+                return path
+    return key or None

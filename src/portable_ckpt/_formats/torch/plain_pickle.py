@@ -1,0 +1,65 @@
+"""A `pickle.dump` or `joblib.dump` of tensors or numpy arrays. Each storage is a small torch stream."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+from ..._core.errors import damaged
+from ..._core.tree import Global, Instance, Source, StorageRef
+from ..._storage.sources import BytesSource, as_stream
+from ..opened import Contents, Context, Kind
+from ..pickling import torch_values
+from ..pickling.allowed import CONSTRUCTORS, EMBEDDED_STORAGE, Eager
+from ..pickling.stdlib_values import raw_bytes
+from ..pickling.unpickler import Unpickler
+from . import torch_stream
+
+# Protocols 0 and 1 have no signature, but start with a container or a class.
+_TEXT_START = re.compile(rb"\(*([dl]p\d|[}\]]q|c[\w.]+\n[\w.]+\n)")
+
+
+def matches(source: Source) -> bool:
+    head = source.read(0, 1024)
+    binary = len(head) > 1 and head[0] == 0x80 and 2 <= head[1] <= 5
+    return binary or (_TEXT_START.match(head) is not None and source.read(source.size - 1, 1) == b".")
+
+
+class _WithJoblib(Unpickler):
+    """joblib pickles a description of each numpy array, and writes its values right after that."""
+
+    def build(self) -> None:
+        super().build()
+        node = self.stack[-1]
+        if type(node) is Instance and node.class_name.endswith("joblib.numpy_pickle.NumpyArrayWrapper"):
+            self.context.names.pop(node.maker, None)
+            self.stack[-1] = self._array(**node.state)
+
+    def _array(self, shape: Any, order: Any, dtype: Any, subclass: Any, **rest: Any) -> Any:
+        code = dtype.args[0]
+        if "O" in code:
+            inner = Unpickler(self.stream, self.size, self.context)
+            inner.constructors = self.constructors
+            return inner.load()
+        if rest.get("numpy_array_alignment_bytes") is not None:
+            self.sized(1)
+        itemsize = torch_values.index(dtype.state[5] if code[0] in "SUV" else int(code[1:]))
+        data = self.exactly(math.prod(torch_values.sizes(shape)) * itemsize)
+        state = 1, shape, dtype, order == "F", data
+        return Instance(Global("numpy._core.multiarray", "_reconstruct"), (subclass,), state=state)
+
+
+def open_pickle(source: Source, context: Context) -> Contents:
+    def storage(data: Any) -> Any:
+        found = torch_stream.open_stream(BytesSource(raw_bytes(data)), context).root
+        torch_values.require(type(found) is StorageRef, "an embedded storage is something else")
+        return found
+
+    stream = as_stream(source)
+    unpickler = _WithJoblib(stream, source.size, context)
+    unpickler.constructors = {**CONSTRUCTORS, EMBEDDED_STORAGE: Eager(storage, raw=True)}
+    root = unpickler.load()
+    if type(root) is int and stream.tell() < source.size:  # torch's stream format starts with a number
+        raise damaged("its header is wrong")
+    return Contents(Kind.PICKLE, root, stream.tell())

@@ -1,0 +1,1 @@
+"""The folders that other libraries and trainers write."""

@@ -1,1 +1,0 @@
-"""`inspect`: describing a file from its index."""

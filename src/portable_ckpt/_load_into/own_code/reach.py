@@ -1,0 +1,222 @@
+"""What an object leads to, and so what its code is able to see and to change."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import gc
+import io
+import logging
+import sys
+import threading
+import types
+import weakref
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._core import compat
+from ..._core.tree import SCALARS
+from ..._state import closures
+from ..._state.inventory import all_tensors
+from ..._transfer.views import Footprint, storage_key
+
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
+CODE = (types.FunctionType, types.MethodType, functools.partial, weakref.ref)
+_LONGEST = 10_000  # a container of more items is data, such as a vocabulary, and is not looked into
+# These are part of the program, and hold nothing that a load could change.
+_INERT = (
+    type, types.ModuleType, types.BuiltinFunctionType, types.CodeType, enum.Enum, logging.Logger,
+    logging.LoggerAdapter, torch.device, torch.layout, torch.memory_format, torch.qscheme, range, slice,
+)  # fmt: skip
+# These are reached, but not looked into: inside is machinery, or the whole program.
+_ENDS = (io.IOBase, types.FrameType, types.GeneratorType, types.TracebackType)
+
+
+def reachable(roots: Iterable[Any], *, through_code: bool = False) -> Iterator[Any]:
+    """The roots, and each object that their attributes and items lead to, once, the nearest first.
+
+    `through_code` also follows weak references, and what functions hold on to, which copying does not copy.
+    A module's empty tables of hooks are left out, for speed.
+    """
+    queue, seen = deque(roots), {}
+    while queue:
+        obj = queue.popleft()
+        cls: type = type(obj)
+        if (kind := _kind(cls)) is None or id(obj) in seen:
+            continue
+        seen[id(obj)] = obj
+        if kind != "proxy":
+            yield obj
+        if kind == "object" or (kind == "collection" and len(obj) <= _LONGEST):
+            queue += gc.get_referents(obj)
+        elif kind == "module":
+            queue += [value for name, value in vars(obj).items() if name not in compat.BOOKKEEPING or value]
+            queue += (*compat.children(obj).values(), *class_data(type(obj)).values())
+        elif kind == "tensor":
+            queue += vars(obj).values()
+        elif through_code and kind == "function":
+            queue += _held_by(obj)
+        elif kind == "array":  # it may be a view of a tensor
+            queue.append(obj.base)
+        elif through_code and kind in ("reference", "proxy"):
+            with contextlib.suppress(ReferenceError):
+                queue.append(obj() if kind == "reference" else obj.__repr__.__self__)
+
+
+def _held_by(function: types.FunctionType) -> list[Any]:
+    """All that a function holds, and what it names within the classes and modules among those, as `Registry.model`."""
+    held, names = closures.held_by(function), function.__code__.co_names
+    spaces = [vars(obj) for obj in held if isinstance(obj, (type, types.ModuleType)) and not is_torchs(obj)]
+    inside = (space[name] for space in spaces for name in names if name in space)
+    return [*held, *(obj for obj in inside if type(obj) is not types.FunctionType)]
+
+
+def is_torchs(obj: Any) -> bool:
+    """Whether a function, a class or a module is torch's or Python's own, and so keeps nothing of the caller's."""
+    if not issubclass(type(obj), (types.FunctionType, type, types.ModuleType)):
+        return False
+    home = obj.__name__ if isinstance(obj, types.ModuleType) else obj.__module__
+    package = str(home).partition(".")[0]
+    return package in ("torch", "portable_ckpt", "numpy") or package in sys.stdlib_module_names
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind(cls: type) -> str | None:
+    """How `reachable` treats the objects of a class. None: not at all."""
+    if cls in SCALARS or issubclass(cls, _INERT):
+        return None
+    if issubclass(cls, _ENDS) or is_numpy_generator(cls):
+        return "end"
+    if cls.__name__ == "ndarray":
+        return "array"
+    kinds: dict[str, Any] = {
+        "module": nn.Module,
+        "tensor": Tensor,
+        "collection": (dict, list, set, tuple, frozenset, deque),
+        "function": types.FunctionType,
+        "reference": weakref.ref,
+        "proxy": weakref.ProxyTypes,
+    }
+    return next((kind for kind, bases in kinds.items() if issubclass(cls, bases)), "object")
+
+
+def attributes_of(obj: Any) -> dict[str, Any] | None:
+    """An object's own `__dict__`. A proxy's `__getattr__`, which would give another's, is not asked."""
+    with contextlib.suppress(AttributeError):
+        if type(attributes := object.__getattribute__(obj, "__dict__")) is dict:
+            return attributes
+    return None
+
+
+def is_long(obj: Any) -> bool:
+    cls: type = type(obj)
+    return _kind(cls) == "collection" and len(obj) > _LONGEST
+
+
+def is_numpy_generator(cls: type) -> bool:
+    return str(cls.__module__).startswith("numpy.random")
+
+
+@functools.lru_cache(maxsize=256)
+def _class_data_names(cls: type) -> list[str]:
+    own = (base for base in cls.__mro__ if base.__module__.partition(".")[0] != "torch")
+    pairs = (pair for base in own for pair in vars(base).items())
+    return [
+        name
+        for name, value in pairs
+        if isinstance(value, (dict, list, set, deque)) and not name.startswith("__")
+    ]
+
+
+def class_data(cls: type) -> dict[str, Any]:
+    """The containers that a class keeps for all its instances, which `self.name` finds too."""
+    return {name: getattr(cls, name, None) for name in _class_data_names(cls)}
+
+
+def seen_by_code(module: nn.Module) -> Iterator[Any]:
+    """All that a module's loading code can get at, as far as can be told without running it."""
+    classes = {type(inner): inner for inner in module.modules()}
+    methods = [method for inner in classes.values() for method in compat.loading_methods(inner)]
+    return reachable([module, *methods], through_code=True)
+
+
+class LiveTarget:
+    """The objects of a target, to ask whether something is a part of one. Nothing is looked at until then."""
+
+    def __init__(self, objects: Collection[Any]) -> None:
+        self._models = [obj for obj in objects if isinstance(obj, nn.Module)]
+        self._others = [obj for obj in objects if not isinstance(obj, nn.Module)]
+
+    @functools.cached_property
+    def parts(self) -> dict[int, Any]:
+        """By id, all that the modules lead to and that code could change. A class's own data is no part."""
+        found = {
+            id(obj): obj for obj in reachable(self._models) if type(obj) not in (tuple, frozenset, *CODE)
+        }
+        for cls in {type(obj) for obj in found.values() if isinstance(obj, nn.Module)}:
+            for shared in reachable(class_data(cls).values()):
+                found.pop(id(shared), None)
+        return found
+
+    @functools.cached_property
+    def weights(self) -> Footprint:
+        return Footprint(tensor for model in self._models for tensor in all_tensors(model))
+
+    @functools.cached_property
+    def _modules(self) -> set[int]:
+        return {id(module) for model in self._models for module in model.modules()}
+
+    @functools.cached_property
+    def _of_others(self) -> set[int]:
+        """The ids of the objects that are no modules, and of the containers and tensors in their attributes."""
+        values = (value for obj in self._others for value in getattr(obj, "__dict__", {}).values())
+        held = (value for value in values if issubclass(type(value), (dict, list, deque, Tensor)))
+        return set(map(id, (*self._others, *held)))
+
+    def moved(self) -> None:
+        """Forget where the weights lie, as they may have moved to another device, or off `meta`."""
+        vars(self).pop("weights", None)
+
+    def any_in(self, objects: Iterable[Any]) -> bool:
+        """Whether any of these is a part of the modules, or a tensor on their memory."""
+        return any(
+            id(obj) in self.parts or (isinstance(obj, Tensor) and self.weights.touches(obj))
+            for obj in objects
+        )
+
+    def is_seen_by(self, obj: Any) -> bool:
+        """Whether the code of an object that is no module can get at any part of the modules."""
+        classes = (cls for cls in type(obj).__mro__ if not is_torchs(cls))
+        methods = [member for cls in classes for name, member in vars(cls).items() if name != "__init__"]
+        return self.any_in(reachable([obj, *methods], through_code=True))
+
+    def others_seen_from(self, model: nn.Module, unit: nn.Module) -> bool:
+        """Whether a unit of one model leads to another object of the target, such as a model or an optimizer."""
+        if len(self._models) == 1 and not self._others:
+            return False
+        seen = list(seen_by_code(unit))
+        if any(id(obj) in self._of_others and not isinstance(obj, nn.Parameter) for obj in seen):
+            return True
+        outside = {id(obj) for obj in seen if id(obj) in self._modules} - set(map(id, unit.modules()))
+        return bool(outside) and not outside <= set(map(id, model.modules()))
+
+
+def sees_outside(units: Collection[nn.Module], model: nn.Module) -> bool:
+    """Whether the code of any unit can see weights of the model outside that unit, by a reference or a tie."""
+    owners: dict[Any, set[int]] = {}
+    for module in model.modules():
+        owners[id(module)] = {id(module)}
+        for _, tensor, _ in compat.own_tensors(module):
+            owners.setdefault(storage_key(tensor), set()).add(id(module))
+    for unit in units:
+        inside = {id(module) for module in unit.modules()}
+        for obj in seen_by_code(unit):
+            key = storage_key(obj) if isinstance(obj, Tensor) else id(obj)
+            if key in owners and not owners[key] <= inside:
+                return True
+    return False

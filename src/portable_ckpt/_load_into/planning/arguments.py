@@ -1,0 +1,148 @@
+"""What a caller passes: the objects in the target, the entry that each one names, and the source to open."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ..._core import compat
+from ..._core.errors import dotted, quoted
+from ..._core.limits import Limits
+from ..._core.nests import walk_nest
+from ..._core.opaque import Opaque
+from ..._core.tree import KeyPath
+from ..._formats.checkpoint import Checkpoint, as_path, open_checkpoint
+from ..._matching.fix import source
+from ..._state.capture import Capture, is_stateful, peek
+from ..._state.generators import Generator, is_generator
+from ..._storage.opening import Files, printable_path
+from ..._storage.remote import StorageOptions
+
+
+def leaves(target: Any, name: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Each object with its name, which is empty if the target is that object alone."""
+    if is_stateful(target) or (name and isinstance(target, Tensor)):
+        yield name, target
+    elif is_generator(target):
+        yield name, Generator(target)
+    elif isinstance(target, (Mapping, list, tuple)) and len(target) and (name or isinstance(target, Mapping)):
+        for key, value in target.items() if isinstance(target, Mapping) else enumerate(target):
+            yield from leaves(value, (*name, key))
+    elif name:
+        raise TypeError(
+            f"The target's entry {quoted(dotted(name))} is a {type(target).__name__}, which cannot be loaded in "
+            "place. Leave it out, and read it from the report: load_into(...).extra."
+        )
+    else:
+        raise TypeError(
+            f"The target must be a module or another object with state, or a dict of them, not {target!r:.60}. "
+            "The order is load_into(model, file)."
+        )
+
+
+def check_order(target: Any, f: Any) -> None:
+    """Refuse a wrong target before anything is opened."""
+    is_state_dict = any(
+        type(part) is OrderedDict and hasattr(part, compat.METADATA) for _, part in walk_nest(target)
+    )
+    if dict(leaves(target)) and (is_state_dict or (isinstance(f, nn.Module) and not is_target(target))):
+        raise TypeError(
+            "The target is a state dict, or has one. Pass the module itself, as in load_into(model, file)."
+        )
+
+
+def is_target(value: Any) -> bool:
+    """Whether it is more than a dict of tensors, which could as well be a checkpoint."""
+    try:
+        return any(not isinstance(obj, Tensor) for obj in dict(leaves(value)).values())
+    except TypeError:
+        return False
+
+
+def starts(names: Mapping[KeyPath, Any], key: Any, checkpoint: Checkpoint) -> dict[KeyPath, KeyPath | None]:
+    """Where to look for each object's state. None: anywhere."""
+    chosen = {as_path(name): as_path(path) for name, path in key.items()} if isinstance(key, Mapping) else {}
+    present = {name[:depth] for name in names for depth in range(len(name) + 1)}
+    for name in chosen:
+        if name not in present:
+            raise TypeError(
+                f"key= maps the names of a dict target to entries, but the target has no {dotted(name)!r}."
+            )
+    if key is not None and not isinstance(key, Mapping):
+        chosen[()] = as_path(key)
+    found: dict[KeyPath, KeyPath | None] = {}
+    for name in names:
+        depth = next((depth for depth in range(len(name), -1, -1) if name[:depth] in chosen), None)
+        found[name] = (name or None) if depth is None else (*chosen[name[:depth]], *name[depth:])
+    checkpoint.enter(path for path in found.values() if path)
+    if isinstance(names.get(()), Optimizer) and key is None:
+        checkpoint.widen(["optimizer"])
+    if all(isinstance(obj, (nn.Module, Optimizer)) for obj in names.values()):  # any other may want the bytes
+        checkpoint.open_embedded()
+    for path in chosen.values():
+        checkpoint.select(path)  # a wrong key= is an error of its own
+    return found
+
+
+def unclaimed(
+    found: Mapping[KeyPath, KeyPath | None], checkpoint: Checkpoint
+) -> Iterator[tuple[KeyPath, KeyPath]]:
+    """Within an entry of a dict target: the name and path of each member with tensors that only the checkpoint has."""
+    containers: dict[tuple[KeyPath, KeyPath], None] = {}  # the name and path of each
+    for name, path in found.items():
+        while path and len(name) > 1 and name[-1] == path[-1]:  # beyond that, key= has chosen
+            name, path = name[:-1], path[:-1]
+            containers[name, path] = None
+    taken = {path[:depth] for path in found.values() if path for depth in range(len(path) + 1)}
+    for name, path in containers:
+        entries = checkpoint.entries(checkpoint.select(path)) if path and checkpoint.has(path) else None
+        for key in entries or ():
+            if (*path, key) not in taken and checkpoint.tensors((*path, key)):
+                yield (*name, key), (*path, key)
+
+
+def held(
+    objects: Mapping[KeyPath, Any], found: Mapping[KeyPath, KeyPath | None]
+) -> Iterator[tuple[KeyPath, KeyPath, Any]]:
+    """The modules and optimizers that other objects put in their state as they are, with name and entry."""
+    known = {id(obj) for obj in objects.values()}
+    unsearched = [(name, found[name] or (), obj) for name, obj in objects.items()]
+    for name, path, obj in unsearched:
+        if not isinstance(obj, (nn.Module, Optimizer, LRScheduler, Tensor)):
+            for at, inner in walk_nest(peek(obj)):
+                if is_stateful(inner) and id(inner) not in known:
+                    known.add(id(inner))
+                    unsearched.append(place := ((*name, *at), (*path, *at), inner))
+                    if isinstance(inner, (nn.Module, Optimizer)):
+                        yield place
+
+
+@contextlib.contextmanager
+def open_any(
+    f: Any,
+    limits: Limits | None,
+    *,
+    rewind: bool = False,
+    verify: bool = True,
+    storage_options: StorageOptions = None,
+    files: Files | None = None,
+) -> Iterator[Checkpoint]:
+    if isinstance(f, (Mapping, nn.Module, Opaque, list, tuple)):
+        label = type(f).__name__ if isinstance(f, nn.Module) else "the checkpoint"
+        yield Checkpoint.in_memory(Capture(f).root, label)
+    else:
+        with open_checkpoint(
+            f, limits, rewind=rewind, verify=verify, storage_options=storage_options, files=files
+        ) as checkpoint:
+            yield checkpoint
+
+
+def as_argument(f: Any, otherwise: str) -> str:
+    """How a printed call passes `f` again."""
+    return otherwise if (path := printable_path(f)) is None else source(path)

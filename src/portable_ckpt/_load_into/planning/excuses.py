@@ -1,0 +1,66 @@
+"""Why a key that only one side has is harmless, in the words of the report's note."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core.tree import Lazy
+from ..._libraries.declared import Declared
+from ..._matching.rules import strip
+from ..._state.inventory import Inventory, shape_of
+from ..._state.wrappers import AVERAGED_COUNTER
+from ..._transfer.reading import Reader
+from ..._transfer.views import has_span
+
+_FEW, _NOISE, _HALVES = 8, 2e-5, (torch.float16, torch.bfloat16)
+TIED = "not in the file, but tied to a tensor that is"
+
+
+def for_unexpected(name: str, inventory: Inventory, declared: Sequence[Declared]) -> str | None:
+    if name in inventory.transient:
+        return "skipped, being a non-persistent buffer in the model"
+    if strip(name).rpartition(".")[2] == AVERAGED_COUNTER:
+        return "skipped, being AveragedModel's counter"
+    return next((f"skipped, as {each.library} says" for each in declared if name in each.surplus), None)
+
+
+def differs(saved: Any, buffer: Tensor, reader: Reader) -> bool:
+    """Whether the file's values for a non-persistent buffer differ from the model's by more than rounding.
+
+    A value of another shape is a stale mask or table, and does not count.
+    """
+    if not isinstance(saved, (Tensor, Lazy)) or shape_of(saved) != shape_of(buffer) or not has_span(buffer):
+        return False
+    if buffer.is_meta or (isinstance(saved, Tensor) and (saved.is_meta or not has_span(saved))):
+        return False
+    wide = torch.complex128 if saved.dtype.is_complex or buffer.is_complex() else torch.float64
+    for pair in reader.pieces(saved, buffer.detach()):
+        theirs, ours = (piece.detach().cpu().to(wide) for piece in pair)
+        dtypes = [
+            dtype for dtype in (saved.dtype, buffer.dtype) if dtype.is_floating_point or dtype.is_complex
+        ]
+        if (
+            dtypes and wide is torch.float64 and theirs.numel() > _FEW
+        ):  # a table may have passed through a half
+            dtypes += (half for half in _HALVES if any(x.to(half).to(wide).equal(x) for x in (theirs, ours)))
+        rounding = max((torch.finfo(dtype).eps for dtype in dtypes), default=0)
+        # A table that two machines compute in float32 differs by more than its last bit.
+        noise = _NOISE * float(ours.abs().nan_to_num(0, 0).clamp(max=1).max()) if dtypes else 0
+        if not torch.allclose(theirs, ours, max(rounding, _NOISE) if dtypes else 0, noise, equal_nan=True):
+            return True
+    return False
+
+
+def for_missing(name: str, modules_in_file: Collection[str], declared: Sequence[Declared]) -> str | None:
+    module, _, leaf = name.rpartition(".")
+    if leaf == AVERAGED_COUNTER:
+        return "not in the file, so AveragedModel's counter keeps its value"
+    # A counter that is missing along with its whole module is simply missing.
+    if leaf == "num_batches_tracked" and module in modules_in_file:
+        return "not in the file, so BatchNorm's counter keeps its value"
+    allowing = (each.library for each in declared if name in each.optional)
+    return next((f"not in the file, which {library} allows, so left as it is" for library in allowing), None)

@@ -1,0 +1,372 @@
+"""Loading an optimizer: checking that the saved state is its kind and fits, then placing it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Adam, AdamW, Optimizer
+
+from ..._building.values import Supply, Unusable
+from ..._core import compat
+from ..._core.devices import CPU
+from ..._core.errors import counted, dotted, listing, printable
+from ..._core.nests import map_nest, walk_nest
+from ..._core.tree import SCALARS, KeyPath, Lazy, Shape, WrapperRef
+from ..._matching.advice import Advice
+from ..._matching.comparison import Comparison, Mismatch
+from ..._matching.folding import fold
+from ..._matching.rules import Rules
+from ..._state import optimizers
+from ..._state.inventory import shape_of
+from ..._state.moving import Undo
+from ..._transfer.casts import cast_problems, underflow_problem
+from ..._transfer.fitting import collapsed, localised
+from ..._transfer.lazy import Values
+from ..own_code.snapshot import Snapshot
+from . import refilling, settings, subclasses
+from .copy_checks import Copy
+from .job import Job, is_callers_code
+from .optimizer_pairing import Modules, Pairing
+from .stateful_job import class_problem
+
+# Options that tell one algorithm from another, and state that always has its parameter's shape.
+_TELLTALE = {
+    "betas", "momentum", "dampening", "alpha", "centered", "rho", "lr_decay", "lambd", "t0", "etas", "step_sizes",
+    "momentum_decay", "max_iter", "beta2_decay", "ns_steps", "eps",
+}  # fmt: skip
+_NEEDED = {f"torch.optim.{name}": "exp_avg_sq" for name in ("Adam", "AdamW", "NAdam", "RAdam", "SparseAdam")}
+_NEEDED["torch.optim.Adamax"] = "exp_inf"
+# State that a step divides by. If a cast made it zero, the next step would be huge.
+_SECOND_MOMENT = re.compile(r"sq|var|^(sum|exp_inf|v|nu)$|second_moment")
+_FULL_SHAPED = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "exp_inf", "sum"}
+
+
+class OptimizerJob(Job):
+    """The job for an optimizer, whose saved state follows its parameters to wherever they are now."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        path: KeyPath,
+        modules: Modules,
+        rules: Rules,
+        supply: Supply,
+        *,
+        scheduled: bool = False,
+    ) -> None:
+        self.optimizer, self.path, self.modules, self.supply = optimizer, path, modules, supply
+        self.obj, self.rules = optimizer, rules
+        self.runs_own_code = is_callers_code(optimizer) or is_callers_code(optimizers.holder(optimizer))
+        self.comparison = c = Comparison(optimizers.class_name(optimizer).rpartition(".")[2], file={"": None})
+        # By a parameter's id: the parameter, its label and its saved state.
+        self._states: dict[int, tuple[Tensor, str, Any]] = {}
+        self._made: dict[int, Any] = {}  # by the same, the state with real tensors
+        self._reusable: Collection[int] = ()
+        self._at_once = False
+        # The tensors of the present state that are filled where they are, each with its parameter.
+        self._refills: list[tuple[Tensor, Copy]] = []
+        entry = supply.checkpoint.entries(supply.checkpoint.select(path)) or {}
+        groups, states = entry.get("param_groups"), supply.checkpoint.entries(entry.get("state", {}))
+        if states is None or not isinstance(groups, list) or not all(_is_group(group) for group in groups):
+            self._refuse("", "is no optimizer's state in the file")
+            return
+        try:
+            self._options = [
+                supply.materialise(
+                    {k: v for k, v in group.items() if k not in (*optimizers.STRUCTURE, *optimizers.HARDWARE)}
+                )
+                for group in groups
+            ]
+            self._others = supply.materialise(
+                {k: v for k, v in entry.items() if k not in ("state", "param_groups", "defaults")}
+            )
+            numbers = {str(number) for group in groups for number in group["params"]}
+            self._others["state"] = supply.materialise(
+                {k: v for k, v in states.items() if type(k) is str and k not in numbers}
+            )
+            if len(groups) != len(optimizer.param_groups):
+                count = len(optimizer.param_groups)
+                self._refuse(
+                    "param_groups", f"has {counted(len(groups), 'group')} in the file, and {count} here"
+                )
+            elif problem := class_problem(optimizer, path, supply) or self._options_problem():
+                self._refuse("", problem)
+            else:
+                self._match(groups, states)
+                c.notes += settings.of_optimizer(optimizer, self._options, scheduled=scheduled)
+        except Unusable as error:
+            self._refuse("", f"its state {error}")
+        c.matched += not c.mismatched and not c.missing
+
+    def _refuse(self, key: str, cause: str) -> None:
+        self.comparison.mismatched[key] = Mismatch(None, None, cause)
+
+    def _options_problem(self) -> str | None:
+        """torch would load another algorithm's state, and fail, or not, at the next step."""
+        inner = optimizers.holder(self.optimizer)
+        saved, live = self._options[0].keys(), inner.param_groups[0].keys()
+        differing = (saved ^ live) & _TELLTALE | ({"amsgrad"} & (saved - live))
+        name = "decoupled_weight_decay"
+        if type(inner) in (Adam, AdamW) and self._options[0].get(name) is False and type(inner) is AdamW:
+            differing = {name}
+        return (
+            f"was saved by another kind of optimizer: they differ in {listing(sorted(differing))}"
+            if differing
+            else None
+        )
+
+    def _match(self, groups: Sequence[Mapping[str, Any]], states: Mapping[Any, Any]) -> None:
+        c, live = self.comparison, self.optimizer.param_groups
+        recorded = self.supply.checkpoint.contents.manifest.optimizers.get(self.path, [])
+        pairing = Pairing(self.optimizer, groups, recorded, self.modules, self.rules)
+        for key, cause in pairing.unpaired.items():
+            return self._refuse(key, cause)
+        if by_position := sum(not each.named for each in pairing.saved):
+            c.notes.append(f"{counted(by_position, 'parameter')} matched by position, not by name")
+            if pairing.doubt:
+                self.warnings = [f"The optimizer's parameters are matched by position: {pairing.doubt}."]
+        homes = {id(parameter): index for index, group in enumerate(live) for parameter in group["params"]}
+        afresh = {id(p): p for p in optimizers.parameters_of(self.optimizer) if id(p) in self.modules.afresh}
+        self._states |= {at: (parameter, self.modules.labels[at], {}) for at, parameter in afresh.items()}
+        if afresh:
+            c.notes.append(
+                f"starts afresh for {', '.join(fold([self.modules.labels[at] for at in afresh], 3))}"
+            )
+        for each in pairing.saved:
+            parameter = each.parameter
+            # A sharded folder of torch's makes keys text.
+            state = states.get(each.number, states.get(str(each.number))) or {}
+            if id(parameter) in self.modules.ignored or id(parameter) in afresh:
+                continue
+            if parameter is None or id(parameter) not in homes:
+                c.unexpected.append(each.label)
+            elif (home := homes[id(parameter)]) != each.group:
+                self._refuse(each.label, f"is in group {each.group} in the file, and in group {home} here")
+            elif problem := self._state_problem(parameter, state, named=each.named):
+                c.mismatched[each.label] = problem
+            elif why := self._scheme_problem(parameter, template := self._template(state, parameter)):
+                self._refuse(each.label, why)
+            else:
+                self._states[id(parameter)] = parameter, each.label, template
+                c.matched += 1
+        seen, ignored = {id(each.parameter) for each in pairing.saved} | afresh.keys(), self.modules.ignored
+        for index, group in enumerate(live):
+            lacking = (
+                (position, p)
+                for position, p in enumerate(group["params"])
+                if id(p) not in seen and id(p) not in ignored
+            )
+            c.missing += [
+                self.modules.labels.get(id(p), f"param_groups.{index}.{position}") for position, p in lacking
+            ]
+        if c.missing or c.unexpected:
+            c.notes.append(
+                "it trains other parameters than the saved one did, as when a layer is frozen or thawed"
+            )
+        return None
+
+    def _state_problem(self, parameter: Tensor, state: Any, *, named: bool) -> Mismatch | None:
+        expected, name = self._shape(parameter), optimizers.class_name(self.optimizer)
+        if expected is None or not state or not isinstance(state, Mapping) or name == "torch.optim.LBFGS":
+            return None
+        if (needed := _NEEDED.get(name)) and needed not in state:
+            return Mismatch(None, None, f"was saved by another kind of optimizer: its state lacks {needed}")
+        shapes = {key: shape for key, value in state.items() if (shape := shape_of(value)) is not None}
+        # Other optimizers keep factored, quantized or scalar statistics, under any name.
+        wrong = [
+            s
+            for key, s in shapes.items()
+            if key in _FULL_SHAPED and s != expected and name.startswith("torch.")
+        ]
+        alike = [shape for shape in shapes.values() if len(shape) == len(expected) and not named]
+        if not any(all(size in (1, whole) for size, whole in zip(shape, expected)) for shape in alike):
+            wrong += alike
+        return Mismatch(wrong[0], expected) if wrong else None
+
+    def _scheme_problem(self, parameter: Tensor, state: Any) -> str | None:
+        """A low-bit optimizer keeps its state in tensor subclasses, and would go on with whichever it is given."""
+        for key, value in state.items() if isinstance(state, Mapping) else ():
+            if not subclasses.is_wrapper(value) or subclasses.is_wrapper(parameter):
+                continue
+            inner, name = optimizers.holder(self.optimizer), optimizers.class_name(self.optimizer)
+            saved_by = self.supply.checkpoint.contents.manifest.objects.get(self.path, name)
+            present = inner.state.get(parameter, {}).get(key, value)
+            theirs, ours = (compat.local_part(x) if compat.is_dtensor(x) else x for x in (value, present))
+            kinds = [each.rpartition(".")[2] for each in (saved_by, name)]
+            if name.startswith("torch.") or kinds[0] != kinds[1] or type(theirs) is not type(ours):
+                return f"was saved by another kind of optimizer: its {printable(str(key))} is a {type(theirs).__name__}"
+            if (block := getattr(theirs, "block_size", None)) and block != getattr(
+                inner, "block_size", block
+            ):
+                return f"has the block_size {block} in the file, and {vars(inner)['block_size']} here"
+        return None
+
+    def _shape(self, parameter: Tensor) -> Shape | None:
+        """The shape that a parameter is about to have. A lazy one, or one that a hook resizes, has another now."""
+        return shape_of(self.modules.saved.get(id(parameter), parameter))
+
+    # --- The values
+
+    def _template(self, state: Any, parameter: Tensor) -> Any:
+        """The state with real values, but for its dense tensors, which are read when there is a place for them."""
+
+        def real(_: KeyPath, node: Any) -> Any:
+            is_subclass = isinstance(node, WrapperRef) or subclasses.is_wrapper(node)
+            if is_subclass and compat.is_dtensor(parameter) and node.shape == parameter.shape:
+                shard = self.supply.materialise(subclasses.own_shard(parameter, node))
+                return compat.sharded_like(parameter, shard)
+            return node if _is_dense(node) or _is_plain_nest(node) else self.supply.materialise(node)
+
+        return state if _is_usual(state) else map_nest(real, state)
+
+    def _own(self) -> Iterator[tuple[Tensor, str, Any]]:
+        """Yield (parameter, label, saved state) for this rank's parameters."""
+        parameters = optimizers.parameters_of(optimizers.holder(self.optimizer))
+        return (self._states[id(p)] for p in parameters if id(p) in self._states)
+
+    @functools.cached_property
+    def _tensors(self) -> list[tuple[Tensor, str, KeyPath, Values]]:
+        """Each dense tensor of this rank's state, with its parameter, that one's label, and its path in the state."""
+        return [
+            (parameter, label, path, values)
+            for parameter, label, template in self._own()
+            for path, values in _dense_in(template)
+        ]
+
+    def reads(self) -> Iterator[Copy]:
+        whole = torch.empty(0, device="meta")  # the target of state that is not sharded as its parameter is
+        for parameter, label, path, values in self._tensors:
+            sharded = compat.is_dtensor(parameter) and values.shape == parameter.shape
+            yield Copy(dotted((label, *path)) if sharded else "", parameter if sharded else whole, values)
+
+    def _dtype(self, parameter: Tensor, path: KeyPath, values: Values) -> torch.dtype:
+        """State that had its parameter's dtype follows it if the parameter is cast. Any other keeps its own."""
+        weights = self.modules.saved.get(id(parameter))
+        if weights is None:  # only torch's own optimizers say which state had the parameter's dtype
+            ours = optimizers.class_name(self.optimizer).startswith("torch.")
+            follows = ours and len(path) == 1 and path[0] in _FULL_SHAPED
+        else:
+            follows = path[-1:] != ("step",) and values.dtype == weights.dtype
+        return parameter.dtype if follows else values.dtype
+
+    def check_values(self, device: torch.device | None = None) -> None:
+        casts, names = [], []
+        for parameter, label, path, values in self._tensors:
+            if (
+                values.dtype != parameter.dtype
+                and (dtype := self._dtype(parameter, path, values)) != values.dtype
+            ):
+                if tuple(values.shape) == shape_of(parameter):
+                    _, values = localised(parameter, values)
+                casts.append((values, dtype, device or parameter.device))
+                names.append((label, *path))
+        problems = cast_problems(casts, self.supply.reader)
+        for name, (values, dtype, _), problem in zip(names, casts, problems):
+            if not problem and _SECOND_MOMENT.search(str(name[-1])):
+                problem = underflow_problem(values, dtype, self.supply.reader)
+            if problem:
+                self._refuse(dotted(name), problem)
+
+    def reuse(self, tensors: Collection[int], *, at_once: bool) -> None:
+        """Have these tensors of its present state filled, and not replaced, unless its own code expects new ones.
+
+        That is among its `overwrites`. `at_once` it is part of `load`, and the host keeps the old values for an undo.
+        """
+        self._reusable = () if self.runs_own_code else tensors
+        self._at_once = at_once or refilling.reads_its_state(self.optimizer)
+
+    def prepare(self, device: torch.device | None, undo: Undo) -> None:
+        pairs, present = [], optimizers.holder(self.optimizer).state
+
+        def make(parameter: Tensor, path: KeyPath, node: Any) -> Any:
+            if not _is_dense(node):
+                return node
+            dtype, shape = self._dtype(parameter, path, node), tuple(node.shape)
+            if self._reusable and len(path) == 1 and isinstance(state := present.get(parameter), dict):
+                live: Any = state.get(key := path[0])
+                if id(live) in self._reusable and refilling.suits(live, parameter, dtype, shape):
+                    self._refills.append((parameter, Copy(key, live, node)))
+                    return live
+            if path[-1:] != ("step",) and shape == shape_of(parameter) and parameter.layout is torch.strided:
+                tensor = torch.empty_like(parameter.detach(), dtype=dtype)
+            else:
+                tensor = self.supply.reader.empty_for(node, dtype, CPU)
+                if shape and compat.is_dtensor(parameter):  # it will meet the parameter's gradient
+                    tensor = compat.replicated_like(parameter, tensor)
+            pairs.append(collapsed(tensor, node))
+            return tensor
+
+        with torch.inference_mode(False):
+            for parameter, _, template in self._own():
+                self._made[id(parameter)] = (
+                    {key: make(parameter, (key,), values) for key, values in template.items()}
+                    if _is_usual(template)
+                    else map_nest(partial(make, parameter), template)
+                )
+            self.supply.reader.fill(pairs)
+
+    def load(self, device: torch.device | None, undo: Undo) -> None:
+        undo.append(optimizers.remember(self.optimizer))
+        if self.runs_own_code:
+            # `commit` looks after the modules' weights.
+            undo.append(
+                Snapshot([self.optimizer], skip=lambda tensor: id(tensor) in self.modules.labels).restore
+            )
+        if self._at_once and self._refills:
+            tensors = {id(copy.target): copy.target for _, copy in self._refills}
+            undo.append(Snapshot(tensors.values(), copied=tensors, skip=lambda _: False).restore)
+            self.supply.reader.fill([collapsed(copy.target, copy.values) for _, copy in self._refills])
+        with torch.inference_mode(False):
+            optimizers.install(self.optimizer, self._made, self._options, self._others)
+        for parameter, copy in () if self._at_once else self._refills:  # torch may have cast the old values
+            optimizers.holder(self.optimizer).state[parameter][copy.key] = copy.target
+
+    def overwrites(self) -> Iterator[Copy]:
+        return (copy for _, copy in self._refills if not self._at_once)
+
+    def advise(self) -> Advice:
+        """What still differs once the modules' own fixes, which reach the optimizer too, are applied."""
+        mended = OptimizerJob(self.optimizer, self.path, self.modules.mended, self.rules, self.supply)
+        mended.check_values()
+        after = mended.comparison
+        return Advice(after, lenient=not after.ok, possible=after.tolerable)
+
+
+def _is_group(group: Any) -> bool:
+    if not isinstance(group, Mapping) or not isinstance(group.get("params"), list):
+        return False
+    names = group.get("param_names", [])
+    return isinstance(names, list) and not any(
+        isinstance(number, (list, dict, set)) for number in group["params"]
+    )
+
+
+def _is_usual(state: Any) -> bool:
+    """Whether a parameter's state is just tensors under names, which needs no walk."""
+    return type(state) is dict and all(type(key) is str and isinstance(v, Lazy) for key, v in state.items())
+
+
+def _dense_in(state: Any) -> list[tuple[KeyPath, Values]]:
+    if _is_usual(state):
+        return [((key,), values) for key, values in state.items()]
+    return [(path, values) for path, values in walk_nest(state) if _is_dense(values)]
+
+
+def _is_dense(node: Any) -> bool:
+    """Whether a node is a tensor that can be read straight into a new one."""
+    if type(node) is Tensor:
+        return compat.has_memory(node) and not compat.holds_no_data(node)
+    return isinstance(node, Lazy)
+
+
+def _is_plain_nest(node: Any) -> bool:
+    """Whether a node is a container that needs no building itself."""
+    if isinstance(node, dict):
+        return all(type(key) in SCALARS for key in node)
+    return type(node) in (list, tuple)

@@ -1,0 +1,1 @@
+"""Process groups: sending objects between ranks, and making all ranks fail if one does."""

@@ -1,0 +1,168 @@
+"""Keeping the ranks of a process group in step, so that a failure on one is a failure on all."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import pickle
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .._core import compat
+from .._core.devices import CPU, own_device, rank_and_size
+from .._core.errors import CheckpointError, DeviceError, FormatError, MismatchError, facts_of, listing
+from .messages import Post
+
+BY_RANK = "portable_ckpt.by_rank"  # the only key of a data loader's state, if several ranks saved it
+
+_BUSY = "busy"
+_PULSE = 0.5  # seconds between the words of a rank that keeps the others waiting
+
+
+def own_rank_among(saved: Sequence[int]) -> int:
+    """Which of the ranks that saved stands for this one. Ranks that are new take turns."""
+    rank, _ = rank_and_size()
+    return rank if rank in saved else saved[rank % len(saved)]
+
+
+class Ranks:
+    """A process group. With no group it is this process alone, and nothing is ever sent."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+            raise TypeError(
+                f"group takes a process group, such as torch.distributed.group.WORLD, not {group!r}."
+            )
+        self.group = group
+        self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+        self._speaking = threading.Lock()
+        if group is not None and self.size > 1:
+            kind = compat.sole_device_kind(group)
+            device = (getattr(group, "bound_device_id", None) or own_device(kind)) if kind else CPU
+            self._post = Post(group, device)
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @functools.cached_property
+    def members(self) -> list[int]:
+        """The global ranks."""
+        return [] if self.group is None else dist.get_process_group_ranks(self.group)
+
+    def aside(self) -> Ranks:
+        """Collective. The same ranks over connections of their own, for a thread that works beside the training."""
+        twin = copy.copy(self)
+        twin.members, twin._speaking = (
+            self.members,
+            threading.Lock(),
+        )  # the group may be destroyed before it ends
+        if self.size > 1:
+            twin._post = self._post.aside(functools.partial(self.together, slow=True))
+        return twin
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        return [value] if self.size == 1 else self._post.all_gather(value)
+
+    def collect(self, value: Any) -> list[Any]:
+        """Every rank's value on the first rank, and an empty list on the others."""
+        return [value] if self.size == 1 else self._post.all_gather(value, keeps=self.is_first)
+
+    def deal(self, values: Sequence[Any]) -> Any:
+        """This rank's item of the list that the first rank passes."""
+        if self.size == 1:
+            return values[0]
+        return pickle.loads(self.from_first(list(map(pickle.dumps, values)))[self.rank])
+
+    def from_first(self, value: Any) -> Any:
+        """The first rank's value, on every rank."""
+        return value if self.size == 1 else self._post.from_first(value)
+
+    def broadcast(self, data: Tensor, sender: int, *, keeps: bool) -> None:
+        """Send one rank's tensor, on the host, into that of each other rank that `keeps` it."""
+        self._post.broadcast(data, self.members[sender], sends=sender == self.rank, keeps=keeps)
+
+    def odd_one_out(self, value: Any) -> tuple[int, Any, Any] | None:
+        """The first global rank whose value is not the first rank's, its value, and the first rank's."""
+        values = self.gather(value)
+        odd = (index for index, other in enumerate(values) if other != values[0])
+        return next(((self.members[index], values[index], values[0]) for index in odd), None)
+
+    def together(self, *, slow: bool = False) -> contextlib.AbstractContextManager[None]:
+        """Leave the block when every rank does, and raise on all if any raised.
+
+        The block must make no collective call that a failure would skip. A `slow` one may outlast the group's
+        timeout, and makes its collective calls within `meeting`.
+        """
+        return contextlib.nullcontext() if self.group is None else self._together(slow)
+
+    @contextlib.contextmanager
+    def meeting(self) -> Iterator[None]:
+        """Enter the block when every rank does."""
+        with self._speaking:
+            self._gather_when_ready(None)
+            yield
+
+    @contextlib.contextmanager
+    def _together(self, slow: bool) -> Iterator[None]:
+        try:
+            with self._pulse() if slow and self.size > 1 else contextlib.nullcontext():
+                yield
+        except BaseException as error:
+            accounts = self._gather_when_ready(_account(error))
+            accounts[self.rank] = _account(error)  # as it was, not as it came back pickled
+            if isinstance(error, Exception):  # Ctrl-C stays what it is
+                raise self._agreed_error(accounts) from error
+            raise
+        if any(accounts := self._gather_when_ready(None)):
+            raise self._agreed_error(accounts)
+
+    def _gather_when_ready(self, value: Any) -> list[Any]:
+        while _BUSY in (values := self.gather(value)):
+            pass
+        return values
+
+    @contextlib.contextmanager
+    def _pulse(self) -> Iterator[None]:
+        """Keep telling the ranks that wait that this one is busy, so that none of their waits is long."""
+
+        def beat() -> None:
+            with contextlib.suppress(RuntimeError):  # the caller's next call finds the group broken too
+                while not over.wait(_PULSE):
+                    with self._speaking:
+                        if not over.is_set():
+                            self.gather(_BUSY)
+
+        over = threading.Event()
+        thread = threading.Thread(target=beat, name="portable_ckpt-pulse")
+        try:
+            with contextlib.suppress(RuntimeError):  # no thread can be started, as at interpreter exit
+                thread.start()
+            yield
+        finally:
+            over.set()
+            if thread.is_alive():
+                thread.join()
+
+    def _agreed_error(self, accounts: list[Any]) -> CheckpointError:
+        """The error that names the ranks that failed, with this one's own cause if it is among them."""
+        failed = {self.members[index]: account for index, account in enumerate(accounts) if account}
+        kind, cause, facts = accounts[self.rank] or next(iter(failed.values()))
+        error: CheckpointError = kind(cause)
+        vars(error).update(facts)
+        error._ranks = error._ranks or f"rank{'s' if len(failed) > 1 else ''} {listing(failed)}"
+        return error
+
+
+def _account(error: BaseException) -> tuple[type[CheckpointError], str, dict[str, Any]]:
+    """An error's class, cause and other facts, in a form that is sure to cross to other processes."""
+    for kind in (MismatchError, FormatError, DeviceError, CheckpointError):
+        if isinstance(error, kind):
+            return kind, BaseException.__str__(error), facts_of(error)
+    return CheckpointError, f"{type(error).__name__}: {error}", {}
