@@ -14,6 +14,8 @@ def _start(rank, size, store, folder, backend, function, args):
     os.chdir(folder)
     warnings.simplefilter("error")
     warnings.filterwarnings("ignore", module="torch")
+    # torch 2.4 says this when a tensor is unpickled, and `pytest.warns` repeats it under another module.
+    warnings.filterwarnings("ignore", "You are using `torch.load` with `weights_only=False`")
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group(

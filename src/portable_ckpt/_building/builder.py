@@ -212,9 +212,10 @@ class Builder:
         return self._keep(ref, nn.Parameter(tensor, ref.requires_grad) if ref.parameter else tensor)
 
     def _set_plain_attributes(self, value: Any, attributes: Any) -> None:
-        for pair in attributes.items() if isinstance(attributes, dict) else ():
-            if self._trust.everything or plain_attributes(dict([pair]), type(value)):
-                vars(value).update([pair])
+        if isinstance(attributes, dict):
+            for pair in attributes.items():
+                if self._trust.everything or plain_attributes(dict([pair]), type(value)):
+                    vars(value).update([pair])
 
     def _plain_tensor(self, ref: Ref, parts: Any) -> torch.Tensor:
         if isinstance(ref, TensorRef):
@@ -369,12 +370,13 @@ class Builder:
                 f"Building {printable(node.class_name)} from {self._checkpoint.label} failed "
                 f"({summarised(error)}). For the weights alone, leave out classes= and weights_only=False."
             ) from error
-        for effect in node.effects if self._trust.everything else ():
-            # dill puts a class into its methods' closures once that class exists.
-            if any(type(arg) is Instance and id(arg) not in self._built for arg in effect.args):
-                self._postponed.append(effect)
-            else:
-                yield effect
+        if self._trust.everything:
+            for effect in node.effects:
+                # dill puts a class into its methods' closures once that class exists.
+                if any(type(arg) is Instance and id(arg) not in self._built for arg in effect.args):
+                    self._postponed.append(effect)
+                else:
+                    yield effect
         if isinstance(value, nn.DataParallel):
             self.data_parallel.append(value)
         return value

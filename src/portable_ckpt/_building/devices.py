@@ -145,8 +145,9 @@ class Placement:
 
     def _assemble(self, ref: TiledRef) -> torch.Tensor:
         device = CPU if self._callback else self.device_for(ref.device)
-        for blob in list(ref.blobs())[:1] if device.type != "cpu" else ():
-            device = self._holder(device, ref.device, blob, ref.dtype)
+        if device.type != "cpu":
+            for blob in list(ref.blobs())[:1]:
+                device = self._holder(device, ref.device, blob, ref.dtype)
         tensor = self.reader.empty_for(ref, ref.dtype, device)
         if not tensor.is_meta:
             whole = ref.tiles[0].open() if len(ref.tiles) == 1 else None

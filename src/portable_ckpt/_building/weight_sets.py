@@ -33,9 +33,10 @@ def candidates(checkpoint: Checkpoint, start: KeyPath, *, with_frozen: bool = Fa
     """
     found, fallback = [], Weights(start, {})
     frozen: dict[KeyPath, list[tuple[str, Frozen]]] = {}
-    for path, ref in checkpoint.contents.manifest.frozen.items() if with_frozen else ():
-        if path and type(path[-1]) is str:
-            frozen.setdefault(path[:-1], []).append((path[-1], ref))
+    if with_frozen:
+        for path, ref in checkpoint.contents.manifest.frozen.items():
+            if path and type(path[-1]) is str:
+                frozen.setdefault(path[:-1], []).append((path[-1], ref))
     for path, node, entries in checkpoint.descend(start):
         table, tensors = {}, False
         for key, value in entries.items():

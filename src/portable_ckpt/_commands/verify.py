@@ -44,9 +44,10 @@ def verify(f: str, *, finite: bool, progress: ProgressOption, storage_options: S
 
 def spelled_key(files: list[str], key: KeyPath, storage_options: StorageOptions) -> KeyPath | None:
     """A key from the command line, with numbers where the files have them."""
-    for f in files if any(str(part).isdecimal() for part in key) else ():
-        with open_checkpoint(f, storage_options=storage_options) as checkpoint:
-            checkpoint.enter([key])
-            if checkpoint.has(path := checkpoint.spelled(key)):
-                return path
+    if any(str(part).isdecimal() for part in key):
+        for f in files:
+            with open_checkpoint(f, storage_options=storage_options) as checkpoint:
+                checkpoint.enter([key])
+                if checkpoint.has(path := checkpoint.spelled(key)):
+                    return path
     return key or None

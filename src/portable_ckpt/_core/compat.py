@@ -287,8 +287,9 @@ def arrived(tensor: Any) -> Tensor:
     """A gathered subclass, without the stand-ins that a collective leaves for it and for its parts."""
     is_awaited = _is_instance(tensor, "AsyncCollectiveTensor", "torch.distributed._functional_collectives")
     whole: Tensor = tensor.wait() if is_awaited else tensor
-    for name in whole.__tensor_flatten__()[0] if hasattr(whole, "__tensor_flatten__") else ():
-        setattr(whole, name, arrived(getattr(whole, name)))
+    if hasattr(whole, "__tensor_flatten__"):
+        for name in whole.__tensor_flatten__()[0]:
+            setattr(whole, name, arrived(getattr(whole, name)))
     return whole
 
 
@@ -560,8 +561,9 @@ def reshard(modules: Iterable[nn.Module]) -> None:
     """After a forward, `fully_shard` may leave whole parameters in place of the shards that are trained."""
     if any(name in sys.modules for name in _FSDP_MODULES):
         for module in modules:
-            for hook in load_hooks(module, fsdp=True) if module._load_state_dict_pre_hooks else ():
-                hook()
+            if module._load_state_dict_pre_hooks:
+                for hook in load_hooks(module, fsdp=True):
+                    hook()
 
 
 class FsdpPlaces(NamedTuple):

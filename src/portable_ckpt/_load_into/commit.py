@@ -88,8 +88,9 @@ def commit(
             with ranks.together():
                 for job in late:
                     job.load(device, undo)
-                for job in others if has_own_code else ():
-                    job.finish()
+                if has_own_code:
+                    for job in others:
+                        job.finish()
     except BaseException as error:
         lost = _roll_back(undo)
         told = with_target_state(

@@ -117,11 +117,12 @@ def _by_stripped(keys: Iterable[str]) -> dict[str, list[str]]:
 def _rehomed(key: str, homes: Mapping[str, list[str]]) -> str:
     """The key without wrappers, but with the segments that are real children of the model."""
     stripped = strip(key)
-    for prefix in reversed(list(prefixes(stripped))) if homes else ():
-        for home in sorted(homes.get(prefix, ()), key=len, reverse=True):
-            segments = iter(key.split("."))
-            if all(segment in segments for segment in home.split(".")[:-1]):
-                return home + stripped[len(prefix) :]
+    if homes:
+        for prefix in reversed(list(prefixes(stripped))):
+            for home in sorted(homes.get(prefix, ()), key=len, reverse=True):
+                segments = iter(key.split("."))
+                if all(segment in segments for segment in home.split(".")[:-1]):
+                    return home + stripped[len(prefix) :]
     return stripped
 
 

@@ -148,7 +148,8 @@ class Renaming:
         bare = (*(segment for segment in segments[:-1] if segment not in WRAPPER_SEGMENTS), segments[-1])
         starts = {each[:length] for each in (segments, bare) for length in self._lengths}
         tried = [self._plain[start] for start in starts if start in self._plain]
-        for segment in dict.fromkeys((None, *segments)) if self._starred else ():
-            tried += self._starred.get(segment, ())
+        if self._starred:
+            for segment in dict.fromkeys((None, *segments)):
+                tried += self._starred.get(segment, ())
         matches = (rule.match(part, segments) for rule, part in tried)
         return max(filter(None, matches), key=lambda match: match.rank, default=None)

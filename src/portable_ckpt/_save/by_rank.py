@@ -77,15 +77,14 @@ def _with_listed(draft: Draft, objects: Mapping[KeyPath, Any]) -> Draft:
         own = pickle.dumps(states)
     everyone, merged = ranks.collect(own), {}
     with ranks.together():
-        for obj, state, *values in (
-            zip(objects.values(), states, *map(pickle.loads, everyone)) if everyone else ()
-        ):
-            if isinstance(obj, RandomState):
-                merged[id(state)] = {
-                    "ranks": dict(sorted(pair for each in values for pair in each["ranks"].items()))
-                }
-            else:
-                merged[id(state)] = {BY_RANK: dict(zip(ranks.members, values))}
+        if everyone:
+            for obj, state, *values in zip(objects.values(), states, *map(pickle.loads, everyone)):
+                if isinstance(obj, RandomState):
+                    merged[id(state)] = {
+                        "ranks": dict(sorted(pair for each in values for pair in each["ranks"].items()))
+                    }
+                else:
+                    merged[id(state)] = {BY_RANK: dict(zip(ranks.members, values))}
     return replace(draft, root=map_nest(lambda _, value: merged.get(id(value), value), draft.root))
 
 
@@ -204,8 +203,9 @@ def _is_divisible(container: Any) -> bool:
 def _differing(digests: Sequence[Mapping[KeyPath, Any]]) -> list[KeyPath]:
     """The outermost parts that are not the same on every rank."""
     found: dict[KeyPath, None] = {}
-    for path, digest in digests[0].items() if digests else ():
-        inside = any(path[:depth] in found for depth in range(len(path)))
-        if not inside and any(other.get(path) != digest for other in digests):
-            found[path] = None
+    if digests:
+        for path, digest in digests[0].items():
+            inside = any(path[:depth] in found for depth in range(len(path)))
+            if not inside and any(other.get(path) != digest for other in digests):
+                found[path] = None
     return list(found)

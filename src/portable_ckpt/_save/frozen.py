@@ -126,10 +126,11 @@ def leave_out(capture: Capture, ranks: Ranks, bases: Bases) -> dict[KeyPath, Fro
     absent = set(left_out)
     capture.root = map_nest(lambda path, value: LEFT_OUT if path in absent else value, capture.root)
     described = {}
-    for path in left_out if ranks.is_first else ():
-        position, tensor = values[path]
-        holders = everyone if compat.is_dtensor(tensor) else [own]
-        described[path] = fingerprints.described(tensor, position, [each[path][1] for each in holders])
+    if ranks.is_first:
+        for path in left_out:
+            position, tensor = values[path]
+            holders = everyone if compat.is_dtensor(tensor) else [own]
+            described[path] = fingerprints.described(tensor, position, [each[path][1] for each in holders])
     return described
 
 

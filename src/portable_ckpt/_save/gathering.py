@@ -54,8 +54,9 @@ def with_sharded_tensors(capture: Capture, manifest: Manifest, ranks: Ranks, *, 
     if any(kind is not None for *_, kind in sharded):
         with ranks.together(slow=True):
             root = _gather_subclasses(root, ranks)
-    for optimizer, *by_rank in zip(zeros.values(), *ranks.gather(shares)) if zeros else ():
-        capture.state_of(optimizer)["state"] = _zero_state(optimizer, by_rank, ranks)
+    if zeros:
+        for optimizer, *by_rank in zip(zeros.values(), *ranks.gather(shares)):
+            capture.state_of(optimizer)["state"] = _zero_state(optimizer, by_rank, ranks)
     return root
 
 

@@ -63,11 +63,12 @@ def can_move(tensor: Tensor, device: torch.device) -> bool:
 def check_device_holds(model: nn.Module, device: torch.device, *, named: bool) -> list[str]:
     """A warning of the tensors that will stay on the CPU. If the caller has `named` the device, it is an error."""
     unable = {}
-    for module, prefix, *_ in wrappers.places(model) if device.type != "cpu" else ():
-        own = ((name, tensor) for name, tensor, _ in compat.own_tensors(module))
-        for name, tensor in (*own, *loose_tensors(module)):
-            if not nn.parameter.is_lazy(tensor) and not can_move(tensor, device):
-                unable[prefix + name] = devices.kind_name(tensor.dtype, compat.layout_of(tensor))
+    if device.type != "cpu":
+        for module, prefix, *_ in wrappers.places(model):
+            own = ((name, tensor) for name, tensor, _ in compat.own_tensors(module))
+            for name, tensor in (*own, *loose_tensors(module)):
+                if not nn.parameter.is_lazy(tensor) and not can_move(tensor, device):
+                    unable[prefix + name] = devices.kind_name(tensor.dtype, compat.layout_of(tensor))
     if not unable:
         return []
     cause = (

@@ -107,10 +107,11 @@ def takes_only_whole_files(folder: str) -> bool:
 
 
 def replace(temporary: str, target: str) -> None:
-    for pause in _PAUSES if sys.platform == "win32" else ():
-        with contextlib.suppress(PermissionError):
-            return os.replace(temporary, target)
-        time.sleep(pause)
+    if sys.platform == "win32":
+        for pause in _PAUSES:
+            with contextlib.suppress(PermissionError):
+                return os.replace(temporary, target)
+            time.sleep(pause)
     return os.replace(temporary, target)
 
 

@@ -138,9 +138,10 @@ def _merge(files: str, target: str, naming: Naming, settle: Callable[[str], None
 def _kept(files: str, target: str, naming: Naming, error: OSError, path: str) -> OSError:
     """Bring back the files that have moved in, and keep them all. Returns the error to raise."""
     try:
-        for name in os.listdir(target) if os.path.isdir(target) else ():
-            if name.startswith(naming.save_id):
-                atomic.replace(os.path.join(target, name), os.path.join(files, name))
+        if os.path.isdir(target):
+            for name in os.listdir(target):
+                if name.startswith(naming.save_id):
+                    atomic.replace(os.path.join(target, name), os.path.join(files, name))
     except OSError:
         advice = f'To finish the save, move the files of "{files}" into it, {naming.index} last, before the next save'
         return atomic.unplaced(files, advice, error, path)

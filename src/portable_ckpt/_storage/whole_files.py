@@ -19,8 +19,9 @@ _BLOCK = 8 << 20
 def is_on_such_a_mount(descriptor: int) -> bool:
     """Try it on a new file, of which nothing is then kept. Anywhere else, its first two bytes must be overwritten."""
     try:
-        for position in (1, 0) if hasattr(os, "pwrite") else ():
-            os.pwrite(descriptor, b"\0", position)
+        if hasattr(os, "pwrite"):
+            for position in (1, 0):
+                os.pwrite(descriptor, b"\0", position)
     except OSError as error:
         if error.errno not in _NOT_SUPPORTED:
             raise

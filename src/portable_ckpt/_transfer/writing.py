@@ -63,8 +63,9 @@ def write_to_stream(layout: Layout, stream: IO[bytes], progress: Progress) -> No
             downloads.add(partial(send_once, Layout([record]), send))
             continue
         cut, checksum = [part for part, _ in parts(record.payload, downloads, layout.reader)], Checksum()
-        for part in cut if record.checked else ():
-            downloads.add(checksum.add, part)
+        if record.checked:
+            for part in cut:
+                downloads.add(checksum.add, part)
         downloads.add(partial(send_header, record, checksum))
         for part in cut:
             downloads.add(send, part)

@@ -75,11 +75,12 @@ def _maybe_shifted(pairs: Pairs) -> set[Pair]:
     If `blocks.{0-3}` become `first` and `blocks.{0-2}`, the numbers pair the wrong ones, and leave `3` for `first`.
     """
     lists: dict[Hashable, list[tuple[Layer, Layer, Pair]]] = defaultdict(list)
-    for pair in pairs.all if any(pair.old.path != pair.new.path for pair in pairs.all) else ():
-        for side, (one, other) in enumerate([(pair.old, pair.new), (pair.new, pair.old)]):
-            for at in range(len(one.numbers)):
-                rest = one.numbers[:at], one.numbers[at + 1 :]
-                lists[side, one.template, one.kind, one.shape, rest].append((one, other, pair))
+    if any(pair.old.path != pair.new.path for pair in pairs.all):
+        for pair in pairs.all:
+            for side, (one, other) in enumerate([(pair.old, pair.new), (pair.new, pair.old)]):
+                for at in range(len(one.numbers)):
+                    rest = one.numbers[:at], one.numbers[at + 1 :]
+                    lists[side, one.template, one.kind, one.shape, rest].append((one, other, pair))
     found: set[Pair] = set()
     for members in lists.values():
         homes: dict[Hashable, list[tuple[int, ...]]] = defaultdict(list)
@@ -107,9 +108,10 @@ def _pair_fused(pairs: Pairs, depths: Sequence[int]) -> None:
         for whole, split in ((pairs.file, pairs.model), (pairs.model, pairs.file)):
             fused = [layer for layer in whole.left if layer.own_words == {word} and len(layer.shape) == 2]
             made = list(fusions(split.left, word)) if fused else []
-            for depth in depths if made else ():
-                sides = list(filter(whole.is_free, fused)), list(filter(split.is_free, made))
-                _pair_alike(pairs, *(sides if whole is pairs.file else sides[::-1]), depth)
+            if made:
+                for depth in depths:
+                    sides = list(filter(whole.is_free, fused)), list(filter(split.is_free, made))
+                    _pair_alike(pairs, *(sides if whole is pairs.file else sides[::-1]), depth)
 
 
 def _pair_flattened(pairs: Pairs) -> None:

@@ -91,8 +91,9 @@ def families_in(layers: Iterable[Layer], depth: int) -> Iterator[Family]:
         columns = zip(*(layer.numbers for layer in group))
         places = tuple(place for place, column in enumerate(columns) if len(set(column)) > 1)
         parts: dict[Index, list[Layer]] = defaultdict(list)
-        for layer in sorted(group, key=lambda layer: layer.numbers) if len(places) >= depth else ():
-            parts[tuple(layer.numbers[place] for place in places[depth:])].append(layer)
+        if len(places) >= depth:
+            for layer in sorted(group, key=lambda layer: layer.numbers):
+                parts[tuple(layer.numbers[place] for place in places[depth:])].append(layer)
         yield from (Family(part, places[:depth]) for part in parts.values() if len(part) > 1)
 
 

@@ -56,9 +56,10 @@ def held_open(path: str, directory: Callable[[list[str]], Directory]) -> Directo
         before = stamp_of(index)
         files = directory(os.listdir(path))
         parts = [name for name in files if is_of_sharded_folder(name)]
-        for name in parts if len(parts) <= _MOST_HELD_OPEN else ():
-            with contextlib.suppress(OSError, FormatError):  # raised again if the file is really needed
-                files[name]
+        if len(parts) <= _MOST_HELD_OPEN:
+            for name in parts:
+                with contextlib.suppress(OSError, FormatError):  # raised again if the file is really needed
+                    files[name]
         if stamp_of(index) == before and METADATA in files:
             return files
     return directory([name for name in os.listdir(path) if name != METADATA])
@@ -226,10 +227,11 @@ def _ours(outline: Contents, refs: dict[str, TiledRef], crc: int) -> Contents:
         ref = refs[name]
         ref.parameter, ref.requires_grad, ref.attributes = bool(parameter), bool(requires_grad), attributes
     for node in list(walk(outline.root["state"])):
-        for key, value in list(nests.members(node)) if isinstance(node, (dict, list)) else ():
-            if type(value) is tuple and len(value) == 3 and value[0] == MARKER:
-                node[key] = ref = refs[value[1]]
-                ref.saved_on = torch_values.device_tag(value[2])
+        if isinstance(node, (dict, list)):
+            for key, value in list(nests.members(node)):
+                if type(value) is tuple and len(value) == 3 and value[0] == MARKER:
+                    node[key] = ref = refs[value[1]]
+                    ref.saved_on = torch_values.device_tag(value[2])
     return Contents(
         Kind.SHARDED, outline.root["state"], 0, True, outline.manifest, members=outline.members, index_crc=crc
     )

@@ -94,19 +94,20 @@ def _own_tensors(flat: Flat) -> dict[str, Any]:
 def _fingerprints(flat: Flat, size: int, known: Mapping[int, Any]) -> dict[str, Any]:
     """For each tensor or shard that another rank may have too, something that is equal only if their copies are."""
     found = {}
-    for name, tensor in flat.tensors.items() if size > 1 else ():
-        if id(tensor) in known:
-            found[name] = known[id(tensor)]
-        elif isinstance(tensor, Tensor):
-            found[name] = pickler.fingerprint(compat.data_of(tensor))
-        elif isinstance(tensor, LiveCast):
-            found[name] = pickler.fingerprint(tensor.tensor)
-        elif (
-            isinstance(tensor, Gathered)
-            and compat.is_dtensor(part := tensor.local)
-            and _has_replicas(part, size)
-        ):
-            found[name] = pickler.fingerprint(compat.local_part(part).detach())
+    if size > 1:
+        for name, tensor in flat.tensors.items():
+            if id(tensor) in known:
+                found[name] = known[id(tensor)]
+            elif isinstance(tensor, Tensor):
+                found[name] = pickler.fingerprint(compat.data_of(tensor))
+            elif isinstance(tensor, LiveCast):
+                found[name] = pickler.fingerprint(tensor.tensor)
+            elif (
+                isinstance(tensor, Gathered)
+                and compat.is_dtensor(part := tensor.local)
+                and _has_replicas(part, size)
+            ):
+                found[name] = pickler.fingerprint(compat.local_part(part).detach())
     return found
 
 

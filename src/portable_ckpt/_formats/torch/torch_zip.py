@@ -30,9 +30,10 @@ class Records:
         for optional in ("byteorder", manifest.NAME):
             # The directory has no checksum. A record whose name is damaged there must not pass for absent.
             size = len(top + optional)
-            for name, blob in members.items() if optional not in self else ():
-                if len(name) == size and not name.startswith((top + "data/", top + "tensors/")):
-                    blob.locate()
+            if optional not in self:
+                for name, blob in members.items():
+                    if len(name) == size and not name.startswith((top + "data/", top + "tensors/")):
+                        blob.locate()
         order = self.read("byteorder") if "byteorder" in self else default_byte_order().encode()
         if order not in (b"little", b"big"):
             raise damaged("its byte order is neither little nor big")

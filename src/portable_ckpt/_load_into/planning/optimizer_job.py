@@ -191,20 +191,21 @@ class OptimizerJob(Job):
 
     def _scheme_problem(self, parameter: Tensor, state: Any) -> str | None:
         """A low-bit optimizer keeps its state in tensor subclasses, and would go on with whichever it is given."""
-        for key, value in state.items() if isinstance(state, Mapping) else ():
-            if not subclasses.is_wrapper(value) or subclasses.is_wrapper(parameter):
-                continue
-            inner, name = optimizers.holder(self.optimizer), optimizers.class_name(self.optimizer)
-            saved_by = self.supply.checkpoint.contents.manifest.objects.get(self.path, name)
-            present = inner.state.get(parameter, {}).get(key, value)
-            theirs, ours = (compat.local_part(x) if compat.is_dtensor(x) else x for x in (value, present))
-            kinds = [each.rpartition(".")[2] for each in (saved_by, name)]
-            if name.startswith("torch.") or kinds[0] != kinds[1] or type(theirs) is not type(ours):
-                return f"was saved by another kind of optimizer: its {printable(str(key))} is a {type(theirs).__name__}"
-            if (block := getattr(theirs, "block_size", None)) and block != getattr(
-                inner, "block_size", block
-            ):
-                return f"has the block_size {block} in the file, and {vars(inner)['block_size']} here"
+        if isinstance(state, Mapping):
+            for key, value in state.items():
+                if not subclasses.is_wrapper(value) or subclasses.is_wrapper(parameter):
+                    continue
+                inner, name = optimizers.holder(self.optimizer), optimizers.class_name(self.optimizer)
+                saved_by = self.supply.checkpoint.contents.manifest.objects.get(self.path, name)
+                present = inner.state.get(parameter, {}).get(key, value)
+                theirs, ours = (compat.local_part(x) if compat.is_dtensor(x) else x for x in (value, present))
+                kinds = [each.rpartition(".")[2] for each in (saved_by, name)]
+                if name.startswith("torch.") or kinds[0] != kinds[1] or type(theirs) is not type(ours):
+                    return f"was saved by another kind of optimizer: its {printable(str(key))} is a {type(theirs).__name__}"
+                if (block := getattr(theirs, "block_size", None)) and block != getattr(
+                    inner, "block_size", block
+                ):
+                    return f"has the block_size {block} in the file, and {vars(inner)['block_size']} here"
         return None
 
     def _shape(self, parameter: Tensor) -> Shape | None:

@@ -156,8 +156,9 @@ class Plan:
             job for job in self.present.values() if isinstance(job, StatefulJob) and job.runs_own_code
         ]:
             resized = [each for job in self.modules.values() for each in job.resized()]
-            for job in others if resized else ():
-                job.follow(resized)
+            if resized:
+                for job in others:
+                    job.follow(resized)
 
     def _job(self, name: KeyPath, obj: Any, start: KeyPath | None) -> Job:
         checkpoint = self.checkpoint
@@ -292,10 +293,11 @@ class Plan:
 
     def note_trained(self) -> None:
         """After a load. What a `trainable_only` checkpoint holds is not the base's, so later ones must hold it too."""
-        for job in self.modules.values() if self.checkpoint.contents.manifest.frozen else ():
-            for (key,), parameter in parameters_in({(): job.inventory.model}):
-                if key in job.comparison.file and type(job.arranged.entries.get(key)) is not Frozen:
-                    parameter.note_trained()
+        if self.checkpoint.contents.manifest.frozen:
+            for job in self.modules.values():
+                for (key,), parameter in parameters_in({(): job.inventory.model}):
+                    if key in job.comparison.file and type(job.arranged.entries.get(key)) is not Frozen:
+                        parameter.note_trained()
 
     def extra(self, file: str) -> Mapping[Any, Any]:
         return read_extra(self.supply, {job.path: job.leftovers() for job in self.present.values()}, file)
