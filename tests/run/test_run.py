@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import portable_ckpt as pc
 from portable_ckpt._formats import manifest
-from portable_ckpt._run import shelf
+from portable_ckpt._run import run_folder
 from portable_ckpt.cli import main
 
 from support import flip_bit, posix_only, python
@@ -189,9 +189,9 @@ def test_only_a_save_prunes_and_makes_up_for_a_pruning_that_a_kill_cut_off():
 
 def test_a_checkpoint_is_opened_once_for_its_metrics(monkeypatch):
     filled(*range(1, 9))
-    opened, real = [], shelf.own_manifest
+    opened, real = [], run_folder.own_manifest
     monkeypatch.setattr(
-        shelf, "own_manifest", lambda path, options: opened.append(path) or real(path, options)
+        run_folder, "own_manifest", lambda path, options: opened.append(path) or real(path, options)
     )
     with pc.Run("run", keep=7, best=("loss", "max")) as run:
         assert (run.resume(at(0)), len(opened)) == (8, 1)

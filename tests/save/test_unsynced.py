@@ -64,14 +64,14 @@ def test_an_unset_option_does_not_switch_it_off():
 
 @pytest.mark.parametrize("sharded", [False, True])
 def test_a_run_syncs_what_it_keeps_before_it_prunes(sharded, events, monkeypatch):
-    from portable_ckpt._run.shelf import Shelf
+    from portable_ckpt._run.run_folder import RunFolder
 
     state, options = {"model": nn.Linear(2, 2)}, {"sync": False, "sharded": sharded}
     with pc.Run("run", **options) as run:  # an earlier job, which has left the best one unsynced
         for step in (1, 2):
             run.save(state, step, metrics={"loss": step})
     events.clear()
-    monkeypatch.setattr(Shelf, "remove", lambda _, name: events.append(("remove", name)))
+    monkeypatch.setattr(RunFolder, "remove", lambda _, name: events.append(("remove", name)))
     with pc.Run("run", keep=1, best=("loss", "min"), **options) as run:
         run.resume(state)
         run.save(state, 3, metrics={"loss": 3})

@@ -49,7 +49,7 @@ def test_without_any_of_linuxs_calls_or_the_fast_extra(monkeypatch):
     for name in ("pread", "preadv", "pwrite", "sched_getaffinity", "chown", "posix_fadvise"):
         monkeypatch.delattr(os, name, raising=False)
     monkeypatch.setattr(system, "_linux", lambda *_: None)
-    for name in ("isal.isal_zlib", "zlib_ng.zlib_ng"):
+    for name in ("isal", "isal.isal_zlib"):
         monkeypatch.setitem(sys.modules, name, None)
     checksums._implementation.cache_clear()
     try:

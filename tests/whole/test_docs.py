@@ -34,6 +34,23 @@ def test_quickstart(capsys):
     assert int(re.search(r"(\d+)%", output)[1]) > 90
 
 
+def test_a_load_that_fits_imports_neither_fixes_nor_the_formats_of_folders():
+    output = python("""
+        import sys, torch, portable_ckpt as pc
+
+        def show():
+            print(*(f"portable_ckpt.{name}" in sys.modules for name in ("_fixes", "_formats.trainers")))
+
+        pc.save(model := torch.nn.Linear(2, 2), "model.pt")
+        pc.load_into(model, "model.pt"), show()
+        try:
+            pc.load_into(torch.nn.Linear(2, 3), "model.pt")
+        except pc.MismatchError:
+            show()
+    """)
+    assert output.split() == ["False", "False", "True", "False"]
+
+
 def test_importing_patches_nothing_and_starts_nothing():
     output = python("""
         import copyreg, logging, sys, threading, warnings, torch

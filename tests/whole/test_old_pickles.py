@@ -33,6 +33,12 @@ def test_plain_torch_opens_them_in_a_process_that_has_not_imported_us(folder):
     )
 
 
+@pytest.mark.parametrize("module", ["_inspecting", "_inspect.api"])
+def test_a_class_opens_under_each_module_that_a_release_had_it_in(module):
+    info = pc.inspect(pc.save({"x": torch.ones(1)})).tensors["x"]
+    assert pickle.loads(f"cportable_ckpt.{module}\nTensorInfo\n.".encode()) is type(info)
+
+
 def open_ddp(path):
     wrapper = torch.load(path, weights_only=False)
     assert (type(wrapper), wrapper(torch.ones(2)).item()) == (type(pc.wrap(nn.Linear(1, 1), "cpu")), 6)

@@ -14,7 +14,7 @@ from .._core.tree import Shape
 from .._matching.folding import fold
 from .._matching.keys import Alignment, Cut, Join
 from .._matching.rules import How, Rules, strip
-from .._state.inventory import shape_of
+from .._state.model_keys import shape_of
 from .._transfer.casts import cast_problem
 from .._transfer.lazy import Values
 from .._transfer.reading import Reader
@@ -23,7 +23,7 @@ from . import adapting
 from .adapting import Unfit
 
 
-class Arrangement:
+class RenamedWeights:
     """One set of weights after `rename` and `ignore`, and once `adapt` has been called, after that too.
 
     Args:

@@ -12,7 +12,7 @@ from typing import Any
 from .._core.errors import printable
 from .._core.tree import Global, Instance, Ref, walk
 from .._formats.pickling.allowed import is_allowed
-from .values import Supply, Unusable
+from .values import Unusable, ValueLoader
 
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 
@@ -24,12 +24,12 @@ class Name(str):
         return str(self)
 
 
-def value(supply: Supply, node: Any) -> Any:
+def value(loader: ValueLoader, node: Any) -> Any:
     """The real value, or else its `Name`."""
     names = (name_of(part) for part in walk(node) if isinstance(part, (Instance, Global, Ref)))
     if all(map(is_allowed, names)):
         with contextlib.suppress(Unusable):
-            built = supply.materialise(node)
+            built = loader.materialise(node)
             is_numpy_scalar = type(built).__module__ == "numpy" and getattr(built, "shape", None) == ()
             return built.item() if is_numpy_scalar else built
     return Name(name_of(node))
@@ -40,7 +40,7 @@ def name_of(node: Any) -> str:
     return node.class_name if isinstance(node, Instance) else getattr(node, "dotted", type(node).__name__)
 
 
-def parts(supply: Supply, node: Any) -> Mapping[Any, Any] | None:
+def parts(loader: ValueLoader, node: Any) -> Mapping[Any, Any] | None:
     """What a container or an object holds. A date, a path or a numpy scalar is one value, and has no parts."""
     if isinstance(node, _NAMESPACES):
         return vars(node)
@@ -50,7 +50,7 @@ def parts(supply: Supply, node: Any) -> Mapping[Any, Any] | None:
         and not (node.items or isinstance(node.state, dict))
     ):
         return None
-    return supply.checkpoint.entries(node)
+    return loader.checkpoint.entries(node)
 
 
 def equal(a: Any, b: Any) -> bool:

@@ -36,7 +36,7 @@ class Live:
     value: Any
 
 
-class Supply:
+class ValueLoader:
     """Makes real objects from the nodes of one checkpoint, with the classes that the caller trusts."""
 
     def __init__(self, checkpoint: Checkpoint, *, classes: Classes = ()) -> None:

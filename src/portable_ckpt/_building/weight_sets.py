@@ -12,7 +12,7 @@ from .._core import compat
 from .._core.tree import SCALARS, Frozen, Instance, KeyPath
 from .._formats.checkpoint import Checkpoint, as_tensor
 from .._formats.pickling.pickled_modules import is_module
-from .._state.inventory import shape_of
+from .._state.model_keys import shape_of
 
 
 @dataclass

@@ -1,4 +1,6 @@
-"""`inspect`."""
+"""`inspect`: describing a file from its index, and predicting whether `torch.load` opens it."""
+
+from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,19 +11,30 @@ from typing import Any, NamedTuple
 import torch
 
 from .._building import plain
-from .._building.values import Supply
+from .._building.values import ValueLoader
 from .._core import compat
 from .._core.errors import as_size, counted, listing, printable, public
 from .._core.limits import Limits
-from .._core.tree import SCALARS, Instance, Lazy, Ref, Shape, blobs_in, stored_bytes, walk
+from .._core.tree import (
+    SCALARS,
+    Instance,
+    Lazy,
+    Ref,
+    Shape,
+    StorageRef,
+    TensorRef,
+    blobs_in,
+    stored_bytes,
+    walk,
+)
 from .._formats.checkpoint import Checkpoint, as_tensor, names_of, open_checkpoint
 from .._formats.manifest import Manifest
+from .._formats.opened import Kind
 from .._formats.pickling import pickled_modules
 from .._formats.pickling.allowed import is_allowed
 from .._matching.folding import fold
-from .._storage.opening import Readable
+from .._storage.opening import Readable, path_of
 from .._storage.remote import StorageOptions
-from .plain_torch import why_torch_refuses
 
 _ROWS = 20
 _WIDEST = (52, 22, 24)  # the columns of keys, shapes and dtypes
@@ -205,7 +218,7 @@ def _describe(checkpoint: Checkpoint, key: Any, node: Any, tensors: int) -> str:
         and not (node.items or node.elements)
         and is_allowed(node.class_name)
     ):
-        return plain.shown(plain.value(Supply(checkpoint), node))
+        return plain.shown(plain.value(ValueLoader(checkpoint), node))
     manifest = checkpoint.contents.manifest
     name = manifest.modules.get((key,)) or manifest.objects.get((key,), plain.name_of(node))
     return f"{name}, {counted(tensors, 'tensor')}" if tensors else name
@@ -224,3 +237,28 @@ def _wrappers(checkpoint: Checkpoint, keys: Mapping[str, Any]) -> tuple[str, ...
 
 def _is_plumbing(name: str) -> bool:
     return is_allowed(name) or name.startswith(("copyreg.", "builtins.object", "torch.jit._pickle."))
+
+
+def why_torch_refuses(checkpoint: Checkpoint, f: Any) -> str | None:
+    contents, context = checkpoint.contents, checkpoint.context
+    kind = None if contents.packing else contents.kind
+    if (path_of(f) or "").endswith(".safetensors") and compat.loads_safetensors_by_name():
+        return None if kind is Kind.SAFETENSORS else "its name says safetensors"
+    if kind in (Kind.TORCH_TAR, Kind.TORCHSCRIPT):
+        return None if compat.runs_code_regardless() else "it reads this format only if the file may run code"
+    if kind not in (Kind.TORCH_ZIP, Kind.TORCH_STREAM):
+        return f"it does not read this format ({contents.description})"
+    if context.protocol > 3 or context.rare_opcodes:
+        return "its restricted unpickler does not know all of the pickle's opcodes"
+    allowed = compat.weights_only_names()
+    if refused := [name.dotted for name in context.names if name.dotted not in allowed]:
+        return f"it does not trust {listing(refused, 3)}"
+    if contents.manifest.version is not None:
+        return None
+    nodes = list(walk(checkpoint.root))
+    if any(isinstance(node, Instance) and (node.elements or node.items) for node in nodes):
+        return "its restricted unpickler fills only plain lists and dicts"
+    devices = {node.blob.device for node in nodes if isinstance(node, (TensorRef, StorageRef))} - {"cpu"}
+    if devices:
+        return f"it needs map_location for {listing(sorted(devices), 3)}"
+    return None

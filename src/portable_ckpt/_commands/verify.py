@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .._building.values import Supply
+from .._building.values import ValueLoader
 from .._core.tree import CompositeRef, KeyPath, blobs_in
 from .._formats.checkpoint import names_of, open_checkpoint
 from .._storage.progress import ProgressOption, reporting
@@ -26,17 +26,17 @@ def verify(f: str, *, finite: bool, progress: ProgressOption, storage_options: S
     with open_checkpoint(f, storage_options=storage_options) as checkpoint:
         checkpoint.widen(checkpoint.contents.beside)
         checkpoint.open_embedded()
-        supply, tensors = Supply(checkpoint), checkpoint.tensors()
+        loader, tensors = ValueLoader(checkpoint), checkpoint.tensors()
         blobs = blobs_in(checkpoint.root) | set(checkpoint.contents.members)
-        with reporting(progress, "verifying") as counter, supply.reader.reporting(counter):
-            counter.expect(sum(blob.nbytes for blob in supply.reader.unverified(blobs)))
-            supply.reader.verify(blobs)
+        with reporting(progress, "verifying") as counter, loader.reader.reporting(counter):
+            counter.expect(sum(blob.nbytes for blob in loader.reader.unverified(blobs)))
+            loader.reader.verify(blobs)
         not_finite: dict[str, int] = {}
         for path, name in names_of(tensors).items():
             ref = tensors[path]
             inexact = finite and (ref.dtype.is_floating_point or ref.dtype.is_complex)
             if inexact or isinstance(ref, CompositeRef):  # assembling one checks its structure
-                count = sum(int((~piece.isfinite()).sum()) for (piece,) in numbers((supply, ref)))
+                count = sum(int((~piece.isfinite()).sum()) for (piece,) in numbers((loader, ref)))
                 if inexact and count:
                     not_finite[name] = count
         return Verified(len(tensors), checkpoint.contents.checksummed, not_finite, checkpoint.contents.notes)

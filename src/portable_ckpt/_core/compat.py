@@ -1,4 +1,4 @@
-"""torch's private names, and what differs between its releases. Those of serialization are in `_torch_settings`."""
+"""torch's private names, and what differs between its releases. Those of serialization are in `torch_settings`."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from .._storage.sources import Window
 from .._transfer.reading import ChecksumError, Reader
 from . import diagnosis, parts
 from .folder import Folder, reading
-from .opened import Contents, Context, Kind, Members
+from .opened import Contents, Kind, Members, ReadState
 from .parts import is_junk
 from .torch import dcp, dcp_shards
 from .trainers import huggingface, lightning, per_rank
@@ -26,7 +26,7 @@ class Unreadable(FormatError):
 
 
 def open_archive(
-    kind: str, members: Members, context: Context, open_member: Callable[[Source], Contents | None]
+    kind: str, members: Members, context: ReadState, open_member: Callable[[Source], Contents | None]
 ) -> Contents:
     """`open_member` gives None for a file that is no checkpoint."""
     if refusal := diagnosis.of_archive(members.keys()):
@@ -88,7 +88,7 @@ def open_archive(
 
 def _take_sharded_folders(
     members: dict[str, Blob],
-    context: Context,
+    context: ReadState,
     contents: Contents,
     unread: list[str],
     open_member: Callable[[Source], Contents | None],

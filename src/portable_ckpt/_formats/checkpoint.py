@@ -29,7 +29,7 @@ from .._storage.remote import StorageOptions
 from .._transfer import background
 from .._transfer.reading import ChecksumError, Reader
 from . import detect
-from .opened import Contents, Context, Kind, check_structure
+from .opened import Contents, Kind, ReadState, check_structure
 from .pickling import numpy_values, pickled_modules
 
 Table = Mapping[Any, Any]
@@ -44,7 +44,7 @@ class Checkpoint:
         unrecoverable: Why `descend` skipped each pickled module that it did.
     """
 
-    def __init__(self, label: str, contents: Contents, context: Context, *, verify: bool = True) -> None:
+    def __init__(self, label: str, contents: Contents, context: ReadState, *, verify: bool = True) -> None:
         self.label, self.contents, self.context = label, contents, context
         self.root = contents.root
         self.reader = Reader(context.budget, verify=verify)
@@ -55,7 +55,7 @@ class Checkpoint:
     @classmethod
     def in_memory(cls, root: Any, label: str = "the checkpoint") -> Checkpoint:
         """Real objects can be looked into like a tree, with real tensors for leaves."""
-        return cls(label, Contents(Kind.MEMORY, root), Context(Files(), Limits()))
+        return cls(label, Contents(Kind.MEMORY, root), ReadState(Files(), Limits()))
 
     @property
     def keeps_order(self) -> bool:
@@ -253,7 +253,7 @@ def open_checkpoint(
         if position is not None:
             files.callback(lambda: f.seek(position))
         with _naming_errors(label, files, lambda _: None):
-            context = Context(files, limits or Limits(), text)
+            context = ReadState(files, limits or Limits(), text)
             contents = detect.open_file(f, context)
             if contents.refusal is not None and not partial:
                 raise contents.refusal

@@ -16,11 +16,11 @@ from .._storage.opening import is_url, path_of
 from .._storage.sources import BytesSource
 from . import diagnosis, parts, table
 from .containers import compression, tar_index, zip_index
-from .opened import Contents, Context, Kind, Members, check_structure
+from .opened import Contents, Kind, Members, ReadState, check_structure
 from .torch import plain_pickle, torch_stream, torch_zip
 
 
-def open_file(f: Any, context: Context) -> Contents:
+def open_file(f: Any, context: ReadState) -> Contents:
     path = path_of(f)
     names = context.files.names_at(path) if path and is_url(path) else None
     if path and (names is not None or os.path.isdir(path)):
@@ -39,7 +39,7 @@ def open_file(f: Any, context: Context) -> Contents:
     return contents
 
 
-def _open_index(source: Source, path: str | None, context: Context) -> Contents:
+def _open_index(source: Source, path: str | None, context: ReadState) -> Contents:
     from . import detect_folder
 
     if path is None:
@@ -47,11 +47,11 @@ def _open_index(source: Source, path: str | None, context: Context) -> Contents:
     return detect_folder.open_index(source, os.path.dirname(path) or os.curdir, context, _opener(context))
 
 
-def _opener(context: Context) -> partial[Contents]:
+def _opener(context: ReadState) -> partial[Contents]:
     return partial(_open, context=context, outermost=True)
 
 
-def open_embedded(contents: Contents, context: Context) -> None:
+def open_embedded(contents: Contents, context: ReadState) -> None:
     """In a file with no tensors, open the checkpoints that it holds as bytes, as a pickle of skorch's does."""
     if contents.manifest.version is not None or any(isinstance(node, Ref) for node in walk(contents.root)):
         return
@@ -70,7 +70,7 @@ def open_embedded(contents: Contents, context: Context) -> None:
                         contents.remarks.append(f"the bytes of {listing([key])} are read as a checkpoint")
 
 
-def _open(source: Source, context: Context, *, outermost: bool) -> Contents:
+def _open(source: Source, context: ReadState, *, outermost: bool) -> Contents:
     try:
         contents = _recognise(source, context, outermost=outermost)
     except FormatError as error:
@@ -80,7 +80,9 @@ def _open(source: Source, context: Context, *, outermost: bool) -> Contents:
     return contents
 
 
-def _recognise(source: Source, context: Context, *, outermost: bool, packed: bool = False) -> Contents | None:
+def _recognise(
+    source: Source, context: ReadState, *, outermost: bool, packed: bool = False
+) -> Contents | None:
     """Open a source, or give None if it is no checkpoint. Only the outermost may be an archive of others."""
     contents: Contents | None = None
     if format := table.format_of(source, "file"):
@@ -106,7 +108,7 @@ def _recognise(source: Source, context: Context, *, outermost: bool, packed: boo
     return contents
 
 
-def _list_members(source: Source, context: Context) -> tuple[str, Members, int] | None:
+def _list_members(source: Source, context: ReadState) -> tuple[str, Members, int] | None:
     """For a zip or a tar: which of the two it is, its members, and where it ends."""
     head = source.read(0, 1024)
     if head.startswith((zip_index.LOCAL_MAGIC, zip_index.END_MAGIC)):
@@ -117,7 +119,7 @@ def _list_members(source: Source, context: Context) -> tuple[str, Members, int] 
     return ("tar", *tar_index.read_directory(source, context)) if tar_index.matches(head) else None
 
 
-def _open_archive(kind: str, members: Members, context: Context) -> Contents:
+def _open_archive(kind: str, members: Members, context: ReadState) -> Contents:
     from . import archive  # it imports every format of folder
 
     def open_member(source: Source) -> Contents | None:

@@ -15,7 +15,7 @@ from .containers import compression, tar_index, zip_index
 from .containers.directory import Directory
 from .draft import Draft, Output
 from .folder import Folder
-from .opened import Contents, Context
+from .opened import Contents, ReadState
 from .table import Format
 from .torch import dcp, dcp_shards, torch_archive, unzipped
 from .trainers import diffusers, huggingface, lightning, per_rank, trainer, zero
@@ -46,7 +46,7 @@ _FORMATS = [
 ]
 
 
-def open_folder(path: str, names: list[str] | None, context: Context, opener: Opener) -> Contents:
+def open_folder(path: str, names: list[str] | None, context: ReadState, opener: Opener) -> Contents:
     """Open a local folder, or one behind a URL, which holds `names`."""
     folder = _folder(path, names, context, opener)
     if format := _format_of(folder):
@@ -63,7 +63,7 @@ def open_folder(path: str, names: list[str] | None, context: Context, opener: Op
     return contents
 
 
-def open_index(index: Source, path: str, context: Context, opener: Opener) -> Contents:
+def open_index(index: Source, path: str, context: ReadState, opener: Opener) -> Contents:
     """Open an index of shards, which lie in the folder at `path`."""
     home = Folder(Directory(path, (), context), context, opener)
     return huggingface.open_index(index, context, lambda name: home.recognise(home.source(name)))
@@ -73,7 +73,7 @@ def _format_of(folder: Folder) -> Format | None:
     return next((each for each in _FORMATS if each.matches(folder)), None)
 
 
-def _folder(path: str, names: list[str] | None, context: Context, opener: Opener) -> Folder:
+def _folder(path: str, names: list[str] | None, context: ReadState, opener: Opener) -> Folder:
     def directory(names: list[str]) -> Directory:
         return Directory(path, names, context, followed=[huggingface.weights_file(names) or ""])
 

@@ -11,7 +11,7 @@ from .._core.errors import FormatError, damaged, quoted, within
 from .._core.tree import Source
 from .._storage.sources import Window
 from .containers.zip_index import read_whole
-from .opened import Contents, Context, Members, check_structure
+from .opened import Contents, Members, ReadState, check_structure
 
 
 def missing(name: str, noun: str = "file") -> FormatError:
@@ -41,7 +41,7 @@ class Folder:
     def __init__(
         self,
         files: Members,
-        context: Context,
+        context: ReadState,
         recognise: Callable[[Source], Contents],
         enter: Callable[[str], Folder | None] = lambda name: None,
     ) -> None:

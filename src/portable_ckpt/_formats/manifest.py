@@ -25,7 +25,7 @@ VERSION = 1
 NAME = "portable_ckpt.json"
 
 
-class Milestone(NamedTuple):
+class StepRecord(NamedTuple):
     """Where a `Run` stood when it saved a checkpoint, and what it found in the values."""
 
     step: int
@@ -66,7 +66,7 @@ class Manifest:
         default_factory=dict
     )  # by the path of its module, and its key there
     metadata: dict[str, str] = field(default_factory=dict)  # the caller's own
-    milestone: Milestone | None = None
+    milestone: StepRecord | None = None
 
     def warning_about_ranks(self, loaded: Collection[KeyPath]) -> str | None:
         """What to say if this rank gets another rank's values in some of the `loaded` entries."""
@@ -246,8 +246,8 @@ def _block(offsets: Any, sizes: Any, crcs: Any) -> Block:
     return Block(tuple(map(int, offsets)), tuple(map(int, sizes)), known)
 
 
-def _milestone(step: Any, metrics: Any, diverged: Any = None, by_design: Any = None, **_: Any) -> Milestone:
-    return Milestone(
+def _milestone(step: Any, metrics: Any, diverged: Any = None, by_design: Any = None, **_: Any) -> StepRecord:
+    return StepRecord(
         int(step),
         {name: float(value) for name, value in metrics.items()},
         None if diverged is None else str(diverged),

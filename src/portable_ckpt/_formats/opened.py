@@ -108,7 +108,7 @@ class Contents:
         self.remarks += inner.remarks
 
 
-class Context:
+class ReadState:
     """The state that all the pickles and members of one file share, so that limits hold over all."""
 
     def __init__(self, files: Files, limits: Limits, text: tuple[str, str] | None = None) -> None:

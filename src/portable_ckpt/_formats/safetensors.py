@@ -32,7 +32,7 @@ from .._transfer.lazy import Values, home_of
 from .._transfer.views import storage_key, view_key
 from .draft import Draft, Output
 from .manifest import Manifest
-from .opened import Contents, Context, Kind
+from .opened import Contents, Kind, ReadState
 from .pickling import torch_values
 
 _NAMES = {
@@ -57,7 +57,7 @@ def matches(source: Source) -> bool:
     return head[5:8] == b"\0\0\0" and head[8:].lstrip()[:2] in (b"{", b'{"', b"{}", b"{ ", b"{\n")
 
 
-def open_safetensors(source: Source, context: Context) -> Contents:
+def open_safetensors(source: Source, context: ReadState) -> Contents:
     start = 8 + int.from_bytes(source.read(0, 8), "little")
     if start > source.size:
         raise truncated(start - source.size, at_least=True)

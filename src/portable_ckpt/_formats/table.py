@@ -11,14 +11,7 @@ from .._storage.opening import is_url, path_of
 from . import safetensors
 from .draft import Draft, Output
 from .opened import Contents, Kind
-from .torch import (
-    exported,
-    plain_pickle,
-    torch_archive,
-    torch_stream,
-    torch_tar,
-    torch_zip_writer,
-)
+from .torch import exported, plain_pickle, torch_archive, torch_stream, torch_tar, torch_zip_writer
 
 Reads = Literal["file", "members", "folder"]
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from .._core.errors import FormatError, damaged, quoted
 from .._core.tree import Lazy, Shape, TensorRef, Tile, TiledRef, WrapperRef, contiguous_strides
 from .._transfer.lazy import concatenate
-from .opened import Context
+from .opened import ReadState
 from .pickling.torch_values import require
 
 # The subclasses of torchao that FSDP2 can shard, and the inner tensors that it cuts. Each rank has all of the others.
@@ -19,7 +19,7 @@ _CUT_BY_ROWS = {
 }
 
 
-def check_cover(name: str, shape: Shape, tiles: Sequence[Tile], context: Context, hint: str = "") -> None:
+def check_cover(name: str, shape: Shape, tiles: Sequence[Tile], context: ReadState, hint: str = "") -> None:
     """`hint` says what may be missing. No tile may be empty."""
     for tile in tiles:
         places = zip(tile.offsets, tile.sizes, shape, strict=True)
@@ -31,7 +31,7 @@ def check_cover(name: str, shape: Shape, tiles: Sequence[Tile], context: Context
         raise damaged(f"the chunks of {quoted(name)} do not cover it exactly{hint}")
 
 
-def _overlap(tiles: Sequence[Tile], context: Context) -> bool:
+def _overlap(tiles: Sequence[Tile], context: ReadState) -> bool:
     """Sweep along the dimension that is cut most often, comparing only the tiles that reach that far."""
     if len(tiles) < 2 or not tiles[0].offsets:
         return len(tiles) > 1

@@ -8,12 +8,12 @@ from torch import nn
 
 from .._core import compat
 from .._state import wrappers
-from .._state.inventory import Inventory
+from .._state.model_keys import ModelKeys
 
 
-def offloaded(inventory: Inventory) -> Iterator[str]:
+def offloaded(model_keys: ModelKeys) -> Iterator[str]:
     """The keys whose tensors are only placeholders: a hook puts the real weights in before each forward."""
-    for module, prefix, *_ in inventory.places:
+    for module, prefix, *_ in model_keys.places:
         if any(getattr(hook, "offload", False) is True for hook in _hooks(module)):
             for inner in wrappers.places(module, loading=True):  # one hook may serve a whole block
                 for name, tensor, persistent in compat.own_tensors(inner.module):

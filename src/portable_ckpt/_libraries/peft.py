@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._state.inventory import Inventory, shape_of
-from .declared import Declared
+from .._state.model_keys import ModelKeys, shape_of
+from .key_rules import LibraryKeyRules
 
 _WRAPPED = (
     "base_model.model."  # files have this prefix even for a model that an adapter was put straight into
@@ -21,9 +21,9 @@ def owns(module: nn.Module) -> bool:
     return "peft_config" in vars(module) or any(cls.__name__ == "PeftModel" for cls in type(module).__mro__)
 
 
-def declare(module: Any, prefix: str, entries: Mapping[str, Any], inventory: Inventory) -> Declared:
-    declared = Declared("PEFT")
-    tensors = {name: tensor for name, tensor in inventory.tensors.items() if name.startswith(prefix)}
+def declare(module: Any, prefix: str, entries: Mapping[str, Any], model_keys: ModelKeys) -> LibraryKeyRules:
+    declared = LibraryKeyRules("PEFT")
+    tensors = {name: tensor for name, tensor in model_keys.tensors.items() if name.startswith(prefix)}
     names = _saved_names(module, {name.removeprefix(prefix): tensor for name, tensor in tensors.items()})
     adapter = {
         prefix + start + saved: prefix + name for saved, name in names.items() for start in ("", _WRAPPED)

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._state.inventory import Inventory, shape_of
+from .._state.model_keys import ModelKeys, shape_of
 from .._transfer.lazy import Values, computed
-from .declared import Declared
+from .key_rules import LibraryKeyRules
 
 
 class _Place(NamedTuple):
@@ -33,12 +33,12 @@ def owns(module: nn.Module) -> bool:
     return isinstance(module, getattr(modeling, "PreTrainedModel", ()))
 
 
-def declare(model: Any, prefix: str, entries: Mapping[str, Any], inventory: Inventory) -> Declared:
+def declare(model: Any, prefix: str, entries: Mapping[str, Any], model_keys: ModelKeys) -> LibraryKeyRules:
     file = {key.removeprefix(prefix): node for key, node in entries.items()}
     shapes = {
-        key.removeprefix(prefix): shape for key, shape in inventory.shapes.items() if key.startswith(prefix)
+        key.removeprefix(prefix): shape for key, shape in model_keys.shapes.items() if key.startswith(prefix)
     }
-    known = {*shapes, *(key.removeprefix(prefix) for key in inventory.transient if key.startswith(prefix))}
+    known = {*shapes, *(key.removeprefix(prefix) for key in model_keys.transient if key.startswith(prefix))}
     places = dict(
         (_places_in_4 if hasattr(model, "_fix_state_dict_key_on_load") else _places_in_5)(model, file, known)
     )
@@ -70,7 +70,7 @@ def declare(model: Any, prefix: str, entries: Mapping[str, Any], inventory: Inve
     unused = [key for key in file if key not in used and key not in known]
     unfilled = shapes.keys() - taken - made.keys()
     surplus = _surplus_patterns(model, known)
-    return Declared(
+    return LibraryKeyRules(
         "transformers",
         {prefix + key: prefix + name for key, name in moved.items()},
         {prefix + name: ([prefix + key for key in keys], values) for name, (keys, values) in made.items()},

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from .._building.trust import Classes
-from .._building.values import Supply
+from .._building.values import ValueLoader
 from .._core import devices
 from .._core.errors import DeviceError, log
 from .._core.limits import Limits
@@ -136,7 +136,7 @@ def load_for(call: Call, target: Any, f: Any, options: LoadOptions) -> Report:
         checkpoint = open_in_turn(f, files, ranks, lambda: held.enter_context(opening))
         # Every rank has the file before any runs the caller's code, which may make collective calls of its own.
         with ranks.together(), checkpoint.naming_errors():
-            plan = Plan(target, Supply(checkpoint, classes=options.classes), rules, options.key, call)
+            plan = Plan(target, ValueLoader(checkpoint, classes=options.classes), rules, options.key, call)
             held.callback(preloading.release, plan)
             plan.check_target(device, named=options.device != "auto")
         verifying.verify(plan, device, progress, ranks, strict=options.strict)

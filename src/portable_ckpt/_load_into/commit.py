@@ -24,7 +24,7 @@ from .._core.nests import walk_nest
 from .._core.tree import walk
 from .._formats.opened import Kind
 from .._ranks.group import Ranks
-from .._state.inventory import all_tensors
+from .._state.model_keys import all_tensors
 from .._state.moving import Undo
 from .._storage.progress import Progress
 from .._transfer.fitting import collapsed
@@ -32,7 +32,7 @@ from .._transfer.lazy import Values
 from .._transfer.reading import Reader
 from .interrupts import HeldInterrupt
 from .own_code.snapshot import CHEAP, CannotUndo, Snapshot
-from .own_code.trial import Unit
+from .own_code.trial import HookedModule
 from .planning.copy_checks import Copy
 from .planning.job import Job
 from .planning.module_job import ModuleJob
@@ -49,17 +49,20 @@ def commit(
     plan: Plan, device: torch.device | None, progress: Progress, ranks: Ranks, verdict: Verdict
 ) -> None:
     """Collective. If this raises, the error says what became of the target."""
-    jobs, modules, supply = list(plan.present.values()), list(plan.modules.values()), plan.supply
+    jobs, modules, loader = list(plan.present.values()), list(plan.modules.values()), plan.loader
     others = [job for job in jobs if not isinstance(job, ModuleJob)]
-    untried, has_units = any(job.untried for job in modules), any(job.units for job in modules)
-    has_own_code = has_units or any(job.runs_own_code for job in others)
+    untried, has_hooked_modules = (
+        any(job.untried for job in modules),
+        any(job.hooked_modules for job in modules),
+    )
+    has_own_code = has_hooked_modules or any(job.runs_own_code for job in others)
     early, late = _around_the_weights(others, plan)
     undo: Undo = []
     overwritten, interrupt = False, HeldInterrupt()
     try:
-        with supply.reader.reporting(progress), interrupt:
+        with loader.reader.reporting(progress), interrupt:
             with ranks.together():
-                supply.checkpoint.context.files.check_unchanged()
+                loader.checkpoint.context.files.check_unchanged()
                 _reuse_optimizer_state(plan, at_once=has_own_code)
                 for job in jobs:
                     job.prepare(device, undo)
@@ -71,7 +74,7 @@ def commit(
                     if job.runs_own_code:
                         job.load(device, undo)
                 needed = untried or bool(late)
-                snapshot = _snapshot(modules, needed) if needed or has_units else None
+                snapshot = _snapshot(modules, needed) if needed or has_hooked_modules else None
             with ranks.together():
                 if snapshot is not None:
                     undo.append(snapshot.restore)
@@ -79,10 +82,10 @@ def commit(
                     interrupt.hold()
                     overwritten = True
                 for step in steps:
-                    if isinstance(step, Unit):
-                        step.load(supply)
+                    if isinstance(step, HookedModule):
+                        step.load(loader)
                     else:
-                        _fill(step, supply.reader, interrupt)
+                        _fill(step, loader.reader, interrupt)
                 if untried:
                     verdict.after_untried_code()
             with ranks.together():
@@ -94,7 +97,7 @@ def commit(
     except BaseException as error:
         lost = _roll_back(undo)
         told = with_target_state(
-            error, supply.checkpoint.label, verdict.unchanged, _MIXED if overwritten else lost
+            error, loader.checkpoint.label, verdict.unchanged, _MIXED if overwritten else lost
         )
         try:
             if told is error:
@@ -106,7 +109,7 @@ def commit(
     try:
         interrupt.deliver()
     except KeyboardInterrupt as error:
-        with_target_state(error, supply.checkpoint.label, verdict.unchanged, "The load was finished first.")
+        with_target_state(error, loader.checkpoint.label, verdict.unchanged, "The load was finished first.")
         raise
 
 
@@ -133,7 +136,7 @@ def _fill(pairs: list[tuple[torch.Tensor, Values]], reader: Reader, interrupt: H
 def _reuse_optimizer_state(plan: Plan, *, at_once: bool) -> None:
     jobs = [job for job in plan.present.values() if isinstance(job, OptimizerJob)]
     if jobs:
-        weights = (tensor for job in plan.modules.values() for tensor in all_tensors(job.inventory.model))
+        weights = (tensor for job in plan.modules.values() for tensor in all_tensors(job.model_keys.model))
         groups = (value for job in jobs for _, value in walk_nest(job.optimizer.param_groups))
         given = walk(plan.checkpoint.root) if plan.checkpoint.contents.kind is Kind.MEMORY else ()
         others = (
@@ -146,11 +149,11 @@ def _reuse_optimizer_state(plan: Plan, *, at_once: bool) -> None:
             job.reuse(reusable, at_once=at_once)
 
 
-def _batched(steps: Sequence[Copy | Unit]) -> list[Unit | list[tuple[torch.Tensor, Values]]]:
+def _batched(steps: Sequence[Copy | HookedModule]) -> list[HookedModule | list[tuple[torch.Tensor, Values]]]:
     """The steps, with each run of copies as one list, to be read in parallel."""
-    batches: list[Unit | list[tuple[torch.Tensor, Values]]] = []
+    batches: list[HookedModule | list[tuple[torch.Tensor, Values]]] = []
     for step in steps:
-        if isinstance(step, Unit):
+        if isinstance(step, HookedModule):
             batches.append(step)
         elif batches and isinstance(batches[-1], list):
             batches[-1].append(collapsed(step.target, step.values))
@@ -162,10 +165,10 @@ def _batched(steps: Sequence[Copy | Unit]) -> list[Unit | list[tuple[torch.Tenso
 def _snapshot(modules: Sequence[ModuleJob], needed: bool) -> Snapshot | None:
     """A snapshot of the modules, in the host's memory, if it is needed or cheap."""
     empty = {id(tensor) for job in modules for tensor in job.on_meta.values()}
-    tensors = {id(t): t for job in modules for t in all_tensors(job.inventory.model) if id(t) not in empty}
+    tensors = {id(t): t for job in modules for t in all_tensors(job.model_keys.model) if id(t) not in empty}
     if needed or sum(t.numel() * t.itemsize for t in tensors.values() if not is_lazy(t)) <= CHEAP:
         return Snapshot(
-            [job.inventory.model for job in modules], copied=tensors, skip=lambda tensor: id(tensor) in empty
+            [job.model_keys.model for job in modules], copied=tensors, skip=lambda tensor: id(tensor) in empty
         )
     return None
 

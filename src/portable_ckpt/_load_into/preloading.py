@@ -16,7 +16,7 @@ from .._core import compat
 from .._core.errors import CheckpointError
 from .._core.tree import TensorRef, TiledRef
 from .._state import moving
-from .._state.inventory import all_tensors
+from .._state.model_keys import all_tensors
 from .._transfer.fitting import collapsed
 from .._transfer.lazy import Values
 from .._transfer.reading import converts
@@ -27,7 +27,7 @@ from .planning.plan import Plan
 def preload(plan: Plan, device: torch.device | None) -> None:
     if any(job.on_meta for job in plan.modules.values()):
         try:
-            plan.supply.reader.fill_new(list(_pairs(plan, device)))
+            plan.loader.reader.fill_new(list(_pairs(plan, device)))
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold a model's worth of memory
             if isinstance(error, RuntimeError) and not isinstance(error, CheckpointError):  # a device is full
@@ -43,12 +43,12 @@ def release(plan: Plan) -> None:
 
 def _pairs(plan: Plan, device: torch.device | None) -> Iterator[tuple[Tensor, Values]]:
     # Memory that another object has too, or that loading code can see, is filled in torch's order.
-    units = [unit.module for job in plan.modules.values() for unit in job.units]
+    hooked_modules = [hooked.module for job in plan.modules.values() for hooked in job.hooked_modules]
     owners = Counter(
-        key for obj in (*plan.objects.values(), *units) for key in set(map(_memory, _tensors(obj)))
+        key for obj in (*plan.objects.values(), *hooked_modules) for key in set(map(_memory, _tensors(obj)))
     )
     for job in plan.modules.values():
-        homes = moving.fixed_homes(job.inventory.model)
+        homes = moving.fixed_homes(job.model_keys.model)
         for copy in job.plain_copies:
             target, values = copy.target, copy.values
             if (key := _memory(target)) and owners[key] == 1 and isinstance(values, (TensorRef, TiledRef)):

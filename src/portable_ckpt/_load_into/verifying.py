@@ -15,11 +15,11 @@ from .._core.errors import CheckpointError
 from .._core.tree import Blob, KeyPath, Lazy, TensorRef
 from .._formats.checkpoint import Checkpoint
 from .._ranks.group import Ranks
-from .._storage import ahead
+from .._storage import prefetching
 from .._storage.progress import Progress
+from .._storage.ranges import Range
 from .._storage.remote_source import RemoteSource
 from .._storage.sources import outermost
-from .._storage.stretches import Range
 from .._transfer.fitting import localised
 from .._transfer.pieces import part_of_blob
 from .._transfer.sharing import fetch_together
@@ -71,7 +71,7 @@ class _Verification:
             self._own.update(job.blobs())
             sharded = [copy for copy in reads[name] if self._add(copy)]
             if isinstance(job, ModuleJob):
-                sharded += (copy for copy in job.unit_copies if compat.is_dtensor(copy.target))
+                sharded += (copy for copy in job.hooked_copies if compat.is_dtensor(copy.target))
             if sharded:
                 origin_of = job.arranged.origins() if isinstance(job, ModuleJob) else {}
                 for copy in sharded:
@@ -134,7 +134,7 @@ class _Verification:
 
     def remote_parts(self) -> dict[RemoteSource, list[Range]]:
         """All that this rank will read from URLs."""
-        return ahead.remote_parts(blob.span() for blob in (*self._own, *self._parts))
+        return prefetching.remote_parts(blob.span() for blob in (*self._own, *self._parts))
 
     @contextlib.contextmanager
     def running(self, progress: Progress) -> Iterator[None]:

@@ -72,7 +72,7 @@ def _by_new_name(keys: Iterable[str], rules: Rules) -> dict[str, list[str | Join
     by_name: dict[str, list[str | Join | Cut]] = defaultdict(list)
     parts: dict[tuple[str, tuple[str, ...]], dict[int, str]] = defaultdict(dict)
     for key in keys:
-        names, joined, part = rules.landing(key)
+        names, joined, part = rules.destination(key)
         if joined and parts[names[0], joined].setdefault(part, key) == key:
             by_name.setdefault(names[0], [])
         elif len(names) == 1:

@@ -14,7 +14,7 @@ Segments = tuple[str, ...]
 Pattern = tuple[str | None, ...]  # segments, with None for each `*`
 
 
-class Landing(NamedTuple):
+class RenamedKey(NamedTuple):
     """Where `rename` sends one key."""
 
     names: tuple[str, ...]  # several, if its tensor is split
@@ -58,12 +58,12 @@ class Rule:
         if problem:
             raise ValueError(f"The rename rule {old!r}: {new!r} {problem}.")
 
-    def matches(self, segments: Segments) -> Iterator[Match]:
+    def matches(self, segments: Segments) -> Iterator[RuleMatch]:
         for part in range(len(self.olds)):
             if match := self.match(part, segments):
                 yield match
 
-    def match(self, part: int, segments: Segments) -> Match | None:
+    def match(self, part: int, segments: Segments) -> RuleMatch | None:
         """Wrappers in the key are skipped, unless the rule spells one out."""
         pattern = self.olds[part]
         literal = [segment for segment in pattern if segment is not None]
@@ -82,10 +82,10 @@ class Rule:
         named = sum(segment not in WRAPPER_SEGMENTS for segment in literal)
         named += end == len(segments) and segments[-1] in WRAPPER_SEGMENTS
         rank = named, end, len(literal), -len(captured), tuple(segment is not None for segment in pattern)
-        return Match(rank, self, part, captured, segments[end:])
+        return RuleMatch(rank, self, part, captured, segments[end:])
 
 
-class Match(NamedTuple):
+class RuleMatch(NamedTuple):
     """How one rule fits one key."""
 
     rank: tuple[object, ...]  # higher for a more specific rule
@@ -95,9 +95,11 @@ class Match(NamedTuple):
     rest: Segments
 
     @property
-    def landing(self) -> Landing:
+    def destination(self) -> RenamedKey:
         joined = self.rule.olds if len(self.rule.olds) > 1 else ()
-        return Landing(tuple(map(self._filled, self.rule.news)), tuple(map(self._filled, joined)), self.part)
+        return RenamedKey(
+            tuple(map(self._filled, self.rule.news)), tuple(map(self._filled, joined)), self.part
+        )
 
     def _filled(self, pattern: Pattern) -> str:
         captured = iter(self.captured)
@@ -142,7 +144,7 @@ class Renaming:
                     self._plain[pattern] = rule, part
         self._lengths = sorted(set(map(len, self._plain)))
 
-    def best(self, key: str) -> Match | None:
+    def best(self, key: str) -> RuleMatch | None:
         """The most specific rule: the one that spells out most segments, or else reaches furthest."""
         segments = tuple(key.split("."))
         bare = (*(segment for segment in segments[:-1] if segment not in WRAPPER_SEGMENTS), segments[-1])

@@ -11,7 +11,7 @@ import torch
 
 from .._core.compat import WRAPPER_SEGMENTS
 from .._core.errors import quoted
-from .renaming import Landing, Renaming, Rule
+from .renaming import RenamedKey, Renaming, Rule
 
 Rename = Mapping[Any, Any] | Callable[[str], str] | None  # each side is a text, or a tuple of them
 Ignore = str | Iterable[str]
@@ -72,7 +72,7 @@ class Rules:
         """The same rules, whose matches do not count as these ones'."""
         return Rules(self.rename, self.ignore, self.adapt)
 
-    def landing(self, key: str) -> Landing:
+    def destination(self, key: str) -> RenamedKey:
         if callable(self.rename):
             new = self.rename(strip(key))
             if not isinstance(new, str):
@@ -81,15 +81,15 @@ class Rules:
                 )
             if new != strip(key):
                 self._used.add(("rename", ""))
-                return Landing((new,))
+                return RenamedKey((new,))
         elif self.rename and (match := self.renaming.best(key)):
             self._used.add(("rename", match.rule.old))
-            return match.landing
-        return Landing((key,))
+            return match.destination
+        return RenamedKey((key,))
 
     def renamed(self, key: str) -> str:
         """A key's new name, or if it is split, that of its first part."""
-        return self.landing(key).names[0] if self.rename else key
+        return self.destination(key).names[0] if self.rename else key
 
     def ignores(self, key: str) -> bool:
         if not self.ignore or not (patterns := self._ignored.matching(key)):

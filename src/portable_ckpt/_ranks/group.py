@@ -16,7 +16,7 @@ from torch import Tensor
 from .._core import compat
 from .._core.devices import CPU, own_device, rank_and_size
 from .._core.errors import CheckpointError, DeviceError, FormatError, MismatchError, facts_of, listing
-from .messages import Post
+from .messages import ObjectChannel
 
 BY_RANK = "portable_ckpt.by_rank"  # the only key of a data loader's state, if several ranks saved it
 
@@ -44,7 +44,7 @@ class Ranks:
         if group is not None and self.size > 1:
             kind = compat.sole_device_kind(group)
             device = (getattr(group, "bound_device_id", None) or own_device(kind)) if kind else CPU
-            self._post = Post(group, device)
+            self._channel = ObjectChannel(group, device)
 
     @property
     def is_first(self) -> bool:
@@ -63,16 +63,16 @@ class Ranks:
             threading.Lock(),
         )  # the group may be destroyed before it ends
         if self.size > 1:
-            twin._post = self._post.aside(functools.partial(self.together, slow=True))
+            twin._channel = self._channel.aside(functools.partial(self.together, slow=True))
         return twin
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
-        return [value] if self.size == 1 else self._post.all_gather(value)
+        return [value] if self.size == 1 else self._channel.all_gather(value)
 
     def collect(self, value: Any) -> list[Any]:
         """Every rank's value on the first rank, and an empty list on the others."""
-        return [value] if self.size == 1 else self._post.all_gather(value, keeps=self.is_first)
+        return [value] if self.size == 1 else self._channel.all_gather(value, keeps=self.is_first)
 
     def deal(self, values: Sequence[Any]) -> Any:
         """This rank's item of the list that the first rank passes."""
@@ -82,11 +82,11 @@ class Ranks:
 
     def from_first(self, value: Any) -> Any:
         """The first rank's value, on every rank."""
-        return value if self.size == 1 else self._post.from_first(value)
+        return value if self.size == 1 else self._channel.from_first(value)
 
     def broadcast(self, data: Tensor, sender: int, *, keeps: bool) -> None:
         """Send one rank's tensor, on the host, into that of each other rank that `keeps` it."""
-        self._post.broadcast(data, self.members[sender], sends=sender == self.rank, keeps=keeps)
+        self._channel.broadcast(data, self.members[sender], sends=sender == self.rank, keeps=keeps)
 
     def odd_one_out(self, value: Any) -> tuple[int, Any, Any] | None:
         """The first global rank whose value is not the first rank's, its value, and the first rank's."""

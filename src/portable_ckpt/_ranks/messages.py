@@ -23,7 +23,7 @@ _MOST_AT_ONCE = 8 << 20  # bytes that a rank receives in one collective
 _CONNECTING = 60  # seconds for a rank to reach the others, in a small group
 
 
-class Post:
+class ObjectChannel:
     """The collectives of one group, on one device.
 
     It uses only `all_gather` and `broadcast`. For `gather` and `scatter`, NCCL would open a connection to each rank,
@@ -34,7 +34,7 @@ class Post:
         self._group, self._device, self._size = group, device, dist.get_world_size(group)
         self._first, self._is_first = dist.get_global_rank(group, 0), dist.get_rank(group) == 0
 
-    def aside(self, together: Callable[[], contextlib.AbstractContextManager[None]]) -> Post:
+    def aside(self, together: Callable[[], contextlib.AbstractContextManager[None]]) -> ObjectChannel:
         """A post for another thread, as the collectives of two threads on one group would get mixed up.
 
         `together` makes a block fail on all ranks if it fails on one.
@@ -99,7 +99,7 @@ class Post:
         return torch.frombuffer(bytearray(data).ljust(size), dtype=torch.uint8).to(self._device)
 
 
-class _SidePost(Post):
+class _SidePost(ObjectChannel):
     """Sends over gloo, between the ranks of a group of any backend. Unlike `new_group`, it needs no other rank."""
 
     def __init__(self, group: dist.ProcessGroup, name: str) -> None:
@@ -125,7 +125,7 @@ class _SidePost(Post):
         self._work.wait()
 
 
-_side_posts: weakref.WeakKeyDictionary[dist.ProcessGroup, Post] = weakref.WeakKeyDictionary()
+_side_posts: weakref.WeakKeyDictionary[dist.ProcessGroup, ObjectChannel] = weakref.WeakKeyDictionary()
 
 
 def _bytes(tensor: Tensor) -> bytes:

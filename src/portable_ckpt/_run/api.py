@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from .._building.trust import with_classes
 from .._core.errors import CheckpointError, log, public, warn_from_here
 from .._core.tree import KeyPath
-from .._formats.manifest import Milestone
+from .._formats.manifest import StepRecord
 from .._formats.table import format_for
 from .._load_into.api import LoadOptions, load_for
 from .._load_into.planning.report_text import shown_options
@@ -29,10 +29,9 @@ from .._storage.opening import PathLike, is_url, path_of
 from .._transfer import background
 from . import divergence
 from .alarm import Alarm
-from .classes import classes_in
 from .policy import Policy, natural
-from .resuming import Resumption
-from .shelf import Entry, Saved, Shelf, name_for
+from .resuming import Resumption, classes_in
+from .run_folder import Entry, RunFolder, SavedStep, name_for
 from .writer import Writer
 
 if TYPE_CHECKING:
@@ -91,9 +90,12 @@ class Run:
         self._options, self._group = Options(**save_options), group
         if keep is not None:  # each rank must sync its own files, before any older ones are removed
             self._options = dataclasses.replace(self._options, sync=True)
-        self._shelf, self._policy = Shelf(path, self._options.storage_options), Policy(keep, keep_every, best)
-        format_for(self._shelf.folder.path_of("step"), sharded=self._options.sharded)
-        self._writer, self._bases = Writer(self._shelf, self._policy), Bases()
+        self._folder, self._policy = (
+            RunFolder(path, self._options.storage_options),
+            Policy(keep, keep_every, best),
+        )
+        format_for(self._folder.folder.path_of("step"), sharded=self._options.sharded)
+        self._writer, self._bases = Writer(self._folder, self._policy), Bases()
         if self._options.trainable_only:
             self._bases.watch_optimizers()
         self._alarm, self._heard, self._owes_a_save = Alarm(interval, signals), 0, False
@@ -112,7 +114,7 @@ class Run:
     @property
     def best(self) -> Path | str | None:
         """The path of the finite checkpoint with the best value of the metric, if any has one. It waits as well."""
-        return self._find(lambda saved: self._shelf.finite(self._policy.ranked(saved)))
+        return self._find(lambda saved: self._folder.finite(self._policy.ranked(saved)))
 
     def resume(self, state: Any, *, step: int | None = None, **load_options: Any) -> int:
         """Load the newest checkpoint that is sound and finite, and return its step, or 0 if there is none.
@@ -139,16 +141,16 @@ class Run:
             call = Call("run.resume", ["state"], shown_options(step=step, **load_options))
             self._trusted = classes_in(target)
             options = self._load_options(load_options)
-            self._shelf.roles, self._shelf.limits = divergence.roles_in(modules), options.limits
+            self._folder.roles, self._folder.limits = divergence.roles_in(modules), options.limits
             if ranks.is_first:
                 self._writer.claim(alone=self._is_entered)
-                background.wait_for(self._shelf.folder.path)
+                background.wait_for(self._folder.folder.path)
         if odd := ranks.odd_one_out(step):
             raise CheckpointError(
                 f"Rank {odd[0]} resumes with step={odd[1]}, and the first rank with step={odd[2]}."
             )
         ranks.aside()  # as on entering the block
-        resumption = Resumption(self._shelf, ranks, partial(load_for, call, target, options=options))
+        resumption = Resumption(self._folder, ranks, partial(load_for, call, target, options=options))
         found = resumption.from_newest() if step is None else resumption.from_step(step)
         self._step, self.report = found or (-1, None)
         plain_values.put_back(state, target, set())
@@ -171,7 +173,7 @@ class Run:
         self._confer()
         with ranks.together(slow=True):
             step = natural("step", step, least=0)
-            new = Saved(
+            new = SavedStep(
                 name_for(step, sharded=self._options.sharded), step, _numbers(metrics or {}), None, ()
             )
             if ranks.is_first:
@@ -183,11 +185,11 @@ class Run:
         watched: list[tuple[Any, divergence.Watched]] = []
 
         def watch(root: Any, objects: Mapping[KeyPath, Any]) -> dict[int, divergence.Watched]:
-            watched.extend(divergence.watched_now(root, objects, self._shelf.roles))
+            watched.extend(divergence.watched_now(root, objects, self._folder.roles))
             return {id(tensor): label for tensor, label in reversed(watched)}
 
-        extras = RunOptions(Milestone(step, new.metrics), self._bases, self._trusted, watch)
-        saving = Saving(state, self._shelf.folder.path_of(new.name), ranks, self._options, run=extras)
+        extras = RunOptions(StepRecord(step, new.metrics), self._bases, self._trusted, watch)
+        saving = Saving(state, self._folder.folder.path_of(new.name), ranks, self._options, run=extras)
         overtakes = (
             self.stopping and self._pending and not any(ranks.gather(divergence.has_flaws_now(watched)))
         )
@@ -222,7 +224,7 @@ class Run:
             while has_failed and self._pending:  # the block's own error is the one to raise
                 step, future = self._pending.popleft()
                 if failure := future.exception():
-                    log.error("Saving step %s of %s failed: %s", step, self._shelf.label, failure)
+                    log.error("Saving step %s of %s failed: %s", step, self._folder.label, failure)
             self._raise_failures(len(self._pending))
         finally:
             self._writer.release()
@@ -241,16 +243,16 @@ class Run:
         trusted = [*self._options.classes, *self._trusted.values()]
         return dataclasses.replace(options, classes=with_classes(options.classes, trusted))
 
-    def _find(self, in_order: Callable[[Iterator[Saved]], Iterator[Saved]]) -> Path | str | None:
-        background.wait_for(self._shelf.folder.path)
+    def _find(self, in_order: Callable[[Iterator[SavedStep]], Iterator[SavedStep]]) -> Path | str | None:
+        background.wait_for(self._folder.folder.path)
         for attempt in reversed(range(_ATTEMPTS)):
             try:
-                found = next(in_order(self._shelf.saved()), None)
+                found = next(in_order(self._folder.saved()), None)
                 break
             except FileNotFoundError:  # it has just been pruned, so there is a newer one
                 if not attempt:
                     raise
-        path = found and self._shelf.folder.path_of(found.name)
+        path = found and self._folder.folder.path_of(found.name)
         return path if path is None or is_url(path) else Path(path)
 
     def _confer(self) -> bool:
@@ -275,16 +277,16 @@ class Run:
                 self._step = step
             self._pending.popleft()
         for error in failures[1:]:
-            log.error("A later save to %s failed too: %s", self._shelf.label, error)
+            log.error("A later save to %s failed too: %s", self._folder.label, error)
         if failures:
             raise failures[0]
 
-    def _check(self, new: Saved) -> None:
+    def _check(self, new: SavedStep) -> None:
         """Refuse a save before anything is copied."""
         self._policy.check_names(new.metrics)
         if new.step < (latest := max([self._step, *(step for step, _ in self._pending)])):
             raise CheckpointError(
-                f"Cannot save step {new.step:,}: {self._shelf.label} has step {latest:,} already. To go back, call "
+                f"Cannot save step {new.step:,}: {self._folder.label} has step {latest:,} already. To go back, call "
                 "resume(state, step=...) first. To start afresh, use another folder. Nothing was written."
             )
         self._writer.claim(alone=self._is_entered)

@@ -10,7 +10,7 @@ from .._formats.manifest import json_metrics
 from .._storage.opening import path_of
 from .._storage.remote import StorageOptions
 from .._transfer import background
-from .shelf import Saved, Shelf
+from .run_folder import RunFolder, SavedStep
 
 
 def checkpoints_in(folder: str, storage_options: StorageOptions) -> list[dict[str, Any]]:
@@ -18,21 +18,21 @@ def checkpoints_in(folder: str, storage_options: StorageOptions) -> list[dict[st
     if folder.startswith(("http:", "https:")):  # listing a file there would download it
         return []
     background.wait_for(folder)
-    shelf, rows = Shelf(path_of(folder) or "", storage_options), []
+    run_folder, rows = RunFolder(path_of(folder) or "", storage_options), []
     try:
-        entries = shelf.entries()
+        entries = run_folder.entries()
     except (OSError, ValueError):  # it is a file, or opening it as one will say what is wrong
         return []
     for entry in reversed(entries):
         with contextlib.suppress(FileNotFoundError):  # it has just been pruned
-            if (found := shelf.examine(entry)) is not None:
+            if (found := run_folder.examine(entry)) is not None:
                 metrics, diverged = (
-                    (found.metrics, found.diverged) if isinstance(found, Saved) else ({}, None)
+                    (found.metrics, found.diverged) if isinstance(found, SavedStep) else ({}, None)
                 )
                 rows.append(
                     {
                         **entry._asdict(),
-                        "nbytes": shelf.folder.size(entry.name),
+                        "nbytes": run_folder.folder.size(entry.name),
                         "metrics": json_metrics(metrics),
                         "diverged": diverged,
                         "error": str(found) if isinstance(found, FormatError) else None,

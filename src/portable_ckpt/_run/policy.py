@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from .._core.errors import CheckpointError, quoted
-from .shelf import Saved
+from .run_folder import SavedStep
 
 
 class Policy:
@@ -37,7 +37,7 @@ class Policy:
                     "the same in both. Nothing was written."
                 )
 
-    def ranked(self, saved: Iterable[Saved]) -> list[Saved]:
+    def ranked(self, saved: Iterable[SavedStep]) -> list[SavedStep]:
         """Those that have a value of the metric, the best first. Of equals, the earliest comes first."""
         if self._best is None:
             return []
@@ -45,7 +45,7 @@ class Policy:
         having = (each for each in saved if not math.isnan(self._score(each)))
         return sorted(having, key=lambda each: (sign * self._score(each), each.step))
 
-    def _score(self, saved: Saved) -> float:
+    def _score(self, saved: SavedStep) -> float:
         """An earlier job may have spelled the metric another way."""
         assert self.metric is not None
         if self.metric in saved.metrics:
@@ -61,7 +61,7 @@ class Policy:
     def is_periodic(self, step: int) -> bool:
         return self._every is not None and step % self._every == 0
 
-    def surplus(self, saved: Sequence[Saved], needed: Collection[str]) -> list[str]:
+    def surplus(self, saved: Sequence[SavedStep], needed: Collection[str]) -> list[str]:
         """The names to remove, the oldest first, of checkpoints that come the newest first."""
         older = reversed(saved[self.keep :]) if self.keep else ()
         return [each.name for each in older if each.name not in needed and not self.is_periodic(each.step)]

@@ -1,9 +1,13 @@
-"""Choosing the checkpoint to resume from, and loading it."""
+"""Choosing the checkpoint to resume from, and loading it with the classes that the caller's state has."""
 
 from __future__ import annotations
 
+import contextlib
+import io
+import pickle
 import re
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from .._core.errors import (
     CheckpointError,
@@ -15,14 +19,26 @@ from .._core.errors import (
     summarised,
     warn,
 )
+from .._core.nests import walk_nest
+from .._formats.pickling.allowed import is_allowed
 from .._load_into.planning.arguments import as_argument
 from .._matching.report import Report
 from .._ranks.group import Ranks
-from .shelf import Saved, Shelf
+from .._state.plain_values import PlainValue
+from .run_folder import RunFolder, SavedStep
 
 _OTHER_CHECKPOINT = re.compile(
     r"[^.].*\.(pt|pth|ckpt|bin|safetensors|pth\.tar)|(checkpoint|ckpt|global_step)([-_]?\d+)?", re.IGNORECASE
 )
+_NEVER = (
+    "builtins",
+    "copyreg",
+    "functools",
+    "operator",
+    "_operator",
+    "types",
+    "torch",
+)  # these can call anything
 
 
 class Resumption:
@@ -32,10 +48,10 @@ class Resumption:
         left_in_place: The damaged or diverged checkpoints that could not be renamed.
     """
 
-    def __init__(self, shelf: Shelf, ranks: Ranks, load: Callable[[str], Report]) -> None:
-        self._shelf, self._ranks, self._load = shelf, ranks, load
+    def __init__(self, run_folder: RunFolder, ranks: Ranks, load: Callable[[str], Report]) -> None:
+        self._folder, self._ranks, self._load = run_folder, ranks, load
         self._damaged: dict[str, str] = {}  # by name, why
-        self._diverged: list[Saved] = []
+        self._diverged: list[SavedStep] = []
         self._foreign: list[str] = []
         self.left_in_place: set[str] = set()
 
@@ -43,23 +59,23 @@ class Resumption:
         """Collective. Load that very step."""
         with self._ranks.together(slow=True):
             found = self._at(step) if self._ranks.is_first else None
-        saved: Saved = self._ranks.from_first(found)
+        saved: SavedStep = self._ranks.from_first(found)
         if saved.diverged is not None:
             warn(
-                f"Step {step:,} of {self._shelf.label} has diverged: {quoted(saved.diverged)} is not finite."
+                f"Step {step:,} of {self._folder.label} has diverged: {quoted(saved.diverged)} is not finite."
             )
-        return step, self._load(self._shelf.folder.path_of(saved.name))
+        return step, self._load(self._folder.folder.path_of(saved.name))
 
-    def _at(self, step: int) -> Saved:
-        entries = self._shelf.entries()
+    def _at(self, step: int) -> SavedStep:
+        entries = self._folder.entries()
         for entry in entries:
-            if entry.step == step and (found := self._shelf.examine(entry)) is not None:
+            if entry.step == step and (found := self._folder.examine(entry)) is not None:
                 if isinstance(found, FormatError):
                     raise found
-                return self._shelf.judged(found)
-        if aside := [name for name in self._shelf.folder.names() if name.startswith(f"step-{step:08}.")]:
+                return self._folder.judged(found)
+        if aside := [name for name in self._folder.folder.names() if name.startswith(f"step-{step:08}.")]:
             raise CheckpointError(
-                f"Step {step:,} of {self._shelf.label} is none of the run's checkpoints, but the folder holds "
+                f"Step {step:,} of {self._folder.label} is none of the run's checkpoints, but the folder holds "
                 f"{listing(sorted(aside), 3)}. To resume from one that was set aside, give it its old name back."
             )
         nearest = sorted({entry.step for entry in entries} - {step}, key=lambda other: abs(other - step))[:8]
@@ -67,7 +83,7 @@ class Resumption:
             f"The nearest steps are {listing(sorted(nearest), 8)}" if nearest else "It holds no other step"
         )
         raise CheckpointError(
-            f"{self._shelf.label} has no checkpoint of step {step:,}. {steps}. Nothing was changed."
+            f"{self._folder.label} has no checkpoint of step {step:,}. {steps}. Nothing was changed."
         )
 
     def from_newest(self) -> tuple[int, Report] | None:
@@ -79,7 +95,7 @@ class Resumption:
             if (found := ranks.from_first(found)) is None:
                 break
             try:
-                report = self._load(self._shelf.folder.path_of(found.name))
+                report = self._load(self._folder.folder.path_of(found.name))
                 break
             except CheckpointError as error:
                 if not all(ranks.gather(_is_damage(error))):
@@ -93,11 +109,11 @@ class Resumption:
             warn(message)
         return found and (found.step, report)
 
-    def _candidates(self) -> Iterator[Saved]:
-        for entry in self._shelf.entries():
-            found = self._shelf.examine(entry)
+    def _candidates(self) -> Iterator[SavedStep]:
+        for entry in self._folder.entries():
+            found = self._folder.examine(entry)
             try:
-                found = self._shelf.judged(found) if isinstance(found, Saved) else found
+                found = self._folder.judged(found) if isinstance(found, SavedStep) else found
             except FormatError as error:
                 found = error
             if found is None:
@@ -111,7 +127,7 @@ class Resumption:
             else:
                 yield found
 
-    def _after_loading(self, taken: Saved) -> list[str]:
+    def _after_loading(self, taken: SavedStep) -> list[str]:
         """Set aside what was passed over, and return the warnings.
 
         That happens only now, so that a folder with nothing to resume from is refused at every restart.
@@ -129,20 +145,21 @@ class Resumption:
             )
         if self._foreign:
             messages.append(
-                f"Passed over in {self._shelf.label}, as no Run wrote them under these names: {listing(self._foreign)}."
+                f"Passed over in {self._folder.label}, as no Run wrote them under these names: "
+                f"{listing(self._foreign)}."
             )
         return messages
 
     def _set_aside(self, name: str, why: str) -> str:
         try:
-            return f"It is now {quoted(self._shelf.set_aside(name, why))}."
+            return f"It is now {quoted(self._folder.set_aside(name, why))}."
         except OSError as error:
             self.left_in_place.add(name)
             return f"It could not be renamed ({summarised(error)}), so a save of its step will replace it."
 
     def _after_finding_none(self) -> list[str]:
         """Refuse a folder that has steps, and return the warnings about any other."""
-        label, count = self._shelf.label, counted(len(self._damaged) + len(self._diverged), "checkpoint")
+        label, count = self._folder.label, counted(len(self._damaged) + len(self._diverged), "checkpoint")
         if self._diverged:
             first = self._diverged[-1]
             raise FormatError(
@@ -161,10 +178,10 @@ class Resumption:
                 "from one, use load_into, and give the Run another folder. Nothing was changed."
             )
         if not (
-            others := sorted(filter(_OTHER_CHECKPOINT.fullmatch, self._shelf.folder.names()), key=_by_number)
+            others := sorted(filter(_OTHER_CHECKPOINT.fullmatch, self._folder.folder.names()), key=_by_number)
         ):
             return []
-        path = as_argument(self._shelf.folder.path_of(others[-1]), "f")
+        path = as_argument(self._folder.folder.path_of(others[-1]), "f")
         return [
             f"The run starts at step 0: {label} holds {listing(others, 3)}, but no checkpoint of a Run. To start from "
             f"{quoted(others[-1])}, add this after resume:\n"
@@ -181,3 +198,36 @@ def _by_number(name: str) -> tuple[list[int], str]:
 
 def _is_damage(error: CheckpointError) -> bool:
     return isinstance(error, FormatError) and not may_be_sound(error) and not error.target_changed
+
+
+def classes_in(target: Any) -> dict[str, Any]:
+    """By their full names, the classes that a pickle of the target's plain values names."""
+    finder = _ClassFinder()
+    for _, entry in walk_nest(target):
+        if isinstance(entry, PlainValue):
+            with contextlib.suppress(Exception):  # `save` will say that it cannot be pickled
+                finder.dump(entry.value)
+    return finder.found
+
+
+class _ClassFinder(pickle.Pickler):
+    """A pickler that notes the classes which it meets, and skips arrays and functions."""
+
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO(), 2)
+        self.found: dict[str, Any] = {}
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if not callable(obj):
+            return 0 if hasattr(type(obj), "__array__") else None
+        module = getattr(obj, "__module__", None) or ""
+        builds = (
+            isinstance(obj, type) or module == "numpy.random._pickle"
+        )  # functions rebuild a `RandomState`
+        if (
+            builds
+            and module.split(".")[0] not in _NEVER
+            and not is_allowed(name := f"{module}.{obj.__qualname__}")
+        ):
+            self.found[name] = obj
+        return None if isinstance(obj, type) or module.startswith("copyreg") else 0

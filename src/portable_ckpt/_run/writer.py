@@ -6,14 +6,14 @@ import os
 from collections.abc import Callable, Collection
 
 from .._core.errors import CheckpointError, FormatError, listing, log, quoted
-from .._formats.manifest import Milestone
+from .._formats.manifest import StepRecord
 from .._save.saving import CopiedSave
 from .._transfer import background
 from . import divergence
 from .claim import Claim
 from .divergence import Flaw
 from .policy import Policy
-from .shelf import Entry, Saved, Shelf
+from .run_folder import Entry, RunFolder, SavedStep
 
 Warn = Callable[[str], None]
 
@@ -25,8 +25,8 @@ class Writer:
         final_save: The save after a signal, if it is finite, for which needless earlier ones make way.
     """
 
-    def __init__(self, shelf: Shelf, policy: Policy) -> None:
-        self._shelf, self._policy = shelf, policy
+    def __init__(self, run_folder: RunFolder, policy: Policy) -> None:
+        self._folder, self._policy = run_folder, policy
         self._claim: Claim | None = None
         self._seen: object = None  # the claim's last save, as of this run's last resume or save
         self._is_current = False  # whether it has held the claim since then
@@ -35,12 +35,12 @@ class Writer:
         self._rolled_back_to: int | None = None  # until the later checkpoints have been set aside
         self._replaceable: Collection[str] = ()
         self._has_warned_of_metric = False
-        self.final_save: Saved | None = None
+        self.final_save: SavedStep | None = None
 
     # --- In the caller's thread
 
     def claim(self, *, alone: bool) -> None:
-        self._claim = Claim.take(self._shelf.folder.path, self, alone=alone)
+        self._claim = Claim.take(self._folder.folder.path, self, alone=alone)
 
     def release(self) -> None:
         if self._claim is not None:
@@ -58,7 +58,7 @@ class Writer:
         assert self._claim is not None
         is_overtaken = self._claim.last_save not in (None, self._seen)
         if is_overtaken or not self._is_current:
-            background.wait_for(self._shelf.folder.path)
+            background.wait_for(self._folder.folder.path)
             if (newest := self._newest_step()) is not None and (is_overtaken or newest != self._newest):
                 cause = (
                     "which another Run has saved since"
@@ -66,35 +66,36 @@ class Writer:
                     else "and this Run has not resumed"
                 )
                 raise CheckpointError(
-                    f"Cannot save step {entry.step:,}: {self._shelf.label} has step {newest:,} already, {cause}. To go "
-                    "on from it, call resume(state) first. To start afresh, use another folder. Nothing was written."
+                    f"Cannot save step {entry.step:,}: {self._folder.label} has step {newest:,} already, {cause}. "
+                    "To go on from it, call resume(state) first. To start afresh, use another folder. "
+                    "Nothing was written."
                 )
-        if is_new and self._shelf.folder.has(entry.name):
+        if is_new and self._folder.folder.has(entry.name):
             self._refuse_foreign(entry)
         self._seen = self._claim.last_save = object()
         self._has_started = self._is_current = True
 
     def _newest_step(self) -> int | None:
-        entries = (entry for entry in self._shelf.entries() if entry.name not in self._replaceable)
+        entries = (entry for entry in self._folder.entries() if entry.name not in self._replaceable)
         return next((entry.step for entry in entries if self._is_the_runs(entry)), None)
 
     def _is_the_runs(self, entry: Entry) -> bool:
         """A checkpoint that cannot be read may be."""
         try:
-            return self._shelf.examine(entry) is not None
+            return self._folder.examine(entry) is not None
         except FileNotFoundError:  # a link that leads nowhere
             return False
 
     def _refuse_foreign(self, entry: Entry) -> None:
         if not self._is_the_runs(entry):
             raise CheckpointError(
-                f"Cannot save step {entry.step:,}: no Run wrote {quoted(entry.name)} in {self._shelf.label}. Move it "
+                f"Cannot save step {entry.step:,}: no Run wrote {quoted(entry.name)} in {self._folder.label}. Move it "
                 "away. Nothing was written."
             )
 
     # --- In the background
 
-    def write(self, save: CopiedSave, *, new: Saved, warn: Warn) -> None:
+    def write(self, save: CopiedSave, *, new: SavedStep, warn: Warn) -> None:
         """Collective. Examine the copy, write it, and prune."""
         ranks = save.ranks
         with ranks.together(slow=True):
@@ -105,10 +106,10 @@ class Writer:
             planned = self._make_way(new, flaws) if ranks.is_first else None
             if planned is not None:
                 assert save.layout.amend is not None
-                save.layout.amend(milestone=Milestone(*planned[1:]))
+                save.layout.amend(milestone=StepRecord(*planned[1:]))
         if (planned := ranks.from_first(planned)) is None:
             return
-        save.f = self._shelf.folder.path_of(planned.name)
+        save.f = self._folder.folder.path_of(planned.name)
         save.publish()
         if planned.name == new.name:
             self._newest = new.step
@@ -116,45 +117,45 @@ class Writer:
             if planned.diverged is not None:
                 warn(
                     f"Training has diverged: {quoted(planned.diverged)} is not finite at step {new.step:,}. That "
-                    f"step is saved as {quoted(planned.name)} in {self._shelf.label}, but resume will pass over it, "
+                    f"step is saved as {quoted(planned.name)} in {self._folder.label}, but resume will pass over it, "
                     "and take the newest finite checkpoint."
                 )
             if ranks.is_first and planned.name == new.name:
                 self._tidy_up(planned, warn, is_durable=save.options.sync)
 
-    def _make_way(self, new: Saved, flaws: list[Flaw]) -> Saved | None:
+    def _make_way(self, new: SavedStep, flaws: list[Flaw]) -> SavedStep | None:
         """Free the new checkpoint's name. Returns what to write, or None if it is needless."""
-        shelf, entries = self._shelf, self._shelf.entries()
+        run_folder, entries = self._folder, self._folder.entries()
         if self._rolled_back_to is not None:
             for entry in reversed(entries):  # the newest goes last, so after a kill the run is as it was
                 if entry.step > self._rolled_back_to and self._is_the_runs(entry):
-                    shelf.set_aside(entry.name, "rolled-back")
-            self._newest, self._rolled_back_to, entries = self._rolled_back_to, None, shelf.entries()
+                    run_folder.set_aside(entry.name, "rolled-back")
+            self._newest, self._rolled_back_to, entries = self._rolled_back_to, None, run_folder.entries()
         past = [entry for entry in entries if entry.step <= new.step and entry.name not in self._replaceable]
         if self._is_needless(new, past):
             return None
         try:
-            diverged, by_design = shelf.verdict(flaws, shelf.finite(shelf.saved(past)))
+            diverged, by_design = run_folder.verdict(flaws, run_folder.finite(run_folder.saved(past)))
         except (
             OSError,
             FormatError,
         ) as error:  # an old checkpoint must not keep a new one from being written
-            log.warning("The last checkpoint in %s could not be read: %s", shelf.label, error)
-            diverged, by_design = shelf.verdict(flaws, ())
-        same_step = list(shelf.saved(entry for entry in past if entry.step == new.step))
+            log.warning("The last checkpoint in %s could not be read: %s", run_folder.label, error)
+            diverged, by_design = run_folder.verdict(flaws, ())
+        same_step = list(run_folder.saved(entry for entry in past if entry.step == new.step))
         metrics = {name: value for saved in (*same_step, new) for name, value in saved.metrics.items()}
-        planned = Saved(new.name, new.step, metrics, diverged, by_design)
-        if diverged is not None and any(shelf.finite(same_step)):
-            return planned._replace(name=shelf.spare_name(new.name, "diverged"))
+        planned = SavedStep(new.name, new.step, metrics, diverged, by_design)
+        if diverged is not None and any(run_folder.finite(same_step)):
+            return planned._replace(name=run_folder.spare_name(new.name, "diverged"))
         if (taken := Entry(new.step, new.name)) in past:
             self._refuse_foreign(taken)
-            if not isinstance(shelf.examine(taken), Saved):
-                shelf.set_aside(new.name, "damaged")
-            elif os.path.islink(shelf.folder.path_of(new.name)):  # a save would write through it
-                shelf.set_aside(new.name, "link")
+            if not isinstance(run_folder.examine(taken), SavedStep):
+                run_folder.set_aside(new.name, "damaged")
+            elif os.path.islink(run_folder.folder.path_of(new.name)):  # a save would write through it
+                run_folder.set_aside(new.name, "link")
         return planned
 
-    def _is_needless(self, new: Saved, past: list[Entry]) -> bool:
+    def _is_needless(self, new: SavedStep, past: list[Entry]) -> bool:
         """Whether a save that has not begun would only delay the last one, and holds nothing that must be kept."""
         last, policy = self.final_save, self._policy
         if (
@@ -169,42 +170,44 @@ class Writer:
             return not new.metrics
         if policy.metric not in new.metrics:
             return True
-        return next(self._shelf.finite(policy.ranked([*self._shelf.saved(past), new, last])), None) is not new
+        return (
+            next(self._folder.finite(policy.ranked([*self._folder.saved(past), new, last])), None) is not new
+        )
 
-    def _tidy_up(self, written: Saved, warn: Warn, *, is_durable: bool) -> None:
+    def _tidy_up(self, written: SavedStep, warn: Warn, *, is_durable: bool) -> None:
         """A failure here loses nothing, so it is only logged, and the next save tries again."""
-        shelf = self._shelf
+        run_folder = self._folder
         self._replaceable = set(self._replaceable) - {written.name}
         try:
-            shelf.folder.settle()
-            entries = [entry for entry in shelf.entries() if entry.step <= written.step]
+            run_folder.folder.settle()
+            entries = [entry for entry in run_folder.entries() if entry.step <= written.step]
             entries = [entry for entry in entries if entry.name not in self._replaceable]
-            shelf.note_written(written.name, durably=is_durable)
+            run_folder.note_written(written.name, durably=is_durable)
             # A job with another value of `sharded` has saved this step under its other name.
             replaced = (
                 entry for entry in entries if entry.step == written.step and entry.name != written.name
             )
-            surplus = [saved.name for saved in shelf.saved(replaced)]
+            surplus = [saved.name for saved in run_folder.saved(replaced)]
             surplus += self._surplus([entry for entry in entries if entry.name not in surplus], warn)
             if surplus:
-                shelf.sync({saved.name for saved in shelf.saved(entries)}.difference(surplus))
+                run_folder.sync({saved.name for saved in run_folder.saved(entries)}.difference(surplus))
         except OSError as error:
-            log.warning("Old checkpoints in %s could not be removed: %s", shelf.label, error)
+            log.warning("Old checkpoints in %s could not be removed: %s", run_folder.label, error)
             return
         for name in surplus:
             try:
-                shelf.remove(name)
+                run_folder.remove(name)
             except OSError as error:
-                log.warning("%s in %s could not be removed: %s", quoted(name), shelf.label, error)
+                log.warning("%s in %s could not be removed: %s", quoted(name), run_folder.label, error)
 
     def _surplus(self, entries: list[Entry], warn: Warn) -> list[str]:
         """The checkpoints that the policy does not keep. Those that must be kept in their place are verified."""
-        shelf, policy = self._shelf, self._policy
+        run_folder, policy = self._folder, self._policy
         if policy.spares([entry.step for entry in entries]):
             return []
-        best = next(shelf.finite(policy.ranked(shelf.saved(entries)), verified=True), None)
-        newest_finite = next(shelf.finite(shelf.saved(entries), verified=True), None)
-        saved = list(shelf.saved(entries))  # without any that were found damaged just now
+        best = next(run_folder.finite(policy.ranked(run_folder.saved(entries)), verified=True), None)
+        newest_finite = next(run_folder.finite(run_folder.saved(entries), verified=True), None)
+        saved = list(run_folder.saved(entries))  # without any that were found damaged just now
         surplus = policy.surplus(saved, needed={each.name for each in (best, newest_finite) if each})
         given = dict.fromkeys(name for each in saved for name in each.metrics)
         if (
@@ -214,8 +217,8 @@ class Writer:
             and not self._has_warned_of_metric
         ):
             warn(
-                f"No checkpoint in {shelf.label} has the metric {quoted(policy.metric)}, so none is kept as the best, "
-                f"and old ones are about to be removed. Pass it to save in metrics=. The metrics so far: "
+                f"No checkpoint in {run_folder.label} has the metric {quoted(policy.metric)}, so none is kept as "
+                "the best, and old ones are about to be removed. Pass it to save in metrics=. The metrics so far: "
                 f"{listing(given) or 'none'}."
             )
             self._has_warned_of_metric = True

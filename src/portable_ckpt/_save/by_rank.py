@@ -33,7 +33,7 @@ from .._state.capture import Capture
 from .._state.generators import Generator
 from .._state.randomness import RandomState
 from .._storage.progress import Progress
-from .._transfer.detaching import Room, detached
+from .._transfer.detaching import StagingMemory, detached
 from .._transfer.layout import checksums_of
 from .._transfer.lazy import Gathered
 from .._transfer.writing import write_to_stream
@@ -110,7 +110,7 @@ def _with_differences(
             names = {path: groups for path, groups in draft.manifest.optimizers.items() if path in differing}
             own = Draft(values, Manifest(optimizers=names))
             copy = zip_of(pickler.dump(values, draft.protocol, draft.substitute, draft.watched), own)
-            detached(None, lambda: copy, Room())
+            detached(None, lambda: copy, StagingMemory())
             write_to_stream(copy, stream, Progress())
     own_states = dict(zip(ranks.members[1:], ranks.collect(stream.getvalue())[1:]))
     savers = Savers(tuple(ranks.members), rank_and_size()[1])

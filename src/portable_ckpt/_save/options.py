@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._core.tree import KeyPath
-from .._formats.manifest import Milestone
+from .._formats.manifest import StepRecord
 from .._storage.progress import ProgressOption
 from .._storage.remote import StorageOptions
 from .frozen import Bases
@@ -76,7 +76,7 @@ class RunOptions:
         watch: Given the captured nest and its objects by path, labels the tensors whose copies the run will examine.
     """
 
-    milestone: Milestone
+    milestone: StepRecord
     bases: Bases
     trusted: Collection[str]
     watch: Callable[[Any, Mapping[KeyPath, Any]], Mapping[int, Any]]

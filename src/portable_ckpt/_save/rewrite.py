@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._building.arranging import Arrangement
+from .._building.arranging import RenamedWeights
 from .._core import compat
 from .._core.errors import CheckpointError, dotted, quoted
 from .._core.nests import LEFT_OUT, map_nest
@@ -115,9 +115,9 @@ class Rewrite:
             setattr(table, compat.METADATA, keys.align_metadata(versions, names, sorted(modules)))
         return table, names
 
-    def _arranged(self, path: KeyPath, weights: dict[str, Any]) -> Arrangement:
+    def _arranged(self, path: KeyPath, weights: dict[str, Any]) -> RenamedWeights:
         alignment = keys.as_renamed(weights, self._rules, lambda name: self._is_ignored(path, name))
-        arranged = Arrangement(weights, alignment, self._rules, {}, self._reader)
+        arranged = RenamedWeights(weights, alignment, self._rules, {}, self._reader)
         arranged.adapt({})
         for name in alignment.clashes:
             raise CheckpointError(f"--rename makes {quoted(name)} of two keys.")

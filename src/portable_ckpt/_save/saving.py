@@ -16,7 +16,7 @@ from .._formats.table import Format, format_for
 from .._ranks.group import Ranks
 from .._storage.opening import label_of, path_of
 from .._transfer import background
-from .._transfer.detaching import Room, detached
+from .._transfer.detaching import StagingMemory, detached
 from .._transfer.layout import FolderLayout, Layout
 from .._transfer.publishing import check_writable, pinned
 from . import pipeline
@@ -99,12 +99,12 @@ class Saving:
         """Copy the state now, and call `write` with the copy on another thread, when its turn comes."""
         f, aside = pinned(self._f), self._ranks.aside()
 
-        def prepare(room: Room) -> Callable[[], None]:
+        def prepare(room: StagingMemory) -> Callable[[], None]:
             return partial(write, CopiedSave(self._copy(room), self.draft.own_copy, f, aside, self._options))
 
         return background.submit(self._f, prepare)
 
-    def _copy(self, room: Room) -> Layout | FolderLayout:
+    def _copy(self, room: StagingMemory) -> Layout | FolderLayout:
         """The layout, with copies of the tensors that this rank will write."""
         if self._ranks.group is None:
             return detached(self.draft.root, self._lay_out, room)

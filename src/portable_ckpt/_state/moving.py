@@ -14,12 +14,12 @@ from .._core.errors import DeviceError, listing
 from .._transfer.memory import allocate, as_bytes, view_storage, with_bits
 from .._transfer.views import view_key
 from . import wrappers
-from .inventory import loose_tensors
+from .model_keys import loose_tensors
 
 Undo = list[Callable[[], None]]
 
 
-def check_wrappers_allow(places: Iterable[wrappers.Place], device: torch.device) -> None:
+def check_wrappers_allow(places: Iterable[wrappers.ModulePosition], device: torch.device) -> None:
     """A parallel wrapper is bound to its devices, and fails or trains wrongly if its model leaves them."""
     inside_fsdp: set[int] = set()
     for module, *_ in places:

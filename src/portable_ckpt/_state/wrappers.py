@@ -17,7 +17,7 @@ PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 AVERAGED_COUNTER = "n_averaged"
 
 
-class Place(NamedTuple):
+class ModulePosition(NamedTuple):
     """A module's position. Each prefix is empty or ends in a dot."""
 
     module: nn.Module
@@ -72,13 +72,13 @@ def peel(module: nn.Module, *, loading: bool = False) -> nn.Module:
     return module
 
 
-def places(root: nn.Module, *, loading: bool = False) -> Iterator[Place]:
+def places(root: nn.Module, *, loading: bool = False) -> Iterator[ModulePosition]:
     """Every module, parents first, and a shared one under each of its names."""
     stack = [(root, "", "", "")]
     while stack:
         module, prefix, wrapped, full = stack.pop()
         segment = segment_of(module, loading=loading)
-        yield Place(module, prefix, wrapped, full, segment)
+        yield ModulePosition(module, prefix, wrapped, full, segment)
         for name, inner in reversed(list(compat.children(module).items())):
             if inner is not None:
                 step = name + "."
@@ -114,7 +114,7 @@ def bare_state_dict(model: nn.Module, *, loading: bool = False) -> dict[str, Any
     return bare
 
 
-def refuse_fsdp1(layout: Iterable[Place]) -> None:
+def refuse_fsdp1(layout: Iterable[ModulePosition]) -> None:
     """FSDP1's parameters are flat shards, and its `state_dict` is collective."""
     if "torch.distributed.fsdp" in sys.modules and any(
         compat.FSDP_SEGMENT in compat.children(place.module) for place in layout
@@ -125,7 +125,7 @@ def refuse_fsdp1(layout: Iterable[Place]) -> None:
         )
 
 
-def describe(layout: Iterable[Place]) -> list[tuple[str, str]]:
+def describe(layout: Iterable[ModulePosition]) -> list[tuple[str, str]]:
     """Where each wrapper is, and its class."""
     return [
         (place.prefix[:-1], type(place.module).__name__ if place.segment else AveragedModel.__name__)

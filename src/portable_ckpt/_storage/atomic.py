@@ -13,7 +13,7 @@ import time
 import zlib
 from collections.abc import Iterator
 
-from . import forks, system, whole_files
+from . import forks, sequential_mounts, system
 
 if sys.platform != "win32":
     import fcntl
@@ -48,10 +48,10 @@ def replacing(path: str, *, sync: bool = True) -> Iterator[int]:
         while descriptor < 0:
             temporary = temporary_name(folder)
             descriptor = _create_locked(temporary, 0o666 if old is None else 0o600)
-        if whole_files.is_on_such_a_mount(descriptor):
+        if sequential_mounts.is_on_such_a_mount(descriptor):
             descriptor, closing = -1, descriptor
             _discard(closing, temporary)
-            with whole_files.replacing(target) as local:
+            with sequential_mounts.replacing(target) as local:
                 yield local
             return
         yield descriptor
@@ -101,7 +101,7 @@ def _discard(descriptor: int, temporary: str) -> None:
 def takes_only_whole_files(folder: str) -> bool:
     descriptor = _create_locked(probe := temporary_name(folder), 0o600)
     try:
-        return whole_files.is_on_such_a_mount(descriptor)
+        return sequential_mounts.is_on_such_a_mount(descriptor)
     finally:
         _discard(descriptor, probe)
 
@@ -118,7 +118,7 @@ def replace(temporary: str, target: str) -> None:
 def keep(finished: str, beside: str, error: OSError, path: str) -> OSError:
     """Give a checkpoint that cannot take its place a name that is no leftover's. Returns the error to raise."""
     try:
-        os.rename(finished, kept := whole_files.unplaced_name(beside))
+        os.rename(finished, kept := sequential_mounts.unplaced_name(beside))
         sync_folder(os.path.dirname(beside))
         where = f'"{kept}"'
     except OSError:

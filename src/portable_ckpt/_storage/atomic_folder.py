@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from .._core.errors import CheckpointError, quoted
-from . import atomic, forks, system, whole_files
+from . import atomic, forks, sequential_mounts, system
 
 _ID = re.compile(r"[0-9a-f]{12}(?=[_.])")
 
@@ -33,7 +33,7 @@ class Naming:
 
 
 @dataclass(frozen=True)
-class Workplace:
+class StagingFolder:
     """Where the ranks write the files of one save."""
 
     folder: str
@@ -44,7 +44,7 @@ class Workplace:
     def creating(self, path: str, *, sync: bool) -> Iterator[int]:
         """Yield a descriptor to fill. With `sync`, the file is then durable."""
         if self.takes_only_whole_files:
-            with whole_files.replacing(path) as descriptor:
+            with sequential_mounts.replacing(path) as descriptor:
                 yield descriptor
         else:
             with open(path, "xb", opener=forks.opener) as file:
@@ -53,7 +53,7 @@ class Workplace:
 
 
 @contextlib.contextmanager
-def replacing(path: str, naming: Naming, *, sync: bool = True) -> Iterator[Workplace]:
+def replacing(path: str, naming: Naming, *, sync: bool = True) -> Iterator[StagingFolder]:
     """Yield a place for files that become `path` if the block succeeds."""
     target = atomic.prepare_target(path, sync=sync)
     _check_replaceable(target, naming)
@@ -70,7 +70,7 @@ def replacing(path: str, naming: Naming, *, sync: bool = True) -> Iterator[Workp
                 yield from _without_renames(target, naming)
                 return
             os.mkdir(files := os.path.join(scratch, "files"))
-            yield Workplace(files, os.path.join(files, naming.index))
+            yield StagingFolder(files, os.path.join(files, naming.index))
             if old is not None:
                 for name in os.listdir(files):
                     atomic.inherit_permissions(os.path.join(files, name), old)
@@ -86,7 +86,7 @@ def replacing(path: str, naming: Naming, *, sync: bool = True) -> Iterator[Workp
         _remove_stale(target, naming)
 
 
-def _without_renames(target: str, naming: Naming) -> Iterator[Workplace]:
+def _without_renames(target: str, naming: Naming) -> Iterator[StagingFolder]:
     """The files are written straight into the target, and the index last."""
     os.makedirs(target, exist_ok=True)
     with (
@@ -95,9 +95,9 @@ def _without_renames(target: str, naming: Naming) -> Iterator[Workplace]:
     ):
         with open(os.path.join(scratch, "mark"), "wb") as mark:  # other hosts see no folder that has no file
             mark.write(b".")
-        yield Workplace(target, os.path.join(local, naming.index), takes_only_whole_files=True)
+        yield StagingFolder(target, os.path.join(local, naming.index), takes_only_whole_files=True)
         with open(os.path.join(local, naming.index), "rb") as index:
-            whole_files.put(index, os.path.join(target, naming.index))
+            sequential_mounts.put(index, os.path.join(target, naming.index))
 
 
 def _check_replaceable(target: str, naming: Naming) -> None:

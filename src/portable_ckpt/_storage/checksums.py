@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import zlib
 from collections.abc import Callable, Iterable
 
@@ -15,13 +14,11 @@ _ONE = 1 << 31
 
 @functools.cache
 def _implementation() -> Callable[[Buffer, int], int]:
-    for name in ("isal.isal_zlib", "zlib_ng.zlib_ng"):
-        try:
-            function: Callable[[Buffer, int], int] = importlib.import_module(name).crc32
-        except ImportError:
-            continue
-        return function
-    return zlib.crc32
+    try:
+        from isal import isal_zlib
+    except ImportError:
+        return zlib.crc32
+    return isal_zlib.crc32
 
 
 def crc32(data: Buffer, value: int = 0) -> int:

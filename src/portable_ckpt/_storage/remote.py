@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import re
+import string
 import tempfile
 import textwrap
 import threading
 import time
+import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from .._core.errors import FormatError, import_extra, printable, summarised
-from . import forks, web
+from . import forks
 from .parallelism import MOST_REQUESTS
 
 StorageOptions = Mapping[str, Any] | None
@@ -45,7 +48,7 @@ def locate(url: str, options: StorageOptions) -> tuple[Any, str]:
     core = import_extra("fsspec.core", "remote", "A URL")
     try:
         if url.startswith(("http://", "https://")):  # `url_to_fs` would take a "::" for a chain of URLs
-            filesystem, path = core.get_filesystem_class("http")(**web.options_for(url, options or {})), url
+            filesystem, path = core.get_filesystem_class("http")(**options_for(url, options or {})), url
         else:
             filesystem, path = core.url_to_fs(url, **(options or {}))
     except TypeError as error:
@@ -283,3 +286,34 @@ def shown(url: str) -> str:
 def redacted(text: str) -> str:
     """A message of another library, without the passwords and queries of the URLs in it."""
     return re.sub(_PASSWORD + r"|\?\S*[^\s'\",.)]", "", text)
+
+
+def options_for(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The caller's storage options, over our defaults."""
+    given = given.get(url.partition(":")[0], given)  # fsspec also takes options under the protocol's name
+    return {
+        "encoded": url.isascii(),  # a signature covers the URL exactly as it is spelled
+        **given,
+        "client_kwargs": _client_options() | (given.get("client_kwargs") or {}),
+        "headers": {"Accept-Encoding": "identity", **(given.get("headers") or {})},
+    }
+
+
+@functools.cache
+def _client_options() -> dict[str, Any]:
+    aiohttp: Any = import_extra("aiohttp", "remote", "A web URL")
+
+    class Request(aiohttp.ClientRequest):  # type: ignore[misc]
+        """A request that quotes only what no URL may hold, such as a space in a redirect."""
+
+        def __init__(self, method: str, url: Any, *arguments: Any, **options: Any) -> None:
+            legal = urllib.parse.quote(str(url), string.punctuation, errors="surrogateescape")
+            super().__init__(method, type(url)(legal, encoded=True), *arguments, **options)
+
+    return {
+        "trust_env": True,  # use $https_proxy
+        "requote_redirect_url": False,
+        "request_class": Request,
+        "max_field_size": 1 << 16,
+        "timeout": aiohttp.ClientTimeout(sock_connect=30, sock_read=300),  # no limit while bytes arrive
+    }

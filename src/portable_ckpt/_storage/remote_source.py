@@ -10,9 +10,9 @@ from typing import Any
 from .._core.errors import changed_while_read, truncated
 from . import system
 from .parallelism import MOST_REQUESTS
+from .ranges import Range, RangeSet, cut
 from .remote import StorageOptions, for_transfers, identity_at, retried, shown
 from .sources import read_bytes
-from .stretches import Range, Stretches, cut
 from .threads import run_all
 
 _LEAST = 4 << 10  # a request costs more than this many bytes
@@ -36,7 +36,7 @@ class RemoteSource:
         self.stamp = shown(url), repr(self.identity)
         self._copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (closed by `close`)
         self._lock, self._fetch_lock = threading.Lock(), threading.Lock()
-        self._fetched = Stretches()
+        self._fetched = RangeSet()
         self._last: Range = (0, 0)  # what the last read that found nothing has asked for
         self._unchecked = False
         self.size: int = self.identity.get("size") or 0

@@ -14,7 +14,7 @@ from typing import IO, Any
 from .._core.errors import changed_while_read, truncated
 from .._core.tree import Source
 from .parallelism import requests_in_flight
-from .stretches import Range
+from .ranges import Range
 from .system import expect_sequential_reads
 from .threads import run_all
 

@@ -19,9 +19,11 @@ from .._core.errors import log
 from .._storage import forks
 from .._storage.checksums import crc32
 from .._storage.opening import identify, label_of
-from .detaching import Room
+from .detaching import StagingMemory
 
-Prepare = Callable[[Room], Callable[[], None]]  # copies the state into a room, and returns a way to write it
+Prepare = Callable[
+    [StagingMemory], Callable[[], None]
+]  # copies the state into a room, and returns a way to write it
 
 _MOST_PENDING = 2  # one being written and one waiting; a third call waits for room
 
@@ -62,7 +64,7 @@ class _Save:
     label: str
     caller: int = field(default_factory=threading.get_ident)
     outcome: _Outcome = field(default_factory=_Outcome)
-    room: Room | None = None
+    room: StagingMemory | None = None
     write: Callable[[], None] | None = None  # set once its tensors are copied
     has_thread: bool = False  # set by that thread, once it runs
     over: bool = False
@@ -91,7 +93,7 @@ class _Queue:
         self._turn = threading.RLock()  # held while a save is written and its callbacks run
         self._writer: int | None = None  # the thread that holds it
         self._writing = False
-        self.spare: list[Room] = []  # that of the last save, for the next
+        self.spare: list[StagingMemory] = []  # that of the last save, for the next
         self.failures: list[_Failure] = []
         self.last_has_failed = False
 
@@ -123,11 +125,11 @@ class _Queue:
         with forks.hiding_files():
             self._land(save)
 
-    def _room(self) -> Room:
+    def _room(self) -> StagingMemory:
         try:
             return self.spare.pop()
         except IndexError:
-            return Room()
+            return StagingMemory()
 
     def _remove(self, save: _Save) -> None:
         if save.room is not None:

@@ -25,14 +25,16 @@ _QUICK_COPY = 256 << 10  # not worth letting go of the interpreter lock
 
 
 @dataclass(eq=False)
-class Room:
+class StagingMemory:
     """The memory of one copy, to be used again: fresh memory takes longer to fault in, or to pin, than to fill."""
 
     plain: memoryview | None = None  # for the host's tensors, and those that are cast or gathered
     pinned: list[Tensor] = field(default_factory=list)  # for those of accelerators
 
 
-def detached(root: Any, lay_out: Callable[[], Layout | FolderLayout], room: Room) -> Layout | FolderLayout:
+def detached(
+    root: Any, lay_out: Callable[[], Layout | FolderLayout], room: StagingMemory
+) -> Layout | FolderLayout:
     """The layout of a nest, made to refer to copies of its tensors in `room`, which is resized to suit.
 
     Laying out takes about as long as a bus does, so the tensors that are sure to be stored whole set off first.
@@ -79,7 +81,7 @@ def _add(tensor: Tensor, downloads: Downloads) -> list[memoryview]:
     return copies
 
 
-def _copy_on_host(records: Sequence[Record], room: Room) -> None:
+def _copy_on_host(records: Sequence[Record], room: StagingMemory) -> None:
     nbytes = sum(padded(record.nbytes) for record in records)
     if room.plain is None or not nbytes <= len(room.plain) <= 2 * nbytes:
         room.plain = None  # freed first, so that there are never both

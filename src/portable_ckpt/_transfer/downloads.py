@@ -45,7 +45,7 @@ def fetch(part: Part) -> memoryview:
 
 
 @dataclass(eq=False)
-class _Load:
+class _DownloadBatch:
     """The tensors that travel in one buffer, and the functions that wait for them."""
 
     tensors: list[Tensor] = field(default_factory=list)
@@ -63,9 +63,9 @@ class _Load:
             function(*[self.arrived[part] if isinstance(part, int) else fetch(part) for part in parts])
 
 
-def _send(loads: Sequence[_Load], bus: Bus, buffers: Iterator[Tensor | None]) -> None:
+def _send(loads: Sequence[_DownloadBatch], bus: Bus, buffers: Iterator[Tensor | None]) -> None:
     """Queue the copies of some loads, each into the next of the buffers, or into a new one."""
-    shares: dict[torch.device, list[tuple[_Load, int, list[int]]]] = defaultdict(list)
+    shares: dict[torch.device, list[tuple[_DownloadBatch, int, list[int]]]] = defaultdict(list)
     for load in loads:
         by_device = defaultdict(list)
         for number, tensor in enumerate(load.tensors):
@@ -84,7 +84,7 @@ def _send(loads: Sequence[_Load], bus: Bus, buffers: Iterator[Tensor | None]) ->
             load.waits.append(wait)
 
 
-def _copy(shares: Iterable[tuple[_Load, int, list[int]]], joins: bool, non_blocking: bool) -> None:
+def _copy(shares: Iterable[tuple[_DownloadBatch, int, list[int]]], joins: bool, non_blocking: bool) -> None:
     """Copy these tensors of each load to that place in its buffer."""
     for load, end, numbers in shares:
         assert load.buffer is not None
@@ -109,7 +109,7 @@ class Downloads:
     """Functions to be called with the bytes of some parts, wherever those are. `add` them, then `run` them."""
 
     def __init__(self) -> None:
-        self._loads = deque([_Load()])
+        self._loads = deque([_DownloadBatch()])
 
     @property
     def is_laden(self) -> bool:
@@ -140,7 +140,7 @@ class Downloads:
         }
         nbytes = sum(padded(tensor.nbytes) for tensor in far.values())
         if nbytes > self._loads[-1].room:
-            self._loads.append(_Load())
+            self._loads.append(_DownloadBatch())
         load, given = self._loads[-1], list[Part | int](parts)
         load.room -= nbytes
         for at, tensor in far.items():
@@ -150,7 +150,7 @@ class Downloads:
 
     def run(self, threads: int = 1, *, beside: Iterable[Task] = (), aside: Sequence[Task] = ()) -> None:
         """Call the functions, in their order if there is one thread. The threads also do those other tasks."""
-        sent: deque[_Load] = deque()
+        sent: deque[_DownloadBatch] = deque()
         free: list[Tensor | None] = [None] * BUFFERS
         lock = threading.Lock()
 
@@ -177,8 +177,8 @@ class Downloads:
                 load.hand_over()
 
     @contextlib.contextmanager
-    def _taken(self) -> Iterator[tuple[Bus, deque[_Load]]]:
+    def _taken(self) -> Iterator[tuple[Bus, deque[_DownloadBatch]]]:
         """All that has been added. Its tensors stay alive until their copies have ended."""
-        loads, self._loads = self._loads, deque([_Load()])
+        loads, self._loads = self._loads, deque([_DownloadBatch()])
         with Bus(tensor.device for load in loads for tensor in load.tensors) as bus:
             yield bus, deque(load for load in loads if load.jobs)

@@ -16,7 +16,7 @@ from .._core.devices import can_hold
 from .._core.errors import Fault, FormatError, changed_while_read
 from .._core.limits import Budget
 from .._core.tree import Blob, Lazy, TensorRef, TiledRef, is_dense
-from .._storage import ahead
+from .._storage import prefetching
 from .._storage.checksums import combine
 from .._storage.progress import Progress
 from .._storage.sources import FileSource
@@ -25,8 +25,8 @@ from .bus import BUFFER
 from .lazy import Cast, Computed, Gathered, LiveCast, Values
 from .memory import allocate, as_buffer
 from .peaks import Peak, is_narrower
-from .runs import Run, Runner, with_checks
-from .uploads import Use
+from .read_requests import ReadRequest, Runner, with_checks
+from .uploads import OnArrival
 from .views import view_key
 
 _ROWS = 16 << 20  # what a writer is given at a time
@@ -75,7 +75,7 @@ class Reader:
         """Fetch blobs and find their bytes, which raises if what leads to them is damaged."""
         if not (new := [blob for blob in blobs if blob not in self._located]):
             return
-        ahead.prefetch(blob.span() for blob in new if type(blob.source) is not FileSource)
+        prefetching.prefetch(blob.span() for blob in new if type(blob.source) is not FileSource)
         self.read_headers(new)
         for blob in new:
             blob.locate()
@@ -83,8 +83,8 @@ class Reader:
 
     def read_headers(self, blobs: Sequence[Blob]) -> None:
         """Prepare to find the blobs' bytes, without fetching those."""
-        if len(blobs) > ahead.FEW and not _lie_near(blobs):
-            ahead.read_headers([header for blob in blobs if (header := blob.header())])
+        if len(blobs) > prefetching.FEW and not _lie_near(blobs):
+            prefetching.read_headers([header for blob in blobs if (header := blob.header())])
 
     def verify(self, blobs: Iterable[Blob]) -> None:
         """Check checksums now, all in one parallel pass, rather than as each tensor is read."""
@@ -165,7 +165,7 @@ class Reader:
             return []
         self.locate(blob for values, _ in tensors for blob in values.blobs())
         peaks: dict[Hashable, Peak] = {}
-        runs: dict[Blob, list[Run]] = defaultdict(list)
+        runs: dict[Blob, list[ReadRequest]] = defaultdict(list)
         for values, device in tensors:
             self._check_budget(values)
             for stored in _stored(values):
@@ -205,14 +205,14 @@ class Reader:
 
     def _fill(self, pairs: Sequence[tuple[Tensor, Values]], peaks: dict[Hashable, Peak] | None) -> None:
         """With `peaks`, the blobs are checked here, and those of narrowing casts are added to it."""
-        runs: dict[Blob, list[Run]] = defaultdict(list)
+        runs: dict[Blob, list[ReadRequest]] = defaultdict(list)
         converted, seen = [], set[Hashable]()  # tied weights are read once
         for target, values in _untiled(pairs):
             if isinstance(values, TensorRef) and _same_bytes(target, values):
                 (source, start), size = values.blob.locate(), values.dtype.itemsize
                 memory, at = target.untyped_storage(), int(target.storage_offset()) * size
                 key: Hashable = compat.storage_id(memory), at, target.nbytes
-                new = [Run(source, start + values.offset * size, target.nbytes, memory, at, None)]
+                new = [ReadRequest(source, start + values.offset * size, target.nbytes, memory, at, None)]
                 if not target.is_inference():  # or a pending backward is silently wrong
                     torch.autograd.graph.increment_version(target)
             elif compat.has_memory(target) and converts(target.device, values, target.dtype):
@@ -246,7 +246,7 @@ class Reader:
             if isinstance(values, Lazy):
                 self.progress.advance(values.nbytes)
 
-    def _perform_and_check(self, runs: Mapping[Blob, list[Run]]) -> None:
+    def _perform_and_check(self, runs: Mapping[Blob, list[ReadRequest]]) -> None:
         """Perform each blob's runs, and check it in the same pass, if that is due."""
         chains = {blob: with_checks(blob, runs[blob]) for blob in self.unverified(runs)}
         blobs = sorted(runs, key=lambda blob: blob.offset)
@@ -265,7 +265,8 @@ class Reader:
         due = set(self.unverified(memories))
         blobs = sorted(memories, key=lambda blob: blob.offset)
         runs = [
-            Run(*blob.locate(), blob.nbytes, memories[blob], 0, 0 if blob in due else None) for blob in blobs
+            ReadRequest(*blob.locate(), blob.nbytes, memories[blob], 0, 0 if blob in due else None)
+            for blob in blobs
         ]
         self._runner.perform(runs, self.progress)
         _check_unchanged(blobs)
@@ -292,12 +293,12 @@ def _stored(values: Values) -> list[Values]:
 
 def _run_for(
     piece: Values, device: torch.device, function: Callable[[Tensor], object], passes: int = 1
-) -> Run:
+) -> ReadRequest:
     """The run that calls a function on a piece of a tensor, once that is on a device."""
     assert isinstance(piece, TensorRef)
     span = pieces.part_of_blob(piece)
-    use = Use(device, partial(_call_on, piece, function))
-    return Run(span.source, span.offset, span.nbytes, use, 0, None, passes)
+    use = OnArrival(device, partial(_call_on, piece, function))
+    return ReadRequest(span.source, span.offset, span.nbytes, use, 0, None, passes)
 
 
 def _piece_size(device: torch.device) -> int:

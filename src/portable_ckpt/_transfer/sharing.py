@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeVar
 
 from .._ranks.group import Ranks
 from .._storage.opening import Files, is_url, path_of
+from .._storage.ranges import Range, RangeSet, cut
 from .._storage.remote_source import RemoteSource, prefetch
-from .._storage.stretches import Range, Stretches, cut
 from .memory import allocate, as_buffer, as_bytes
 
 _Opened = TypeVar("_Opened")
@@ -49,7 +49,7 @@ def open_in_turn(f: object, files: Files, ranks: Ranks, open_it: Callable[[], _O
             for url, _, _ in fetched:
                 files.open_url(url)
     messages = [_Message(0, key, batch) for _, key, ranges in fetched for batch in _batches(ranges)]
-    everything = {_key(each, files): (each, Stretches([(0, each.size)])) for each in files.remote.values()}
+    everything = {_key(each, files): (each, RangeSet([(0, each.size)])) for each in files.remote.values()}
     _pass_round(messages, everything, ranks)
     with ranks.together(slow=True):
         return open_it() if opened is None else opened
@@ -66,7 +66,7 @@ def fetch_together(wanted: Mapping[RemoteSource, Iterable[Range]], files: Files,
     own: dict[RemoteSource, list[Range]] = {}
     for key in dict.fromkeys(itertools.chain(*everyone)):
         readers = [rank for rank, theirs in enumerate(everyone) if key in theirs]
-        common = Stretches(_overlaps(each for rank in readers for each in everyone[rank][key]))
+        common = RangeSet(_overlaps(each for rank in readers for each in everyone[rank][key]))
         if key in sources:
             own[sources[key]] = [gap for each in lacking[key] for gap in common.gaps(*each)]
         for batch in _batches(common):
@@ -76,7 +76,7 @@ def fetch_together(wanted: Mapping[RemoteSource, Iterable[Range]], files: Files,
                 own[sources[key]] += batch
     with ranks.together(slow=True):
         prefetch(own)
-    _pass_round(messages, {key: (source, Stretches(lacking[key])) for key, source in sources.items()}, ranks)
+    _pass_round(messages, {key: (source, RangeSet(lacking[key])) for key, source in sources.items()}, ranks)
 
 
 def _key(source: RemoteSource, files: Files) -> bytes:
@@ -90,7 +90,7 @@ def _digest(*values: object) -> bytes:
 
 
 def _pass_round(
-    messages: list[_Message], wanted: Mapping[bytes, tuple[RemoteSource, Stretches]], ranks: Ranks
+    messages: list[_Message], wanted: Mapping[bytes, tuple[RemoteSource, RangeSet]], ranks: Ranks
 ) -> None:
     """No failure may stop a rank here. A rank fetches for itself whatever does not reach it."""
     storage = allocate(_MESSAGE + 1)
@@ -99,7 +99,7 @@ def _pass_round(
     for sender, key, ranges in messages:
         edges = list(itertools.accumulate((end - start for start, end in ranges), initial=1))
         places = [(start, memory[low:high]) for (start, _), low, high in zip(ranges, edges, edges[1:])]
-        source, wants = wanted.get(key) or (None, Stretches())
+        source, wants = wanted.get(key) or (None, RangeSet())
         is_sender, memory[0] = sender == ranks.rank, False
         if is_sender and source is not None:
             with contextlib.suppress(Exception):

@@ -17,7 +17,7 @@ from .memory import as_buffer, as_bytes
 
 
 @dataclass(slots=True, eq=False)
-class Use:
+class OnArrival:
     """A function that is given bytes once they are on a device, and must not keep them. It runs on a thread of ours."""
 
     device: torch.device
@@ -31,7 +31,7 @@ class Parcel(Protocol):
     at: int
 
     @property
-    def memory(self) -> torch.UntypedStorage | Use | None: ...
+    def memory(self) -> torch.UntypedStorage | OnArrival | None: ...
 
 
 P = TypeVar("P", bound=Parcel)
@@ -71,7 +71,7 @@ class Uploads:
             start = end = padded(end)
             for parcel in group:
                 places.append((parcel, memory[end : end + parcel.nbytes]))
-                end += padded(parcel.nbytes) if isinstance(parcel.memory, Use) else parcel.nbytes
+                end += padded(parcel.nbytes) if isinstance(parcel.memory, OnArrival) else parcel.nbytes
             copies.append((group, start, end))
         yield places
         self._sent.append((buffer, link.queue(partial(_deliver, buffer, device, copies))))
@@ -82,7 +82,7 @@ def _groups(load: Sequence[P], *, joins: bool) -> Iterator[list[P]]:
     used: list[P] = []
     small: list[P] = []
     for parcel in load:
-        if isinstance(parcel.memory, Use):
+        if isinstance(parcel.memory, OnArrival):
             used.append(parcel)
         elif joins and parcel.nbytes < SMALL:
             small.append(parcel)
@@ -110,5 +110,5 @@ def _deliver(
         else:
             parts = data.to(device, non_blocking=non_blocking).split([padded(each.nbytes) for each in group])
             for each, part in zip(group, parts):
-                assert isinstance(each.memory, Use)
+                assert isinstance(each.memory, OnArrival)
                 each.memory.function(part)

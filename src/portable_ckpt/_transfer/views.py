@@ -113,7 +113,7 @@ def overlapping(items: Iterable[T], tensor_of: Callable[[T], Tensor]) -> list[li
     return [[items[position] for position in sorted(group)] for group in groups if len(group) > 1]
 
 
-class Footprint:
+class MemoryRanges:
     """The memory of some tensors, to ask whether another tensor touches any of it."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:

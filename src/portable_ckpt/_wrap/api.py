@@ -14,7 +14,7 @@ from .._core import compat
 from .._core.devices import DeviceLike, in_process_group, machine_for, make_current, resolve_all
 from .._core.errors import DeviceError, listing, warn
 from .._state import moving, wrappers
-from .._state.inventory import loose_tensors
+from .._state.model_keys import loose_tensors
 from . import data_parallel, replicas
 
 M = TypeVar("M", bound=nn.Module)

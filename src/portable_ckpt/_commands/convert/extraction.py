@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
-from ..._building.values import Supply, Unusable
+from ..._building.values import Unusable, ValueLoader
 from ..._building.weight_sets import Weights, outermost_sets
 from ..._core import compat
 from ..._core.errors import CheckpointError, dotted, listing, quoted
@@ -35,7 +35,7 @@ class Extraction:
     """
 
     def __init__(self, checkpoint: Checkpoint, start: KeyPath, rules: Rules, *, only_weights: bool) -> None:
-        self._checkpoint, self._start, self._supply = checkpoint, start, Supply(checkpoint)
+        self._checkpoint, self._start, self._loader = checkpoint, start, ValueLoader(checkpoint)
         self.left_out = {
             f"__metadata__.{x}": "the metadata of one member" for x in checkpoint.contents.labels
         }
@@ -100,7 +100,7 @@ class Extraction:
     def _tensor(self, path: KeyPath, ref: Ref) -> Any:
         """One object for each set of tied tensors. Those that are not dense are read now."""
         if not isinstance(ref, Lazy):
-            return self._supply.materialise(ref)
+            return self._loader.materialise(ref)
         if ref.subclass is not None or ref.attributes is not None:
             self.left_out[dotted((*path, "__dict__"))] = "the class and attributes of a tensor"
             ref = replace(ref, subclass=None, attributes=None)
@@ -116,7 +116,7 @@ class Extraction:
         has_weights = id(node) in self._tables or path in self._on_the_way
         if entries is None or len(path) > _DEEPEST or not (plain or has_weights):
             try:
-                return self._supply.materialise(node, lambda ref: self._tensor(path, ref))
+                return self._loader.materialise(node, lambda ref: self._tensor(path, ref))
             except Unusable as error:
                 if isinstance(node, WrapperRef):
                     self.unbuilt.append(path[len(self._start) :])
@@ -143,7 +143,7 @@ class Extraction:
         named = {}
         for key, child in entries.items():
             try:
-                named[self._supply.materialise(key)] = child
+                named[self._loader.materialise(key)] = child
             except Unusable as error:
                 self.left_out[dotted((*path, "?"))] = f"its key {error.cause}"
         return named
@@ -167,7 +167,7 @@ class Extraction:
                 table[key] = value
         if isinstance(found.metadata, dict):
             with contextlib.suppress(Unusable):
-                setattr(table, compat.METADATA, self._supply.materialise(found.metadata))
+                setattr(table, compat.METADATA, self._loader.materialise(found.metadata))
         manifest = self._checkpoint.contents.manifest
         is_averaged = any(kind == "AveragedModel" for _, kind in manifest.wrappers.get(found.path, ()))
         self._wrapped[id(table)] = is_averaged or not (is_module or found.path in manifest.modules)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._building.values import Supply
+from ..._building.values import ValueLoader
 from ..._core.errors import counted, dotted
 from ..._core.limits import Limits
 from ..._core.tree import Frozen, KeyPath
@@ -69,7 +69,7 @@ def diff(
         shapes_only = isinstance(b, nn.Module) and any(parameter.is_meta for parameter in b.parameters())
         if is_target(a) and not shapes_only:
             call = report_text.call_to_load(a, b, options)
-            plan = Plan(a, Supply(second), rules, key, call)
+            plan = Plan(a, ValueLoader(second), rules, key, call)
             plan.check_values()
             report = plan.report(report_text.Wording(second.label, call, key), plan.extra(call.positional[1]))
             return with_values(report, _from_target(plan)) if values else report
@@ -85,7 +85,7 @@ def compare(
 ) -> tuple[Report, Differences]:
     """The diff of keys and shapes, and if `call` asks for them, the values that differ."""
     ours, theirs = tables.pair_up(first, second, key, rules, shell=call.shell)
-    match = tables.Match(ours, theirs, rules, second.reader)
+    match = tables.TableMatch(ours, theirs, rules, second.reader)
     match.comparison.kind = first.label
     notes = rules.unused()
     notes += [
@@ -100,7 +100,7 @@ def compare(
     if not call.options.get("values"):
         return report, Differences()
 
-    comparer = Comparer(Supply(first), Supply(second), rules)
+    comparer = Comparer(ValueLoader(first), ValueLoader(second), rules)
     comparer.found.not_compared += sorted(match.padded)
     for name in (name for name in match.ours if name in match.theirs and name not in match.padded):
         comparer.trees((name,), match.ours[name], match.theirs[name], tensors=True, one_sided=True)
@@ -130,20 +130,20 @@ def _compare_bases(
 def _from_target(plan: Plan) -> Differences:
     """Between what each object has, and what it would be given."""
     states = {name: Capture(plan.objects[name]).root for name in plan.present if name not in plan.modules}
-    comparer = Comparer(Supply(Checkpoint.in_memory(states, "the target")), plan.supply, plan.rules)
+    comparer = Comparer(ValueLoader(Checkpoint.in_memory(states, "the target")), plan.loader, plan.rules)
     for name, state in states.items():
         comparer.trees(
             name, state, plan.checkpoint.select(plan.jobs[name].path), tensors=True, one_sided=False
         )
     for name, job in plan.modules.items():
-        inventory, entries = job.inventory, job.arranged.entries
+        model_keys, entries = job.model_keys, job.arranged.entries
         copies = {copy.key: localised(copy.target, copy.values) for copy in job.sound_copies()}
         for key, (target, values) in copies.items():
             comparer.tensors(dotted((*name, key)), target, values)
         own = {
             prefix + key: x
-            for prefix, unit in inventory.units.items()
-            for key, x in inventory.current_state(unit).items()
+            for prefix, hooked in model_keys.hooked_modules.items()
+            for key, x in model_keys.current_state(hooked).items()
         }
         for key in (key for key in own if key in entries and key not in copies):  # such as extra state
             comparer.trees((*name, key), own[key], entries[key], tensors=True, one_sided=True)

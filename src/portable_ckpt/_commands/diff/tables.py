@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._building.arranging import Arrangement
+from ..._building.arranging import RenamedWeights
 from ..._building.weight_sets import Weights, candidates
 from ..._fixes.advising import advise
 from ..._formats.checkpoint import Checkpoint, as_path, as_tensor, names_of
@@ -13,7 +13,7 @@ from ..._matching import keys
 from ..._matching.advice import Advice
 from ..._matching.comparison import Comparison, Hints, Mismatch
 from ..._matching.rules import Rules, strip
-from ..._state.inventory import shape_of
+from ..._state.model_keys import shape_of
 from ..._transfer.reading import Reader
 from ..._transfer.views import ties_in
 
@@ -46,7 +46,7 @@ def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules, *, shell: bool
         return first, second
 
     def compared(first: Weights, second: Weights) -> Comparison:
-        return Match(first, second, rules.trial(), b.reader).comparison
+        return TableMatch(first, second, rules.trial(), b.reader).comparison
 
     if len(ours) == 1:
         return ours[0], find_weights.choose(
@@ -64,7 +64,7 @@ def _tensors(found: Weights) -> dict[str, Any]:
     return table or found.table
 
 
-class Match:
+class TableMatch:
     """Two sets of weights, of which the first takes the model's part. `reader` reads the second.
 
     Attributes:
@@ -80,7 +80,7 @@ class Match:
         wrapped_keys = bare if len(bare) == len(whole) else {}
         whole = {name: whole[key] for name, key in wrapped_keys.items()} or whole
         shapes = {name: shape_of(node) for name, node in whole.items()}
-        arranged = Arrangement(table, keys.align(table, whole, wrapped_keys, rules), rules, shapes, reader)
+        arranged = RenamedWeights(table, keys.align(table, whole, wrapped_keys, rules), rules, shapes, reader)
         arranged.adapt({})
         self.ours = {name: node for name, node in whole.items() if not rules.ignores(name)}
         self.theirs, self.padded = arranged.entries, arranged.padded
@@ -90,7 +90,7 @@ class Match:
         c.ignored = {name: shape for name, shape in shapes.items() if name not in self.ours}
         self._compare(arranged)
 
-    def _compare(self, arranged: Arrangement) -> None:
+    def _compare(self, arranged: RenamedWeights) -> None:
         c, ours, theirs = self.comparison, self.ours, self.theirs
         c.file, c.model = ({name: shape_of(node) for name, node in table.items()} for table in (theirs, ours))
         c.missing = [name for name in ours if name not in theirs and name not in arranged.problems]
@@ -124,6 +124,6 @@ class Match:
         return advise(
             self.comparison,
             self._rules,
-            lambda other: Match(self._a, self._b, other, self._reader).comparison,
+            lambda other: TableMatch(self._a, self._b, other, self._reader).comparison,
             hints,
         )

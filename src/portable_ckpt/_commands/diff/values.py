@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 
 from ..._building import plain
-from ..._building.values import Supply, Unusable
+from ..._building.values import Unusable, ValueLoader
 from ..._core.errors import counted, dotted, printable
 from ..._core.tree import SCALARS, KeyPath, Lazy, Ref, Shape, walk
 from ..._formats.checkpoint import as_tensor
 from ..._matching.comparison import Mismatch
 from ..._matching.folding import fold
 from ..._matching.rules import Rules, strip
-from ..._state.inventory import shape_of
+from ..._state.model_keys import shape_of
 from ..._transfer import pieces
 from ..._transfer.lazy import Computed
 
 _LISTED = 20
 _ABSENT = object()
 
-Side = tuple[Supply, Any]  # a checkpoint, and one of its nodes
+Side = tuple[ValueLoader, Any]  # a checkpoint, and one of its nodes
 
 
 @dataclass
@@ -78,7 +78,7 @@ def _listed(found: Mapping[str, object]) -> list[str]:
 class Comparer:
     """Compares nodes of two checkpoints, and collects what differs in `found`."""
 
-    def __init__(self, first: Supply, second: Supply, rules: Rules) -> None:
+    def __init__(self, first: ValueLoader, second: ValueLoader, rules: Rules) -> None:
         self._first, self._second, self._rules = first, second, rules.trial()
         self.found = Differences()
 
@@ -130,7 +130,7 @@ class Comparer:
             return  # the diff of keys has it
         sides = (self._first, x), (self._second, y)
         left, right = (
-            plain.Name("absent") if node is _ABSENT else plain.value(supply, node) for supply, node in sides
+            plain.Name("absent") if node is _ABSENT else plain.value(loader, node) for loader, node in sides
         )
         if x is _ABSENT or y is _ABSENT or not plain.equal(left, right):
             self.found.entries[name] = plain.shown(left), plain.shown(right)
@@ -153,23 +153,23 @@ def _has_values(node: Any) -> bool:
 
 def numbers(*tensors: Side) -> Iterator[tuple[Tensor, ...]]:
     """Matching pieces of each tensor, in dtypes that have the usual operators."""
-    for supply, ref in tensors:  # an expanded or sparse tensor may stand for any number of values
+    for loader, ref in tensors:  # an expanded or sparse tensor may stand for any number of values
         if isinstance(ref, Ref) and not isinstance(ref, Computed):
-            supply.checkpoint.context.budget.check(math.prod(ref.shape), "a tensor")
+            loader.checkpoint.context.budget.check(math.prod(ref.shape), "a tensor")
     try:
-        values = [_in_pieces(supply, ref) for supply, ref in tensors]
+        values = [_in_pieces(loader, ref) for loader, ref in tensors]
     except Unusable:  # saved from meta
         return
     for parts in pieces.split(*values):
-        yield tuple(_computable(supply.reader.read(part).cpu()) for (supply, _), part in zip(tensors, parts))
+        yield tuple(_computable(loader.reader.read(part).cpu()) for (loader, _), part in zip(tensors, parts))
 
 
-def _in_pieces(supply: Supply, ref: Ref | Tensor) -> Lazy | Tensor:
+def _in_pieces(loader: ValueLoader, ref: Ref | Tensor) -> Lazy | Tensor:
     """In a form that can be cut into pieces at no cost."""
     if isinstance(ref, Lazy) and not isinstance(ref, Computed):
         return ref
     is_live = isinstance(ref, Tensor) and not ref.is_meta
-    tensor: Tensor = ref if is_live else supply.materialise(ref)  # type: ignore[assignment]
+    tensor: Tensor = ref if is_live else loader.materialise(ref)  # type: ignore[assignment]
     if tensor.is_nested:
         return tensor.values()
     return tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()

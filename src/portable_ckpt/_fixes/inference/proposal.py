@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ..._matching.advice import Evidence, Move
 from ..._matching.comparison import Comparison, Hints, Shapes
-from ..._matching.renaming import Landing, Segments, Side, spell
+from ..._matching.renaming import RenamedKey, Segments, Side, spell
 from ..._matching.rules import Named, Rules, strip
 from .adaptation import adaptations, vocabularies
 from .alignment import align
@@ -52,14 +52,14 @@ def propose(comparison: Comparison, rules: Rules, hints: Hints) -> Proposal | No
     ties = {name: hints.file_ties.get(key, key) for name, key in origins.items()}
     verdicts, rivals = _Sides(file, model, optional, ties, hints).verdicts()
 
-    found: dict[str, tuple[Landing, Evidence]] = {}
+    found: dict[str, tuple[RenamedKey, Evidence]] = {}
     for pair, evidence in verdicts.items():
         for names, new_names in _keys_of(pair):
             if names != new_names and new_names[0] in model and all(name in origins for name in names):
                 keys = tuple(strip(origins[name]) for name in names)
                 for part, key in enumerate(keys):
                     found[key] = (
-                        Landing(tuple(map(strip, new_names)), keys if len(keys) > 1 else (), part),
+                        RenamedKey(tuple(map(strip, new_names)), keys if len(keys) > 1 else (), part),
                         evidence,
                     )
     adapt = {key: how for key, how in adaptations(verdicts, hints.embeddings).items() if key in model}
@@ -67,13 +67,13 @@ def propose(comparison: Comparison, rules: Rules, hints: Hints) -> Proposal | No
         return None
 
     # What has its place keeps it, unless another key is to have that.
-    claimed = {name for landing, _ in found.values() for name in landing.names}
+    claimed = {name for destination, _ in found.values() for name in destination.names}
     homeless = {*c.unexpected, *claimed}
     placed = [key for key, name in c.names.items() if name not in homeless]
     placed += (key for name, keys in c.made_from.items() if name in c.model for key in keys)
     trial = rules.trial()
-    wanted = {key: _bare(trial.landing(key)) for key in map(strip, placed)}
-    wanted |= {key: landing for key, (landing, _) in found.items()}
+    wanted = {key: _bare(trial.destination(key)) for key in map(strip, placed)}
+    wanted |= {key: destination for key, (destination, _) in found.items()}
     writer = RuleWriter(map(strip, hints.keys), wanted, rules.renaming.rules)
     if writer.wrong:
         return None
@@ -102,8 +102,10 @@ def _one_prefix(c: Comparison) -> Move | None:
     return Move(old, new, list(c.file), {"name"}) if old != new and renamed == c.model else None
 
 
-def _bare(landing: Landing) -> Landing:
-    return Landing(tuple(map(strip, landing.names)), tuple(map(strip, landing.joined)), landing.part)
+def _bare(destination: RenamedKey) -> RenamedKey:
+    return RenamedKey(
+        tuple(map(strip, destination.names)), tuple(map(strip, destination.joined)), destination.part
+    )
 
 
 def _keys_of(pair: Pair) -> Iterator[tuple[list[str], list[str]]]:

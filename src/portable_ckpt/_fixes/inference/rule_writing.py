@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..._matching.renaming import Landing, Match, Pattern, Rule, Segments, Side, spell
+from ..._matching.renaming import Pattern, RenamedKey, Rule, RuleMatch, Segments, Side, spell
 
 _ELSEWHERE = "unused."  # for a key that would otherwise take another's place
 _INDEX = re.compile(r"(?<![^.])(\d+)(?![^.])")
@@ -46,18 +46,18 @@ class RuleWriter:
         wrong: The keys that no rule could put right.
     """
 
-    def __init__(self, keys: Iterable[str], wanted: Mapping[str, Landing], given: Sequence[Rule]) -> None:
+    def __init__(self, keys: Iterable[str], wanted: Mapping[str, RenamedKey], given: Sequence[Rule]) -> None:
         self._segments = {key: tuple(key.split(".")) for key in keys}
         self._wanted = wanted
-        self._taken = {name for landing in wanted.values() for name in landing.names}
+        self._taken = {name for destination in wanted.values() for name in destination.names}
         # The keys, by each segment and each start.
         self._having: dict[str | Pattern, set[str]] = defaultdict(set)
         for key, segments in self._segments.items():
             for end, segment in enumerate(segments, 1):
                 self._having[segment].add(key)
                 self._having[segments[:end]].add(key)
-        self.matches: dict[str, Match] = {}
-        self.wrong = {key for key in self._segments if not self._is_right(key, Landing((key,)))}
+        self.matches: dict[str, RuleMatch] = {}
+        self.wrong = {key for key in self._segments if not self._is_right(key, RenamedKey((key,)))}
         self._queue: list[tuple[int, int, int, int, _Draft, list[str]]] = []
         self._ticket = itertools.count()
         for rule in given:
@@ -75,22 +75,24 @@ class RuleWriter:
         rules = (self.matches[key].rule for key in self._segments if key in self.matches)
         return {rule.old: rule.new for rule in rules}
 
-    def _is_right(self, key: str, landing: Landing) -> bool:
+    def _is_right(self, key: str, destination: RenamedKey) -> bool:
         if key in self._wanted:
-            return landing == self._wanted[key]
-        return len(landing.names) == 1 and not landing.joined and landing.names[0] not in self._taken
+            return destination == self._wanted[key]
+        return (
+            len(destination.names) == 1 and not destination.joined and destination.names[0] not in self._taken
+        )
 
     def _draft_for(self, keys: Iterable[str], *, by_sample: bool = False) -> None:
         """`by_sample`, one key stands for all that differ from it only in indexes which are carried over."""
-        alike: dict[Hashable, tuple[Landing, list[str]]] = {}
+        alike: dict[Hashable, tuple[RenamedKey, list[str]]] = {}
         for key in keys:
-            landing = self._wanted.get(key) or Landing((_ELSEWHERE + key,))
-            old, new = (_INDEX.split(text) for text in (key, landing.names[0]))
+            destination = self._wanted.get(key) or RenamedKey((_ELSEWHERE + key,))
+            old, new = (_INDEX.split(text) for text in (key, destination.names[0]))
             group = (tuple(old[::2]), tuple(new[::2])) if by_sample and old[1::2] == new[1::2] else key
-            alike.setdefault(group, (landing, []))[1].append(key)
+            alike.setdefault(group, (destination, []))[1].append(key)
         served: dict[_Draft, list[str]] = defaultdict(list)
-        for landing, its_keys in alike.values():
-            for draft in _drafts(landing.joined or its_keys[:1], landing.names):
+        for destination, its_keys in alike.values():
+            for draft in _drafts(destination.joined or its_keys[:1], destination.names):
                 served[draft] += its_keys
         for draft, its_keys in served.items():
             self._enqueue(draft, its_keys, len(its_keys))
@@ -127,16 +129,16 @@ class RuleWriter:
             reach |= set.intersection(*sets)
         return reach
 
-    def _changes(self, rule: Rule, keys: Iterable[str]) -> dict[str, tuple[Match, bool]]:
+    def _changes(self, rule: Rule, keys: Iterable[str]) -> dict[str, tuple[RuleMatch, bool]]:
         """The keys that a new rule would apply to, each with whether it would then be right."""
         changes = {}
         for key in keys:
             match = max(rule.matches(self._segments[key]), key=lambda match: match.rank, default=None)
             if match and (key not in self.matches or match.rank > self.matches[key].rank):
-                changes[key] = match, self._is_right(key, match.landing)
+                changes[key] = match, self._is_right(key, match.destination)
         return changes
 
-    def _adopt(self, changes: Mapping[str, tuple[Match, bool]]) -> None:
+    def _adopt(self, changes: Mapping[str, tuple[RuleMatch, bool]]) -> None:
         for key, (match, right) in changes.items():
             self.matches[key] = match
             (self.wrong.discard if right else self.wrong.add)(key)

@@ -12,7 +12,7 @@ from ..._core.errors import damaged, import_extra, truncated
 from ..._core.limits import Budget
 from ..._core.tree import Source
 from ..._storage.sources import as_stream
-from ..opened import Context
+from ..opened import ReadState
 
 _STEP = 1 << 20
 _KINDS: dict[str, tuple[bytes | tuple[bytes, ...], Callable[[], Any]]] = {
@@ -27,7 +27,7 @@ def kind_of(head: bytes) -> str | None:
     return next((kind for kind, (magic, _) in _KINDS.items() if head.startswith(magic)), None)
 
 
-def decompress(source: Source, kind: str, context: Context) -> tuple[Source, int]:
+def decompress(source: Source, kind: str, context: ReadState) -> tuple[Source, int]:
     """The data, in a temporary file, and where its compressed form ends."""
     magic, decompressor = _KINDS[kind]
     position = 0
@@ -42,7 +42,7 @@ def decompress(source: Source, kind: str, context: Context) -> tuple[Source, int
     return context.files.spool.add(chunks()), position
 
 
-def decompress_zstd(source: Source, context: Context) -> Source:
+def decompress_zstd(source: Source, context: ReadState) -> Source:
     zstandard = import_extra("zstandard", "zstd", "A compressed sharded folder")
 
     def chunks() -> Iterator[bytes]:

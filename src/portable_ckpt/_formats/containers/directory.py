@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from ..._core.tree import Blob
 from ..._storage.folders import contained
 from ..._storage.opening import is_url
-from ..opened import Context
+from ..opened import ReadState
 
 
 class Directory(Mapping[str, Blob]):
@@ -18,7 +18,7 @@ class Directory(Mapping[str, Blob]):
     """
 
     def __init__(
-        self, path: str, names: Collection[str], context: Context, followed: Collection[str] = ()
+        self, path: str, names: Collection[str], context: ReadState, followed: Collection[str] = ()
     ) -> None:
         self._path, self._names, self._context = path, set(names), context
         self._followed = () if is_url(path) else followed

@@ -8,7 +8,7 @@ from typing import Any
 from ..._core.errors import FormatError, damaged, quoted, truncated
 from ..._core.tree import Blob, Source
 from ..._storage.sources import as_stream
-from ..opened import Context
+from ..opened import ReadState
 
 _BLOCK = tarfile.BLOCKSIZE
 _LONGEST_HEADER = 1 << 16
@@ -31,7 +31,7 @@ class _Headers:
         return self._stream.read(count)
 
 
-def read_directory(source: Source, context: Context) -> tuple[dict[str, Blob], int]:
+def read_directory(source: Source, context: ReadState) -> tuple[dict[str, Blob], int]:
     """The regular files by name, and where the tar ends."""
     members: dict[str, Blob] = {}
     headers: Any = _Headers(source)

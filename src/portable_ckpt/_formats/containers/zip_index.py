@@ -17,7 +17,7 @@ from ..._core.limits import exceeded
 from ..._core.tree import Blob, Source
 from ..._storage.checksums import crc32
 from ..._storage.sources import Window
-from ..opened import Context
+from ..opened import ReadState
 from .compression import Decompression, Inflater
 
 LOCAL = struct.Struct("<4sHHHHHIIIHH")
@@ -46,7 +46,7 @@ class Member(Blob):
     name: bytes
     method: int
     packed_size: int
-    context: Context
+    context: ReadState
     found: tuple[Source, int] | None = None
 
     def header(self) -> tuple[Source, int, int] | None:
@@ -98,7 +98,7 @@ class Member(Blob):
         return data
 
 
-def read_whole(blob: Blob, what: str, context: Context) -> bytes:
+def read_whole(blob: Blob, what: str, context: ReadState) -> bytes:
     """The bytes of a small record, such as a pickle, checked if it has a checksum."""
     if blob.nbytes > context.limits.pickle_bytes:
         raise exceeded(context.limits, "pickle_bytes", f"its record {quoted(what)} is too large")
@@ -109,7 +109,7 @@ def read_whole(blob: Blob, what: str, context: Context) -> bytes:
     return data
 
 
-def read_directory(source: Source, context: Context) -> tuple[dict[str, Blob], int]:
+def read_directory(source: Source, context: ReadState) -> tuple[dict[str, Blob], int]:
     """The members by name, and where the zip ends."""
     start, size, count, end = _find_end(source)
     context.count(count)

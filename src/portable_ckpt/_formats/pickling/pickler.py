@@ -23,7 +23,7 @@ from ..._transfer.layout import WatchedTensor, checksums_of
 from ..._transfer.lazy import Values, home_of
 from . import opcodes
 from .allowed import is_allowed
-from .storage_records import Packer, Stored, Use
+from .storage_records import Packer, StorageView, Stored
 
 Substitute = Callable[[nn.Module], nn.Module] | None
 Labels = Mapping[int, Any]  # by the id of a tensor, whatever the caller wants to know it by
@@ -79,7 +79,7 @@ def dump(
             "them first, or leave them out."
         )
     storages = pickler.packer.pack()
-    chunks = [_locate(chunk) if isinstance(chunk, Use) else chunk for chunk in pickler.chunks]
+    chunks = [_locate(chunk) if isinstance(chunk, StorageView) else chunk for chunk in pickler.chunks]
     data = b"".join([pickle.PROTO, bytes([pickler.proto]), *chunks, pickle.STOP])
     places = defaultdict(list)
     for label, use in pickler.watched_uses:
@@ -103,7 +103,7 @@ class _Pickler(pickle._Pickler):
     def __init__(self, protocol: int, substitute: Substitute, watched: Labels) -> None:
         super().__init__(io.BytesIO(), protocol)
         # Where a view lies in its record is known only once all of that storage's users are.
-        self.chunks: list[bytes | Use] = []
+        self.chunks: list[bytes | StorageView] = []
         self.write = self.chunks.append
         self._write_large_bytes = functools.partial(_write_large, self.chunks)
         self.substitute, self._watched = substitute, watched
@@ -111,7 +111,7 @@ class _Pickler(pickle._Pickler):
         self.foreign: dict[str, list[type]] = {}
         self.separated: list[str] = []
         self.dataless: list[str] = []
-        self.watched_uses: list[tuple[Any, Use]] = []
+        self.watched_uses: list[tuple[Any, StorageView]] = []
         self._trail: list[Any] = []
         self._alive: list[Any] = []  # kept alive, so that no other object gets one of their ids
         self._texts: dict[tuple[type, Any], Any] = {}
@@ -203,7 +203,7 @@ class _Pickler(pickle._Pickler):
         """The start of a storage's persistent id. `_locate` gives the rest."""
         return pickle.MARK + self._shared(_STORAGE) + self._shared(_STORAGE_CLASSES.get(dtype, _UNTYPED))
 
-    def _add_use(self, use: Use) -> None:
+    def _add_use(self, use: StorageView) -> None:
         self.chunks.append(_locate(use) if use.final else use)
         if self._watched and use.shape is not None:
             for outer in reversed(self._trail):  # it may be a part of a parameter, or of a sparse tensor
@@ -287,7 +287,7 @@ def _is_a_shell(tensor: Tensor) -> bool:
     )
 
 
-def _write_large(chunks: list[bytes | Use], header: bytes, data: Any) -> None:
+def _write_large(chunks: list[bytes | StorageView], header: bytes, data: Any) -> None:
     chunks += header, bytes(data)
 
 
@@ -311,6 +311,6 @@ def _geometry(numel: int, offset: int, shape: Shape | None, strides: Shape) -> b
     )
 
 
-def _locate(use: Use) -> bytes:
+def _locate(use: StorageView) -> bytes:
     """The rest of a storage's persistent id, and the geometry of the tensor on it."""
     return opcodes.text(use.stored.key) + _geometry(use.stored.numel, use.offset, use.shape, use.strides)

@@ -9,7 +9,7 @@ import pathlib
 from collections.abc import Callable
 from typing import Any
 
-from ..opened import Context
+from ..opened import ReadState
 
 
 def expect(value: Any, *types: type) -> Any:
@@ -38,14 +38,14 @@ def byte_array(*args: Any) -> Any:
     return data if data is NotImplemented else bytearray(data)
 
 
-def ordered_dict(context: Context, pairs: Any = ()) -> collections.OrderedDict[Any, Any]:
+def ordered_dict(context: ReadState, pairs: Any = ()) -> collections.OrderedDict[Any, Any]:
     if pairs == ():
         return collections.OrderedDict()
     context.checked_keys(pair[0] for pair in expect(pairs, list, tuple))
     return collections.OrderedDict(pairs)
 
 
-def a_set(cls: type, context: Context, members: Any = ()) -> Any:
+def a_set(cls: type, context: ReadState, members: Any = ()) -> Any:
     context.checked_keys(expect(members, list, tuple))
     return cls(members)
 

@@ -34,7 +34,7 @@ class Stored:
 
 
 @dataclass(slots=True, eq=False)
-class Use:
+class StorageView:
     """A tensor on a record, or with no shape, the storage as a whole."""
 
     stored: Stored
@@ -55,16 +55,16 @@ class Packer:
         self._stored: dict[tuple[Hashable, torch.dtype], Stored] = {}
         self._alive: list[Any] = []  # kept alive, so that no other object gets one of their ids
         self._firsts: dict[Hashable, Stored] = {}  # for each storage, the first record made from it
-        self._waiting: dict[Stored, tuple[Tensor | TensorRef, list[Use]]] = {}  # with the first user
+        self._waiting: dict[Stored, tuple[Tensor | TensorRef, list[StorageView]]] = {}  # with the first user
 
-    def add_storage(self, storage: torch.UntypedStorage, dtype: torch.dtype | None) -> Use:
+    def add_storage(self, storage: torch.UntypedStorage, dtype: torch.dtype | None) -> StorageView:
         self._alive.append(storage)
         use, _ = self._add(compat.storage_id(storage), dtype or torch.uint8, storage.device)
         use.stored.payload = as_bytes(storage, 0, storage.nbytes())
         self._waiting.pop(use.stored, None)
         return use
 
-    def add_tensor(self, tensor: Tensor, device: torch.device) -> Use:
+    def add_tensor(self, tensor: Tensor, device: torch.device) -> StorageView:
         nbytes = tensor.nbytes
         self._alive.append(storage := tensor.untyped_storage() if nbytes else torch.UntypedStorage(0))
         use, first = self._add(compat.storage_id(storage), tensor.dtype, device)
@@ -76,7 +76,7 @@ class Packer:
             self._wait(tensor, use)
         return use
 
-    def add_lazy(self, tensor: Lazy) -> Use:
+    def add_lazy(self, tensor: Lazy) -> StorageView:
         """Views of one storage in another file stay views. Any other lazy tensor is a record of its own."""
         self._alive.append(tensor)
         if isinstance(tensor, TensorRef) and tensor.nbytes:
@@ -91,17 +91,17 @@ class Packer:
 
     def _add(
         self, key: Hashable, dtype: torch.dtype, device: torch.device, storage: Hashable = None
-    ) -> tuple[Use, bool]:
+    ) -> tuple[StorageView, bool]:
         """A new use, and whether it is its record's first. `storage` is given if `key` is not the storage's."""
         stored = self._stored.get((key, dtype))
         first = stored is None
         if stored is None:
             stored = self._stored[key, dtype] = Stored(str(len(self._stored)), dtype, device)
-        use = Use(stored)
+        use = StorageView(stored)
         use.separated = self._firsts.setdefault(storage or key, stored) is not stored
         return use, first
 
-    def _wait(self, tensor: Tensor | TensorRef, use: Use) -> None:
+    def _wait(self, tensor: Tensor | TensorRef, use: StorageView) -> None:
         self._waiting.setdefault(use.stored, (tensor, []))[1].append(use)
         use.final = False
 
@@ -117,7 +117,7 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not flagged
 
 
-def _trim(first: Tensor | TensorRef, uses: list[Use]) -> Values:
+def _trim(first: Tensor | TensorRef, uses: list[StorageView]) -> Values:
     """Choose the bytes of a storage that are needed, and move its users to match."""
     start = min(use.offset for use in uses)
     end = max(use.offset + extent(use.shape or (), use.strides) for use in uses)

@@ -18,7 +18,7 @@ from typing import IO, Any
 from ..._core.errors import FormatError, damaged, summarised, truncated
 from ..._core.limits import exceeded
 from ..._core.tree import Global, Instance, Ref
-from ..opened import Context
+from ..opened import ReadState
 from . import torch_values
 from .allowed import CONSTANTS, CONSTRUCTORS, Eager
 from .stdlib_values import expect, plain_attributes
@@ -37,7 +37,7 @@ def _no_storages(identifier: Any) -> Any:
 class Unpickler:
     """Reads pickles one after another from a stream that ends at `size`."""
 
-    def __init__(self, stream: IO[bytes], size: int, context: Context) -> None:
+    def __init__(self, stream: IO[bytes], size: int, context: ReadState) -> None:
         self.stream, self.size, self.context = stream, size, context
         self.constructors = CONSTRUCTORS
         self.read = stream.read

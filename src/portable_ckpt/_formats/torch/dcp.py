@@ -30,7 +30,7 @@ from ..._storage.checksums import crc32
 from ..._storage.sources import stamp_of
 from ..containers.directory import Directory
 from ..folder import Folder, missing
-from ..opened import Contents, Context, Kind, check_structure
+from ..opened import Contents, Kind, ReadState, check_structure
 from ..parts import CHUNKS_SUFFIX, METADATA, OUR_FILE, OUTLINE_SUFFIX, TORCHS_FILE, is_of_sharded_folder
 from ..pickling import torch_values
 from ..pickling.unpickler import Unpickler
@@ -237,7 +237,7 @@ def _ours(outline: Contents, refs: dict[str, TiledRef], crc: int) -> Contents:
     )
 
 
-def _place(root: Any, path: Any, value: Any, context: Context) -> None:
+def _place(root: Any, path: Any, value: Any, context: ReadState) -> None:
     """Undo the flattening: a number in a path is a position in a list."""
     if len(path) > context.limits.depth:
         raise exceeded(context.limits, "depth", "it is nested too deeply")

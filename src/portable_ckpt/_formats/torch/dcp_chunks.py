@@ -10,9 +10,9 @@ from typing import Any
 
 from ..._core.errors import FormatError, listing, quoted
 from ..._core.tree import Source
-from ..._storage.ahead import read_headers
+from ..._storage.prefetching import read_headers
+from ..._storage.ranges import RangeSet, cut
 from ..._storage.sources import Window
-from ..._storage.stretches import Stretches, cut
 from .. import safetensors
 from ..containers import compression
 from ..folder import Folder, reading
@@ -72,7 +72,7 @@ class Chunks:
 
     def _read_ends(self, name: str) -> None:
         """Opening a chunk takes a few small reads at each of its ends."""
-        source, ends = self.file(name), Stretches()
+        source, ends = self.file(name), RangeSet()
         for place in self._unopened.pop(name):
             start, end = place["offset"], min(source.size, place["offset"] + index(place["length"]))
             ends.add(start, min(end, start + _END))

@@ -13,7 +13,7 @@ from ..._core.errors import CheckpointError, dotted, quoted
 from ..._core.nests import map_nest, members, walk_nest
 from ..._core.tree import KeyPath, Lazy, extent
 from ..._transfer.lazy import Values, home_of
-from ..._transfer.views import Footprint, overlapping, view_key
+from ..._transfer.views import MemoryRanges, overlapping, view_key
 from ..draft import Draft
 from ..pickling import pickler
 from . import dcp
@@ -79,7 +79,7 @@ class Flat:
             # Its entries are pickled as the root, so that an error names them as the caller does.
             pickled = pickler.dump(outline["state"], draft.protocol, draft.substitute)
             records = [*pickled.storages, *pickler.dump(outline.get("details")).storages]
-            inside = Footprint(each.payload for each in records if isinstance(each.payload, Tensor))
+            inside = MemoryRanges(each.payload for each in records if isinstance(each.payload, Tensor))
             sharing = {id(tensor) for tensor in live if id(tensor) not in staying and inside.touches(tensor)}
             if not sharing:
                 return outline, pickled

@@ -14,7 +14,7 @@ from ..._core.errors import FormatError, damaged, listing, quoted
 from ..._core.tree import Blob, Ref, StorageRef
 from ..._storage.sources import Window
 from ..containers.zip_index import read_whole
-from ..opened import Contents, Context, Kind, Members
+from ..opened import Contents, Kind, Members, ReadState
 from ..pickling import torch_values
 from . import torch_zip
 
@@ -35,7 +35,7 @@ def matches(members: Members) -> bool:
     )
 
 
-def open_archive(members: Members, context: Context) -> Contents:
+def open_archive(members: Members, context: ReadState) -> Contents:
     programs = {}
     for name in members:
         if found := _WEIGHTS.fullmatch(name):
@@ -56,11 +56,11 @@ def open_archive(members: Members, context: Context) -> Contents:
     return contents
 
 
-def _nested(blob: Blob, context: Context) -> Any:
+def _nested(blob: Blob, context: ReadState) -> Any:
     return torch_zip.open_nested(Window(*blob.locate(), blob.nbytes), context).root
 
 
-def _from_table(members: Members, name: str, folder: str, context: Context) -> dict[str, Any]:
+def _from_table(members: Members, name: str, folder: str, context: ReadState) -> dict[str, Any]:
     text = read_whole(members[name], name, context)
     context.count(text.count(b"{"))
     state = {}

@@ -9,7 +9,7 @@ from typing import Any
 from ..._core.errors import damaged
 from ..._core.tree import Global, Instance, Source, StorageRef
 from ..._storage.sources import BytesSource, as_stream
-from ..opened import Contents, Context, Kind
+from ..opened import Contents, Kind, ReadState
 from ..pickling import torch_values
 from ..pickling.allowed import CONSTRUCTORS, EMBEDDED_STORAGE, Eager
 from ..pickling.stdlib_values import raw_bytes
@@ -50,7 +50,7 @@ class _WithJoblib(Unpickler):
         return Instance(Global("numpy._core.multiarray", "_reconstruct"), (subclass,), state=state)
 
 
-def open_pickle(source: Source, context: Context) -> Contents:
+def open_pickle(source: Source, context: ReadState) -> Contents:
     def storage(data: Any) -> Any:
         found = torch_stream.open_stream(BytesSource(raw_bytes(data)), context).root
         torch_values.require(type(found) is StorageRef, "an embedded storage is something else")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..._core.errors import listing
 from .. import parts
-from ..opened import Contents, Context, Members
+from ..opened import Contents, Members, ReadState
 from . import torch_zip, torchscript
 
 
@@ -19,7 +19,7 @@ def matches(members: Members) -> bool:
     return _top_folder(members) is not None
 
 
-def open_archive(members: Members, context: Context) -> Contents:
+def open_archive(members: Members, context: ReadState) -> Contents:
     top = _top_folder(members) or ""
     records = torch_zip.Records(members, top, context)
     contents = (torchscript.open_script if torchscript.matches(records) else torch_zip.open_records)(records)

@@ -8,7 +8,7 @@ from typing import Any
 from ..._core.errors import damaged, truncated
 from ..._core.tree import Blob, Source, StorageRef
 from ..._storage.sources import as_stream
-from ..opened import Contents, Context, Kind
+from ..opened import Contents, Kind, ReadState
 from ..pickling import torch_values
 from ..pickling.unpickler import Unpickler
 
@@ -21,7 +21,7 @@ def matches(source: Source) -> bool:
     return pickle.encode_long(_MAGIC) in head[:24] or str(_MAGIC).encode() in head
 
 
-def open_stream(source: Source, context: Context) -> Contents:
+def open_stream(source: Source, context: ReadState) -> Contents:
     stream = as_stream(source)
     unpickler = Unpickler(stream, source.size, context)
     if unpickler.load() != _MAGIC or unpickler.load() != _VERSION:

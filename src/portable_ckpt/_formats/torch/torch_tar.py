@@ -9,7 +9,7 @@ from typing import Any
 from ..._core.errors import FormatError, damaged
 from ..._core.tree import Blob, StorageRef
 from ..._storage.sources import Window, as_stream
-from ..opened import Contents, Context, Kind, Members
+from ..opened import Contents, Kind, Members, ReadState
 from ..pickling import torch_values
 from ..pickling.unpickler import Unpickler
 from .torch_stream import part_of
@@ -19,7 +19,7 @@ def matches(members: Members) -> bool:
     return {"storages", "tensors", "pickle"} <= members.keys()
 
 
-def open_tar(members: Members, context: Context) -> Contents:
+def open_tar(members: Members, context: ReadState) -> Contents:
     def unpickler(name: str) -> tuple[Window, Unpickler]:
         window = Window(*members[name].locate(), members[name].nbytes)
         return window, Unpickler(as_stream(window), window.size, context)

@@ -14,7 +14,7 @@ from ..._storage.sources import Window, as_stream
 from .. import manifest
 from ..containers import zip_index
 from ..containers.zip_index import read_whole
-from ..opened import Contents, Context, Kind, Members
+from ..opened import Contents, Kind, Members, ReadState
 from ..pickling import torch_values
 from ..pickling.unpickler import Unpickler
 
@@ -25,7 +25,7 @@ RANKS = "portable_ckpt.ranks"  # for each rank but the first, a torch zip of the
 class Records:
     """The members of a torch archive, by their names within its top folder."""
 
-    def __init__(self, members: Members, top: str, context: Context) -> None:
+    def __init__(self, members: Members, top: str, context: ReadState) -> None:
         self.members, self.top, self.context = members, top, context
         for optional in ("byteorder", manifest.NAME):
             # The directory has no checksum. A record whose name is damaged there must not pass for absent.
@@ -92,7 +92,7 @@ def incomplete() -> FormatError:
     )
 
 
-def shortfall(source: Source, context: Context) -> FormatError | None:
+def shortfall(source: Source, context: ReadState) -> FormatError | None:
     """For a zip that lacks its end. Its pickle comes first, and says how much data should follow."""
     header = source.read(0, zip_index.LOCAL.size)
     if len(header) < zip_index.LOCAL.size:
@@ -114,7 +114,7 @@ def shortfall(source: Source, context: Context) -> FormatError | None:
     return truncated(missing, at_least=True) if missing > 0 else None
 
 
-def open_nested(source: Source, context: Context, state_at: KeyPath = ()) -> Contents:
+def open_nested(source: Source, context: ReadState, state_at: KeyPath = ()) -> Contents:
     """Open a torch zip that is a part of a checkpoint."""
     members, _ = zip_index.read_directory(source, context)
     if (top := top_folder(members)) is None:

@@ -13,7 +13,7 @@ from ..._core.errors import FormatError, counted, damaged
 from ..._core.limits import exceeded
 from ..._core.tree import Global, Instance, Ref, StorageRef, walk
 from ..opened import Contents, Kind, check_structure
-from ..pickling import pickled_modules, quantized_layers, torch_values
+from ..pickling import pickled_modules, torch_values
 from .torch_zip import PICKLE, Records
 
 FIRST_GENERATION = "model.json"  # torch 1.0 to 1.2
@@ -64,7 +64,7 @@ def _from_pickle(records: Records) -> tuple[Any, int, bool]:
         if (
             not isinstance(node, Instance)
             or not isinstance(node.maker, Global)
-            or quantized_layers.is_packed(node)
+            or pickled_modules.is_packed(node)
         ):
             return None
         module = node.maker.module

@@ -7,11 +7,11 @@ import os
 from ..._core.tree import Blob
 from ..._storage.folders import contained
 from ..._storage.sources import ClosedFile
-from ..opened import Context
+from ..opened import ReadState
 from . import torch_zip, torchscript
 
 
-def unzipped_members(folder: str, context: Context) -> dict[str, Blob]:
+def unzipped_members(folder: str, context: ReadState) -> dict[str, Blob]:
     """The files of a torch archive that lies in the folder, or in its only subfolder that has one."""
     markers = (torch_zip.PICKLE, torchscript.FIRST_GENERATION)
 

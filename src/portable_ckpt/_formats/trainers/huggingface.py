@@ -13,7 +13,7 @@ from ..._core.errors import damaged, quoted
 from ..._core.limits import exceeded
 from ..._core.tree import Source
 from ..folder import Folder, reading
-from ..opened import Contents, Context, Kind
+from ..opened import Contents, Kind, ReadState
 from ..parts import is_index
 from ..torch import dcp_shards
 
@@ -57,7 +57,7 @@ def open_folder(folder: Folder) -> Contents:
     return open_index(source, folder.context, lambda shard: folder.recognise(folder.source(shard)))
 
 
-def open_index(source: Source, context: Context, open_shard: Callable[[str], Contents]) -> Contents:
+def open_index(source: Source, context: ReadState, open_shard: Callable[[str], Contents]) -> Contents:
     if source.size > context.limits.pickle_bytes:
         raise exceeded(context.limits, "pickle_bytes", "its index is too large")
     try:

@@ -17,7 +17,7 @@ from ..._core.limits import exceeded
 from ..._core.tree import KeyPath, Lazy, Shape, TensorRef, Tile, TiledRef, WrapperRef, blobs_in
 from ..._transfer.pieces import part_of_blob
 from ..folder import Folder
-from ..opened import Contents, Context, Kind
+from ..opened import Contents, Kind, ReadState
 from ..parts import PER_RANK_FILE
 from ..pickling.torch_values import index, require, sizes
 from ..tiling import check_cover, joined_subclass, unjoinable
@@ -91,7 +91,7 @@ class _Joiner:
         tilings: The tiles of each sharded tensor, by where they lie. Tensors that share them are tied.
     """
 
-    def __init__(self, context: Context, files: Sequence[str]) -> None:
+    def __init__(self, context: ReadState, files: Sequence[str]) -> None:
         self._context, self._files = context, files
         self.differing: list[str] = []
         self.tilings: dict[Hashable, tuple[Tile, ...]] = {}

@@ -20,7 +20,7 @@ import torch
 from ..._core.errors import FormatError, damaged, listing, quoted
 from ..._core.tree import Ref, Shape, TensorRef, Tile, TiledRef, blobs_in, contiguous_strides
 from ..folder import Folder
-from ..opened import Contents, Context, Kind
+from ..opened import Contents, Kind, ReadState
 from ..parts import is_zero_partition
 from ..pickling.torch_values import index, require, sizes
 
@@ -168,7 +168,7 @@ def _stage_3(models: list[Any], shares: list[Any]) -> Pieces:
     require(not any(flat.left() for flat in flats), _TOO_MANY)
 
 
-def _unflattened(name: str, shape: Shape, spans: list[TensorRef], context: Context) -> TiledRef:
+def _unflattened(name: str, shape: Shape, spans: list[TensorRef], context: ReadState) -> TiledRef:
     """A tensor whose values, in row-major order, are those of the spans."""
     dtypes = {span.dtype for span in spans} or {torch.float32}
     require(len(dtypes) == 1, f"its ranks hold {quoted(name)} in different dtypes")

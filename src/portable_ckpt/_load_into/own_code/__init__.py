@@ -1,1 +1,1 @@
-"""A module's own loading code: trying it on a copy, running it, and undoing it."""
+"""A module's own loading code: rehearsing it on a copy, running it, and undoing it."""

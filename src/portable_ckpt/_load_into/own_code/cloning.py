@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..._core import compat
 from ..._core.errors import log, summarised
-from ..._state.inventory import all_tensors
+from ..._state.model_keys import all_tensors
 from .reach import LOCKS, LiveTarget, attributes_of, seen_by_code
 from .snapshot import remember_surroundings
 from .tensor_watch import ReachesOutside

@@ -22,8 +22,8 @@ from torch import Tensor, nn
 from ..._core import compat
 from ..._core.tree import SCALARS
 from ..._state import closures
-from ..._state.inventory import all_tensors
-from ..._transfer.views import Footprint, storage_key
+from ..._state.model_keys import all_tensors
+from ..._transfer.views import MemoryRanges, storage_key
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 CODE = (types.FunctionType, types.MethodType, functools.partial, weakref.ref)
@@ -164,8 +164,8 @@ class LiveTarget:
         return found
 
     @functools.cached_property
-    def weights(self) -> Footprint:
-        return Footprint(tensor for model in self._models for tensor in all_tensors(model))
+    def weights(self) -> MemoryRanges:
+        return MemoryRanges(tensor for model in self._models for tensor in all_tensors(model))
 
     @functools.cached_property
     def _modules(self) -> set[int]:
@@ -195,27 +195,27 @@ class LiveTarget:
         methods = [member for cls in classes for name, member in vars(cls).items() if name != "__init__"]
         return self.any_in(reachable([obj, *methods], through_code=True))
 
-    def others_seen_from(self, model: nn.Module, unit: nn.Module) -> bool:
-        """Whether a unit of one model leads to another object of the target, such as a model or an optimizer."""
+    def others_seen_from(self, model: nn.Module, hooked: nn.Module) -> bool:
+        """Whether a hooked module of one model leads to another object of the target, such as an optimizer."""
         if len(self._models) == 1 and not self._others:
             return False
-        seen = list(seen_by_code(unit))
+        seen = list(seen_by_code(hooked))
         if any(id(obj) in self._of_others and not isinstance(obj, nn.Parameter) for obj in seen):
             return True
-        outside = {id(obj) for obj in seen if id(obj) in self._modules} - set(map(id, unit.modules()))
+        outside = {id(obj) for obj in seen if id(obj) in self._modules} - set(map(id, hooked.modules()))
         return bool(outside) and not outside <= set(map(id, model.modules()))
 
 
-def sees_outside(units: Collection[nn.Module], model: nn.Module) -> bool:
-    """Whether the code of any unit can see weights of the model outside that unit, by a reference or a tie."""
+def sees_outside(hooked_modules: Collection[nn.Module], model: nn.Module) -> bool:
+    """Whether the code of any hooked module can see weights outside that module, by a reference or a tie."""
     owners: dict[Any, set[int]] = {}
     for module in model.modules():
         owners[id(module)] = {id(module)}
         for _, tensor, _ in compat.own_tensors(module):
             owners.setdefault(storage_key(tensor), set()).add(id(module))
-    for unit in units:
-        inside = {id(module) for module in unit.modules()}
-        for obj in seen_by_code(unit):
+    for hooked in hooked_modules:
+        inside = {id(module) for module in hooked.modules()}
+        for obj in seen_by_code(hooked):
             key = storage_key(obj) if isinstance(obj, Tensor) else id(obj)
             if key in owners and not owners[key] <= inside:
                 return True

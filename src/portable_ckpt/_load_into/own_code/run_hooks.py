@@ -31,7 +31,7 @@ class Outcome:
 
 
 def run(
-    unit: nn.Module,
+    hooked: nn.Module,
     prefix: str,
     state: dict[str, Any],
     metadata: Metadata,
@@ -39,8 +39,8 @@ def run(
     *,
     override: bool,
 ) -> Outcome:
-    """Load `state`, whose keys have no wrappers, into `unit`. With `override`, by its own method."""
-    layout = list(wrappers.places(unit, loading=True))
+    """Load `state`, whose keys have no wrappers, into `hooked`. With `override`, by its own method."""
+    layout = list(wrappers.places(hooked, loading=True))
     bare = {place.wrapped: place.prefix for place in layout} if override else {}
 
     def intercept(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -51,13 +51,13 @@ def run(
                 state[key] = tensor  # so that torch's own copy does nothing
 
     with contextlib.ExitStack() as stack:
-        for module in unit.modules():
+        for module in hooked.modules():
             stack.enter_context(compat.last_load_hook(module, partial(intercept, module)))
         if override:
-            return _run_override(unit, layout, state, metadata)
+            return _run_override(hooked, layout, state, metadata)
         outcome = Outcome()
         segments = {id(place.module): place.segment for place in layout}
-        _descend(unit, prefix, _with_metadata(state, metadata), metadata, segments, outcome)
+        _descend(hooked, prefix, _with_metadata(state, metadata), metadata, segments, outcome)
         return outcome
 
 
@@ -105,7 +105,7 @@ def _descend(
 
 
 def _run_override(
-    root: nn.Module, layout: list[wrappers.Place], state: dict[str, Any], metadata: Metadata
+    root: nn.Module, layout: list[wrappers.ModulePosition], state: dict[str, Any], metadata: Metadata
 ) -> Outcome:
     """An override ends in torch's own walk, which wants the keys with their wrappers."""
     wrapped = {place.prefix: place.wrapped for place in layout}

@@ -23,7 +23,7 @@ from ..._core import compat
 from ..._core.tree import SCALARS
 from ..._formats.pickling import pickler
 from ..._state import closures
-from ..._state.inventory import all_tensors
+from ..._state.model_keys import all_tensors
 from ..._transfer.fitting import collapsed
 from ..._transfer.views import view_key
 from .reach import CODE, LOCKS, attributes_of, is_long, is_numpy_generator, is_torchs, reachable

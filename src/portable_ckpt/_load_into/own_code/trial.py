@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._building.values import Supply
+from ..._building.values import ValueLoader
 from ..._core import compat
 from ..._core.errors import FormatError, listing, summarised
 from ..._core.tree import Lazy
@@ -36,7 +36,7 @@ from .tensor_watch import ReachesOutside, Watch
 
 @dataclass
 class Trial:
-    """What one watched run of a unit's code did."""
+    """What one watched run of a hooked module's code did."""
 
     outcome: Outcome
     copies: list[tuple[str, Tensor, Any]]  # each with its key, the live tensor and the value
@@ -44,7 +44,7 @@ class Trial:
 
 
 @dataclass
-class Unit:
+class HookedModule:
     """A module with loading code of its own, and its share of the checkpoint."""
 
     module: nn.Module
@@ -56,7 +56,7 @@ class Unit:
     override: bool = False
     trial: Trial | None = None  # None until its code has run, on a copy or for real
 
-    def rehearse(self, supply: Supply, live: LiveTarget) -> None:
+    def rehearse(self, loader: ValueLoader, live: LiveTarget) -> None:
         """Try the code on a copy. If that cannot be done, `trial` stays None."""
         self.trial = None
         for on_meta in (True, False):
@@ -65,7 +65,7 @@ class Unit:
                     torch.random.fork_rng(devices=[]),  # a lazy layer draws its first weights
                     cloned(self.module, live, on_meta=on_meta) as (clone, originals),
                 ):
-                    trial = self._watch(clone, originals, supply, live.parts, on_meta=on_meta)
+                    trial = self._watch(clone, originals, loader, live.parts, on_meta=on_meta)
             except ReachesOutside:
                 return
             # A value that the code has moved to the copy's device, or computed from it, cannot be checked on meta.
@@ -74,20 +74,20 @@ class Unit:
                 break
         self.trial = trial
 
-    def load(self, supply: Supply) -> None:
+    def load(self, loader: ValueLoader) -> None:
         """Run the code on the live module. If it was not rehearsed, the caller must look at `trial` afterwards."""
         if self.trial is None:
-            self.trial = self._watch(self.module, {}, supply, (), on_meta=False)
+            self.trial = self._watch(self.module, {}, loader, (), on_meta=False)
             return
-        state, placeholders = self._state(supply, self.trial.streamed)
+        state, placeholders = self._state(loader, self.trial.streamed)
         # With real values the code may take another path, and need one after all.
-        watch = Watch((), self._fetchers(supply, placeholders), (), lambda *_: True)
+        watch = Watch((), self._fetchers(loader, placeholders), (), lambda *_: True)
 
         def on_copy(key: str, tensor: Tensor, value: Any) -> None:
             with watch.paused():
                 if id(value) in placeholders:
                     value = watch.materialised.get(id(value), self.entries[placeholders[id(value)]])
-                if key not in self.ignored and not _copy(tensor, value, supply):
+                if key not in self.ignored and not _copy(tensor, value, loader):
                     raise RuntimeError(f"{key} no longer fits, though it did when the load was rehearsed")
 
         with watch:
@@ -103,14 +103,14 @@ class Unit:
         self,
         module: nn.Module,
         originals: Originals,
-        supply: Supply,
+        loader: ValueLoader,
         untouchable: Collection[int],
         *,
         on_meta: bool,
     ) -> Trial:
         """Run the code on `module`, and note every copy that it makes or leaves to torch."""
         withheld = [key for key, node in self.entries.items() if on_meta and _is_dense(node)]
-        given, placeholders = self._state(supply, withheld)
+        given, placeholders = self._state(loader, withheld)
         copies: list[tuple[str, Tensor, Any]] = []
         passed: set[int] = set()  # the placeholders that reached torch's copy
         used: set[int] = set()
@@ -135,7 +135,7 @@ class Unit:
                 if key not in self.ignored and not (on_meta and value is tensor):
                     record(key, tensor, value)
                     if not on_meta and isinstance(value, Tensor):
-                        _copy(tensor, value, supply)
+                        _copy(tensor, value, loader)
 
         def on_own_copy(target: Tensor, value: Any) -> bool:
             key, tensor = owned.get(view_key(target), ("", target))
@@ -147,7 +147,7 @@ class Unit:
             return not from_file or value.shape == target.shape
 
         watch = Watch(
-            set(map(id, given.values())), self._fetchers(supply, placeholders), untouchable, on_own_copy
+            set(map(id, given.values())), self._fetchers(loader, placeholders), untouchable, on_own_copy
         )
         try:
             with watch:
@@ -171,19 +171,19 @@ class Unit:
         unread = [placeholders[at] for at in passed - watch.materialised.keys()]
         return Trial(outcome, copies, _not_kept(unread, given, module))
 
-    def _state(self, supply: Supply, withheld: Collection[str]) -> tuple[dict[str, Any], dict[int, str]]:
+    def _state(self, loader: ValueLoader, withheld: Collection[str]) -> tuple[dict[str, Any], dict[int, str]]:
         """The dict to give the code, and by id, the keys of the placeholders in it."""
         withheld = set(withheld)
         state = {
             key: torch.empty(node.shape, dtype=node.dtype, device="meta")
             if key in withheld
-            else supply.materialise(node)
+            else loader.materialise(node)
             for key, node in self.entries.items()
         }
         return state, {id(state[key]): key for key in withheld}
 
-    def _fetchers(self, supply: Supply, placeholders: Mapping[int, str]) -> dict[int, Any]:
-        return {at: partial(supply.materialise, self.entries[key]) for at, key in placeholders.items()}
+    def _fetchers(self, loader: ValueLoader, placeholders: Mapping[int, str]) -> dict[int, Any]:
+        return {at: partial(loader.materialise, self.entries[key]) for at, key in placeholders.items()}
 
     def _run(self, module: nn.Module, state: dict[str, Any], on_copy: run_hooks.OnCopy) -> Outcome:
         """The code gets a copy of `state`. The original keeps the values alive, so that their ids are not reused."""
@@ -198,12 +198,12 @@ def _not_kept(keys: Collection[str], given: dict[str, Any], module: nn.Module) -
     return {key for key, placeholder in watched.items() if placeholder() is None}
 
 
-def _copy(tensor: Tensor, value: Any, supply: Supply) -> bool:
+def _copy(tensor: Tensor, value: Any, loader: ValueLoader) -> bool:
     value = fit_scalar(tensor, value)
     if not isinstance(value, (Tensor, Lazy)) or tuple(value.shape) != tuple(tensor.shape):
         return False
     if value is not tensor and not tensor.is_meta:
-        supply.reader.fill([collapsed(tensor, value)])
+        loader.reader.fill([collapsed(tensor, value)])
     return True
 
 

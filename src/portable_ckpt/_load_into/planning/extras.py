@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from ..._building.values import Supply
+from ..._building.values import ValueLoader
 from ..._core.errors import quoted
 from ..._core.tree import SCALARS, KeyPath, stored_bytes
 from ..._formats.checkpoint import Checkpoint
@@ -16,9 +16,9 @@ from ..._matching.report import Extra, Unread
 _LARGEST = 8_000_000  # bytes of tensors in an entry that is read without being asked for
 
 
-def read_extra(supply: Supply, taken: Mapping[KeyPath, Mapping[str, Any]], file: str) -> Extra:
+def read_extra(loader: ValueLoader, taken: Mapping[KeyPath, Mapping[str, Any]], file: str) -> Extra:
     """`taken` holds the entries that were loaded, each with the side data that lay among its weights."""
-    checkpoint, builder = supply.checkpoint, supply.builder()
+    checkpoint, builder = loader.checkpoint, loader.builder()
     entries = dict(checkpoint.contents.facts)
     for key, node in _rest(checkpoint, checkpoint.root, taken).items():
         nbytes = 0 if type(node) in SCALARS else stored_bytes(node)

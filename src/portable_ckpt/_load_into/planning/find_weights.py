@@ -13,7 +13,7 @@ from ..._matching.comparison import Comparison
 from ..._matching.fix import key_option
 from ..._matching.report import Report
 from ..._matching.rules import Rules, prefixes, strip
-from ..._state.inventory import shape_of
+from ..._state.model_keys import shape_of
 
 _LISTED = 8
 _USUAL = [(), ("model",), ("state_dict",), ("model_state_dict",)]  # where weights are no surprise

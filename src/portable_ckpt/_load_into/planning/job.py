@@ -14,7 +14,7 @@ from ..._libraries import accelerate
 from ..._matching.advice import Advice
 from ..._matching.comparison import Comparison
 from ..._state.moving import Undo
-from ..own_code.trial import Unit
+from ..own_code.trial import HookedModule
 from .copy_checks import Copy
 
 
@@ -60,7 +60,7 @@ class Job:
     def load(self, device: torch.device | None, undo: Undo) -> None:
         """Hand the object its state, and record in `undo` how to take that back."""
 
-    def overwrites(self) -> Iterable[Copy | Unit]:
+    def overwrites(self) -> Iterable[Copy | HookedModule]:
         """The steps that overwrite live tensors, in torch's order. These can be undone only from a snapshot."""
         return ()
 

@@ -13,15 +13,15 @@ from torch import nn
 from ..._core import compat
 from ..._core.errors import counted
 from ..._core.tree import Blob, blobs_in
-from ..._libraries import asking
+from ..._libraries import library_rules
 from ..._matching.advice import Advice
 from ..._matching.comparison import Comparison, Hints
 from ..._matching.folding import fold
 from ..._matching.rules import Rules, prefixes, strip
 from ..._state import moving
-from ..._state.inventory import loose_tensors, shape_of
+from ..._state.model_keys import loose_tensors, shape_of
 from ..._transfer.views import ties_in
-from ..own_code.trial import Unit
+from ..own_code.trial import HookedModule
 from . import copy_checks, subclasses
 from .copy_checks import Copy
 from .job import Job, Resized
@@ -43,7 +43,7 @@ class ModuleJob(ModuleMatch, Job):
     @property
     def untried(self) -> bool:
         """Whether it has loading code that could not be rehearsed, and has not run yet."""
-        return any(unit.trial is None for unit in self.units)
+        return any(hooked.trial is None for hooked in self.hooked_modules)
 
     def match(self) -> None:
         super().match()
@@ -54,15 +54,15 @@ class ModuleJob(ModuleMatch, Job):
             ]
 
     def blobs(self) -> Iterable[Blob]:
-        return blobs_in([unit.entries for unit in self.units])
+        return blobs_in([hooked.entries for hooked in self.hooked_modules])
 
     def reads(self) -> Iterable[Copy]:
         return (*self.plain_copies, *self.inner_copies)
 
     def check_values(self, device: torch.device | None = None) -> None:
         copies, reader = (
-            [*self.kept, *self.inner_copies, *self.plain_copies, *self.unit_copies],
-            self.supply.reader,
+            [*self.kept, *self.inner_copies, *self.plain_copies, *self.hooked_copies],
+            self.loader.reader,
         )
         casts: Counter[tuple[torch.dtype, torch.dtype]] = Counter()
         problems = {}
@@ -92,16 +92,21 @@ class ModuleJob(ModuleMatch, Job):
         if not self.untried:
             return self.comparison
         # Code that gets the state first may bridge any difference below it. Code that runs after only excuses keys.
-        bridging = {""} if self.inventory.overridden else set()
+        bridging = {""} if self.model_keys.overridden else set()
         excusing = set(bridging)
-        untried = {id(inner) for unit in self.units if unit.trial is None for inner in unit.module.modules()}
-        for module, prefix, *_ in self.inventory.places:
+        untried = {
+            id(inner)
+            for hooked in self.hooked_modules
+            if hooked.trial is None
+            for inner in hooked.module.modules()
+        }
+        for module, prefix, *_ in self.model_keys.places:
             if id(module) in untried and compat.may_change_state(module):
                 bridging.add(prefix)
             if id(module) in untried and (prefix in bridging or compat.load_hooks(module)):
                 excusing.add(prefix)
         c = self.comparison
-        given = {name for unit in self.units for name in unit.entries}
+        given = {name for hooked in self.hooked_modules for name in hooked.entries}
         missing = [name for name in c.missing if excusing.isdisjoint(prefixes(name))]
         return replace(
             c,
@@ -113,7 +118,7 @@ class ModuleJob(ModuleMatch, Job):
             mismatched={
                 name: why
                 for name, why in c.mismatched.items()
-                if name not in given or name in self.inventory.packed or bridging.isdisjoint(prefixes(name))
+                if name not in given or name in self.model_keys.packed or bridging.isdisjoint(prefixes(name))
             },
             required=c.required and bool(missing),
         )
@@ -124,7 +129,7 @@ class ModuleJob(ModuleMatch, Job):
         if c.ignored or c.mismatched or self.arranged.changed:
             for key, node in self.weights.table.items():
                 name = self.names.get(key) or strip(rules.renamed(key))
-                old, new = shape_of(node), self.inventory.shapes.get(name)
+                old, new = shape_of(node), self.model_keys.shapes.get(name)
                 if (
                     old
                     and new
@@ -134,13 +139,13 @@ class ModuleJob(ModuleMatch, Job):
                     yield Resized(name, old, new, is_left_out=name not in self.arranged.changed)
 
     def sound_copies(self) -> list[Copy]:
-        copies = (*self.kept, *self.plain_copies, *self.unit_copies)
+        copies = (*self.kept, *self.plain_copies, *self.hooked_copies)
         return [copy for copy in copies if copy.key not in self.comparison.mismatched]
 
     def prepare(self, device: torch.device | None, undo: moving.Undo) -> None:
-        model = self.inventory.model
+        model = self.model_keys.model
         if device is not None or self.on_meta:
-            tensors = [*self.inventory.tensors.values(), *self.inventory.transient.values()]
+            tensors = [*self.model_keys.tensors.values(), *self.model_keys.transient.values()]
             tensors += [t for module in model.modules() for _, t in loose_tensors(module) if t.is_leaf]
             staying = {id(self.on_meta[name]) for name in self.left_on_meta}
             movable = (tensor for tensor in tensors if id(tensor) not in staying)
@@ -149,23 +154,23 @@ class ModuleJob(ModuleMatch, Job):
             moving.settle(model)
             self.live.moved()
 
-    def overwrites(self) -> Iterator[Copy | Unit]:
+    def overwrites(self) -> Iterator[Copy | HookedModule]:
         for name, saved in self.wrappers.items():  # a move has given them other parts
-            yield from subclasses.inner_copies(name, self.inventory.tensors[name], saved)
+            yield from subclasses.inner_copies(name, self.model_keys.tensors[name], saved)
         due = defaultdict(list)  # by how many plain tensors come before them
-        for unit in self.units:
-            due[self.inventory.positions[unit.prefix]].append(unit)
+        for hooked in self.hooked_modules:
+            due[self.model_keys.positions[hooked.prefix]].append(hooked)
         copies = {copy.key: copy for copy in self.plain_copies if copy.key not in self.preloaded}
-        for position, name in enumerate(self.inventory.plain if self.units else ()):
+        for position, name in enumerate(self.model_keys.plain if self.hooked_modules else ()):
             yield from due.pop(position, ())
             if name in copies:
                 yield copies.pop(name)
         yield from copies.values()
-        for units in due.values():
-            yield from units
+        for hooked_modules in due.values():
+            yield from hooked_modules
 
     def _rematched(self, rules: Rules) -> ModuleJob:
-        job = ModuleJob(self.inventory, self.weights, rules, self.supply, self.live)
+        job = ModuleJob(self.model_keys, self.weights, rules, self.loader, self.live)
         job.check_values()
         return job
 
@@ -180,20 +185,20 @@ class ModuleJob(ModuleMatch, Job):
         return advise(settled, self.rules, lambda rules: self._rematched(rules).settled(), self._hints())
 
     def _hints(self) -> Hints:
-        inventory = self.inventory
+        model_keys = self.model_keys
         tables = (
             place.prefix
-            for place in inventory.places
+            for place in model_keys.places
             if isinstance(place.module, (nn.Embedding, nn.EmbeddingBag))
         )
         return Hints(
             self.weights.table,
-            self.supply.checkpoint.keeps_order,
+            self.loader.checkpoint.keeps_order,
             ties_in(self.weights.table),
-            ties_in(inventory.tensors),
+            ties_in(model_keys.tensors),
             embeddings={prefix + "weight" for prefix in tables},
-            optional={name: shape_of(buffer) for name, buffer in inventory.transient.items()},
-            has_own_code=bool(inventory.units) or asking.has_library(inventory),
+            optional={name: shape_of(buffer) for name, buffer in model_keys.transient.items()},
+            has_own_code=bool(model_keys.hooked_modules) or library_rules.has_library(model_keys),
         )
 
     def advise(self) -> Advice:

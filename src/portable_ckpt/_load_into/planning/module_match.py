@@ -9,25 +9,25 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._building.arranging import Arrangement
-from ..._building.values import Live, Supply, Unusable
+from ..._building.arranging import RenamedWeights
+from ..._building.values import Live, Unusable, ValueLoader
 from ..._building.weight_sets import Weights
 from ..._core import compat
 from ..._core.errors import listing, printable
 from ..._core.tree import Frozen, Lazy, Ref, WrapperRef
-from ..._libraries import asking
-from ..._libraries.declared import Declared
+from ..._libraries import library_rules
+from ..._libraries.key_rules import LibraryKeyRules
 from ..._matching import keys
 from ..._matching.comparison import Comparison, Mismatch
 from ..._matching.folding import fold
 from ..._matching.rules import Rules, prefixes
-from ..._state.inventory import Inventory, shape_of
+from ..._state.model_keys import ModelKeys, shape_of
 from ..._transfer import fingerprints
 from ..._transfer.fitting import fit_scalar
 from ..._transfer.views import view_key
 from ..own_code.reach import LiveTarget
-from ..own_code.trial import Unit
-from . import copy_checks, excuses, subclasses
+from ..own_code.trial import HookedModule
+from . import copy_checks, harmless_keys, subclasses
 from .copy_checks import Copy
 
 _CONVERT_FIRST = "Quantize or convert the model as the saved one was, and load again."
@@ -46,8 +46,8 @@ class ModuleMatch:
         arranged: The weights, after the caller's rules and those of the model's library.
         names: The model's name for each key of the file that is neither ignored, split nor joined.
         plain_copies: The copies that need none of the model's code.
-        units: The modules that load through code of their own.
-        unit_copies: The copies which that code was seen to make, or is expected to if it has not run.
+        hooked_modules: The modules that load through code of their own.
+        hooked_copies: The copies which that code was seen to make, or is expected to if it has not run.
         kept: For each frozen parameter, a copy onto itself. It is never made, but no other copy may contradict it.
         wrappers: What the file has for each tensor subclass that is filled part by part.
         inner_copies: The copies into such parts, as they are before any move.
@@ -58,34 +58,34 @@ class ModuleMatch:
     """
 
     def __init__(
-        self, inventory: Inventory, weights: Weights, rules: Rules, supply: Supply, live: LiveTarget
+        self, model_keys: ModelKeys, weights: Weights, rules: Rules, loader: ValueLoader, live: LiveTarget
     ) -> None:
         self.path, self.weights, self.rules = weights.path, weights, rules
-        self.supply, self.live = supply, live
-        self.inventory, self.on_meta = inventory, inventory.on_meta()
-        known = inventory.shapes.keys() | inventory.transient.keys()
-        alignment = keys.align(weights.table, known, inventory.wrapped_keys, rules)
-        self.arranged = arranged = Arrangement(
-            weights.table, alignment, rules, inventory.shapes, supply.reader
+        self.loader, self.live = loader, live
+        self.model_keys, self.on_meta = model_keys, model_keys.on_meta()
+        known = model_keys.shapes.keys() | model_keys.transient.keys()
+        alignment = keys.align(weights.table, known, model_keys.wrapped_keys, rules)
+        self.arranged = arranged = RenamedWeights(
+            weights.table, alignment, rules, model_keys.shapes, loader.reader
         )
-        self._declared: list[Declared] = []
-        for declared in asking.declarations(inventory, lambda: arranged.entries):
+        self._declared: list[LibraryKeyRules] = []
+        for declared in library_rules.declarations(model_keys, lambda: arranged.entries):
             arranged.move(declared.moved, declared.made, f"converted as {declared.library} does")
             self._declared.append(declared)
-        arranged.adapt(inventory.tensors)
+        arranged.adapt(model_keys.tensors)
         self.names = arranged.names
-        self.units: list[Unit] = []
+        self.hooked_modules: list[HookedModule] = []
         self.sees_others = False
         self._take_plain: set[type] = set()  # the subclasses that a plain tensor can be copied into
         self.match()
 
     def match(self) -> None:
-        """Compare afresh. A unit whose code has run already is not tried again."""
-        inventory = self.inventory
-        self.comparison = c = Comparison(type(inventory.root).__name__, total=len(inventory.shapes))
+        """Compare afresh. A hooked module whose code has run already is not tried again."""
+        model_keys = self.model_keys
+        self.comparison = c = Comparison(type(model_keys.root).__name__, total=len(model_keys.shapes))
         c.names, c.made_from = self.names, self.arranged.made_from
         self.plain_copies: list[Copy] = []
-        self.unit_copies: list[Copy] = []
+        self.hooked_copies: list[Copy] = []
         self.kept: list[Copy] = []
         self.wrappers: dict[str, Any] = {}
         self.inner_copies: list[Copy] = []
@@ -95,35 +95,35 @@ class ModuleMatch:
 
         entries = dict(self.arranged.entries)
         c.file = {name: shape_of(node) for name, node in entries.items()}
-        c.model = {name: shape for name, shape in inventory.shapes.items() if not self.rules.ignores(name)}
+        c.model = {name: shape for name, shape in model_keys.shapes.items() if not self.rules.ignores(name)}
         for name, problem in self.arranged.problems.items():
             self.refuse(name, problem)
             c.firm[name] = "Correct the rule."
         frozen = {name: entries.pop(name) for name, node in list(entries.items()) if type(node) is Frozen}
         self._check_base(frozen, entries)
-        for name, tensor in inventory.plain.items():
+        for name, tensor in model_keys.plain.items():
             if name in entries:
                 self._admit(self.plain_copies, name, tensor, entries.pop(name))
             elif name in c.model:
                 c.missing.append(name)
-        self.units = self._match_units(entries)
+        self.hooked_modules = self._match_hooked_modules(entries)
         c.unexpected += entries
         c.missing = [name for name in c.missing if name not in self.arranged.problems and name not in frozen]
         self._excuse_unexpected()
-        lacking = [name for name in inventory.shapes if name not in c.file or name not in c.model]
+        lacking = [name for name in model_keys.shapes if name not in c.file or name not in c.model]
         copies = (
-            (*self.kept, *self.plain_copies, *self.unit_copies)
+            (*self.kept, *self.plain_copies, *self.hooked_copies)
             if lacking or c.missing or self.on_meta
             else ()
         )
         views = {view_key(copy.target) for copy in copies} | {
-            view_key(inventory.tensors[name]) for name in self.wrappers
+            view_key(model_keys.tensors[name]) for name in self.wrappers
         }
         # These get new values though the file has no such key: through a tie, or the model's own code.
         filled = {
             name
             for name in {*lacking, *c.missing}
-            if name in inventory.tensors and view_key(inventory.tensors[name]) in views
+            if name in model_keys.tensors and view_key(model_keys.tensors[name]) in views
         }
         self._excuse_missing(filled)
         self._check_meta(views)
@@ -132,7 +132,7 @@ class ModuleMatch:
     def _sum_up(self, lacking: list[str], filled: set[str]) -> None:
         c = self.comparison
         ignored = [name for name in lacking if name not in c.model]
-        c.ignored = {name: self.inventory.shapes[name] for name in ignored if name not in filled}
+        c.ignored = {name: self.model_keys.shapes[name] for name in ignored if name not in filled}
         if tied := [name for name in ignored if name in filled]:
             c.notes.append(f"ignored, but changed by being tied to a loaded tensor: {listing(tied, 3)}")
         failed = {*c.unexpected, *c.mismatched, *(name for names in self._excused.values() for name in names)}
@@ -147,7 +147,7 @@ class ModuleMatch:
             for name in c.mismatched.keys() & {*declared.moved.values(), *declared.made}:
                 if (
                     c.mismatched[name].cause == "shape"
-                    and name in self.inventory.plain
+                    and name in self.model_keys.plain
                     and name not in self.on_meta
                 ):
                     c.unasked.add(name)
@@ -174,7 +174,7 @@ class ModuleMatch:
                 name, f"is a {printable(node.subclass.name)} in the file, and a plain tensor in the model"
             )
         try:
-            values = node if _has_values(node) else self.supply.materialise(node)
+            values = node if _has_values(node) else self.loader.materialise(node)
         except Unusable as error:
             return self.refuse(name, str(error))
         if not isinstance(values, (Tensor, Lazy)) or shape_of(values) is None:
@@ -215,7 +215,7 @@ class ModuleMatch:
         """The model must have the values that the file leaves out. Its own code gets them among the `entries`."""
         c, by_outcome = self.comparison, defaultdict(list)
         for name, saved in frozen.items():
-            if (tensor := self.inventory.tensors.get(name)) is None:
+            if (tensor := self.model_keys.tensors.get(name)) is None:
                 c.unexpected.append(name)
                 continue
             is_packed = tensor.dtype != saved.dtype and not (
@@ -231,7 +231,7 @@ class ModuleMatch:
                 )
             else:
                 by_outcome[_BASE_NOTES[outcome, tensor.dtype == saved.dtype]].append(name)
-                if name not in self.inventory.plain:
+                if name not in self.model_keys.plain:
                     entries[name] = tensor.detach()
                 elif compat.has_memory(tensor) or compat.is_dtensor(tensor):
                     self.kept.append(Copy(name, tensor, tensor.detach()))
@@ -242,109 +242,116 @@ class ModuleMatch:
             for how, names in by_outcome.items()
         ]
 
-    def _match_units(self, entries: dict[str, Any]) -> list[Unit]:
+    def _match_hooked_modules(self, entries: dict[str, Any]) -> list[HookedModule]:
         """Give each module with loading code of its own its share of `entries`, and try that code."""
-        inventory, c = self.inventory, self.comparison
-        if not inventory.units:
+        model_keys, c = self.model_keys, self.comparison
+        if not model_keys.hooked_modules:
             return []
         shares, expected = (
-            _share_out(entries, inventory.units),
-            _share_out(dict(inventory.shapes), inventory.units),
+            _share_out(entries, model_keys.hooked_modules),
+            _share_out(dict(model_keys.shapes), model_keys.hooked_modules),
         )
-        metadata, earlier = self._metadata(), {unit.prefix: unit for unit in self.units}
-        units = []
-        for prefix, module in inventory.units.items():
+        metadata, earlier = self._metadata(), {hooked.prefix: hooked for hooked in self.hooked_modules}
+        hooked_modules = []
+        for prefix, module in model_keys.hooked_modules.items():
             share = {name: node for name, node in shares[prefix].items() if self._usable(name, node)}
             absent = [name for name in expected[prefix] if name not in shares[prefix]]
-            if (unit := earlier.get(prefix)) is None:
+            if (hooked := earlier.get(prefix)) is None:
                 ignored = {name for name in expected[prefix] if name not in c.model}
-                unit = Unit(module, prefix, share, metadata, expected[prefix], ignored, inventory.overridden)
-                self._rehearse(unit, absent)
-            if self._record(unit, [name for name in absent if name in c.model], list(shares[prefix])):
-                units.append(unit)
-        return units
+                hooked = HookedModule(
+                    module, prefix, share, metadata, expected[prefix], ignored, model_keys.overridden
+                )
+                self._rehearse(hooked, absent)
+            if self._record(hooked, [name for name in absent if name in c.model], list(shares[prefix])):
+                hooked_modules.append(hooked)
+        return hooked_modules
 
-    def _rehearse(self, unit: Unit, absent: list[str]) -> None:
-        inventory = self.inventory
+    def _rehearse(self, hooked: HookedModule, absent: list[str]) -> None:
+        model_keys = self.model_keys
         # Code such as a quantized layer's fails on any absent key, so ignored ones keep their values.
-        if kept := [name for name in absent if name in unit.ignored and name not in inventory.tensors]:
-            current = inventory.current_state(unit.module)
-            unit.entries |= {name: Live(current[name[len(unit.prefix) :]]) for name in kept}
+        if kept := [name for name in absent if name in hooked.ignored and name not in model_keys.tensors]:
+            current = model_keys.current_state(hooked.module)
+            hooked.entries |= {name: Live(current[name[len(hooked.prefix) :]]) for name in kept}
         if self.weights.from_module and not absent:
-            unit.metadata = inventory.current_versions(unit.prefix)
+            hooked.metadata = model_keys.current_versions(hooked.prefix)
         # A copy would show the code those objects as they are now, or would share them.
-        if self.live.others_seen_from(inventory.model, unit.module):
+        if self.live.others_seen_from(model_keys.model, hooked.module):
             self.sees_others = True
             return
-        unit.rehearse(self.supply, self.live)
-        if unit.trial and unit.trial.outcome.errors and not absent and unit.prefix[:-1] not in unit.metadata:
+        hooked.rehearse(self.loader, self.live)
+        if (
+            hooked.trial
+            and hooked.trial.outcome.errors
+            and not absent
+            and hooked.prefix[:-1] not in hooked.metadata
+        ):
             # No versions in the file, as in safetensors, but exactly today's keys.
-            unit.metadata = inventory.current_versions(unit.prefix)
-            unit.rehearse(self.supply, self.live)
+            hooked.metadata = model_keys.current_versions(hooked.prefix)
+            hooked.rehearse(self.loader, self.live)
 
     def _usable(self, name: str, node: Any) -> bool:
         c = self.comparison
         try:
             if not _has_values(node):
-                self.supply.materialise(node)
+                self.loader.materialise(node)
         except Unusable as error:
             if name in c.model:
                 self.refuse(name, str(error))
             else:
                 c.unexpected.append(name)
             return False
-        if name in self.inventory.packed and c.file[name] != c.model[name]:
+        if name in self.model_keys.packed and c.file[name] != c.model[name]:
             self.refuse(name, "shape")
         return True
 
-    def _record(self, unit: Unit, absent: list[str], given: list[str]) -> bool:
-        """Note what a unit's code did. Returns whether the unit is to be loaded."""
-        if unit.trial is None:
-            self._compare_by_keys(unit, absent)
+    def _record(self, hooked: HookedModule, absent: list[str], given: list[str]) -> bool:
+        """Note what a hooked module's code did. Returns whether the hooked module is to be loaded."""
+        if hooked.trial is None:
+            self._compare_by_keys(hooked, absent)
             return True
-        c, outcome = self.comparison, unit.trial.outcome
+        c, outcome = self.comparison, hooked.trial.outcome
         if outcome.errors:
             c.missing += [name for name in absent if name not in c.mismatched]
             if not any(name in c.mismatched for name in given):
                 for name in given:
                     self.refuse(
-                        name, f"is refused by {type(unit.module).__name__}'s own code: {outcome.errors[0]}"
+                        name, f"is refused by {type(hooked.module).__name__}'s own code: {outcome.errors[0]}"
                     )
             return False
         c.missing += [
             n for n in dict.fromkeys(outcome.missing) if not (n in c.mismatched or self.rules.ignores(n))
         ]
         c.unexpected += [name for name in dict.fromkeys(outcome.unexpected) if not self.rules.ignores(name)]
-        for name, target, value in unit.trial.copies:
-            self._admit(self.unit_copies, name, target, value)
-        foreign = [name for name in given if name not in self.inventory.shapes]
+        for name, target, value in hooked.trial.copies:
+            self._admit(self.hooked_copies, name, target, value)
+        foreign = [name for name in given if name not in self.model_keys.shapes]
         bridged = {*foreign, *absent} - {*outcome.missing, *outcome.unexpected}
         if bridged:
             c.notes.append(f"accepted by the model's own loading code: {', '.join(fold(sorted(bridged), 3))}")
         return True
 
-    def _compare_by_keys(self, unit: Unit, absent: list[str]) -> None:
-        """For a unit whose code has not run: what torch's own code would find."""
-        c, tensors = self.comparison, self.inventory.tensors
-        for name, node in unit.entries.items():
+    def _compare_by_keys(self, hooked: HookedModule, absent: list[str]) -> None:
+        """For a hooked module whose code has not run: what torch's own code would find."""
+        c, tensors = self.comparison, self.model_keys.tensors
+        for name, node in hooked.entries.items():
             if name in tensors and shape_of(tensors[name]) is not None:
-                self._admit(self.unit_copies, name, tensors[name], node)
-            elif name not in self.inventory.shapes:
+                self._admit(self.hooked_copies, name, tensors[name], node)
+            elif name not in self.model_keys.shapes:
                 c.unexpected.append(name)
         c.missing += absent
         c.notes.append(
-            f"{type(unit.module).__name__}'s own loading code cannot be tried on a copy, and may accept or "
+            f"{type(hooked.module).__name__}'s own loading code cannot be tried on a copy, and may accept or "
             "refuse more than is shown"
         )
 
     def _metadata(self) -> dict[str, Any]:
         metadata = {}
         with contextlib.suppress(Unusable):
-            metadata = self.supply.materialise(self.weights.metadata)
+            metadata = self.loader.materialise(self.weights.metadata)
         if not isinstance(metadata, dict):
             return {}
         aligned = keys.align_metadata(
-            metadata, self.names, (place.prefix[:-1] for place in self.inventory.places)
+            metadata, self.names, (place.prefix[:-1] for place in self.model_keys.places)
         )
         # A flag that an earlier `load_state_dict(assign=True)` left in a mapping would untie weights.
         return {
@@ -353,21 +360,21 @@ class ModuleMatch:
         }
 
     def _excuse_unexpected(self) -> None:
-        c, inventory, remaining = self.comparison, self.inventory, []
+        c, model_keys, remaining = self.comparison, self.model_keys, []
         origins = {name: key for key, name in self.names.items()} if c.unexpected else {}
         for name in c.unexpected:
             node = self.arranged.entries.get(name)
-            buffer = inventory.transient.get(name) if name in self.on_meta else None
+            buffer = model_keys.transient.get(name) if name in self.on_meta else None
             if buffer is not None and c.file.get(name) == shape_of(buffer):
                 self._admit(self.plain_copies, name, buffer, node)
-            elif name in inventory.transient and excuses.differs(
-                node, inventory.transient[name], self.supply.reader
+            elif name in model_keys.transient and harmless_keys.differs(
+                node, model_keys.transient[name], self.loader.reader
             ):
                 self.refuse(name, "is a non-persistent buffer in the model, and has other values in the file")
                 c.firm[name] = (
                     "Build the model with the saved one's settings, or ignore the key to keep its own values."
                 )
-            elif why := excuses.for_unexpected(name, inventory, self._declared):
+            elif why := harmless_keys.for_unexpected(name, model_keys, self._declared):
                 self._excused[why].append(name)
             elif name in origins and _is_side_data(origins[name], node):
                 self.side_data[origins[name]] = node
@@ -382,9 +389,9 @@ class ModuleMatch:
         for name in c.missing:
             declared = [] if name in self.on_meta else self._declared  # it has no value to keep
             if (
-                why := excuses.TIED
+                why := harmless_keys.TIED
                 if name in filled
-                else excuses.for_missing(name, modules_in_file, declared)
+                else harmless_keys.for_missing(name, modules_in_file, declared)
             ):
                 self._excused[why].append(name)
             else:
@@ -393,7 +400,7 @@ class ModuleMatch:
 
     def _check_meta(self, filled: set[Hashable]) -> None:
         """A tensor on meta has no values to keep, so it must be filled, or be left there on purpose."""
-        c, inventory = self.comparison, self.inventory
+        c, model_keys = self.comparison, self.model_keys
         missing = set(c.missing)
         for name, tensor in self.on_meta.items():
             if view_key(tensor) in filled:
@@ -405,7 +412,7 @@ class ModuleMatch:
             elif name in missing:
                 c.required = True
                 c.empty.append(name)
-            elif name not in inventory.tensors:
+            elif name not in model_keys.tensors:
                 self.refuse(name, "is on meta, and no checkpoint holds it: build it on a real device", tensor)
                 c.empty.append(name)
             elif name not in c.file:  # a counter, or a key that a hook excused
@@ -423,9 +430,9 @@ def _has_values(node: Any) -> bool:
     return isinstance(node, Lazy) or (isinstance(node, Tensor) and not compat.holds_no_data(node))
 
 
-def _share_out(entries: dict[str, Any], units: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """Take from `entries` those that lie under each unit's prefix."""
-    shares: dict[str, dict[str, Any]] = {prefix: {} for prefix in units}
+def _share_out(entries: dict[str, Any], hooked_modules: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """Take from `entries` those that lie under each hooked module's prefix."""
+    shares: dict[str, dict[str, Any]] = {prefix: {} for prefix in hooked_modules}
     for name in list(entries):
         owners = [prefix for prefix in prefixes(name) if prefix in shares]
         if owners:

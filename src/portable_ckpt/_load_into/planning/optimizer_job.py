@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
-from ..._building.values import Supply, Unusable
+from ..._building.values import Unusable, ValueLoader
 from ..._core import compat
 from ..._core.devices import CPU
 from ..._core.errors import counted, dotted, listing, printable
@@ -23,7 +23,7 @@ from ..._matching.comparison import Comparison, Mismatch
 from ..._matching.folding import fold
 from ..._matching.rules import Rules
 from ..._state import optimizers
-from ..._state.inventory import shape_of
+from ..._state.model_keys import shape_of
 from ..._state.moving import Undo
 from ..._transfer.casts import cast_problems, underflow_problem
 from ..._transfer.fitting import collapsed, localised
@@ -56,11 +56,11 @@ class OptimizerJob(Job):
         path: KeyPath,
         modules: Modules,
         rules: Rules,
-        supply: Supply,
+        loader: ValueLoader,
         *,
         scheduled: bool = False,
     ) -> None:
-        self.optimizer, self.path, self.modules, self.supply = optimizer, path, modules, supply
+        self.optimizer, self.path, self.modules, self.loader = optimizer, path, modules, loader
         self.obj, self.rules = optimizer, rules
         self.runs_own_code = is_callers_code(optimizer) or is_callers_code(optimizers.holder(optimizer))
         self.comparison = c = Comparison(optimizers.class_name(optimizer).rpartition(".")[2], file={"": None})
@@ -71,23 +71,23 @@ class OptimizerJob(Job):
         self._at_once = False
         # The tensors of the present state that are filled where they are, each with its parameter.
         self._refills: list[tuple[Tensor, Copy]] = []
-        entry = supply.checkpoint.entries(supply.checkpoint.select(path)) or {}
-        groups, states = entry.get("param_groups"), supply.checkpoint.entries(entry.get("state", {}))
+        entry = loader.checkpoint.entries(loader.checkpoint.select(path)) or {}
+        groups, states = entry.get("param_groups"), loader.checkpoint.entries(entry.get("state", {}))
         if states is None or not isinstance(groups, list) or not all(_is_group(group) for group in groups):
             self._refuse("", "is no optimizer's state in the file")
             return
         try:
             self._options = [
-                supply.materialise(
+                loader.materialise(
                     {k: v for k, v in group.items() if k not in (*optimizers.STRUCTURE, *optimizers.HARDWARE)}
                 )
                 for group in groups
             ]
-            self._others = supply.materialise(
+            self._others = loader.materialise(
                 {k: v for k, v in entry.items() if k not in ("state", "param_groups", "defaults")}
             )
             numbers = {str(number) for group in groups for number in group["params"]}
-            self._others["state"] = supply.materialise(
+            self._others["state"] = loader.materialise(
                 {k: v for k, v in states.items() if type(k) is str and k not in numbers}
             )
             if len(groups) != len(optimizer.param_groups):
@@ -95,7 +95,7 @@ class OptimizerJob(Job):
                 self._refuse(
                     "param_groups", f"has {counted(len(groups), 'group')} in the file, and {count} here"
                 )
-            elif problem := class_problem(optimizer, path, supply) or self._options_problem():
+            elif problem := class_problem(optimizer, path, loader) or self._options_problem():
                 self._refuse("", problem)
             else:
                 self._match(groups, states)
@@ -123,7 +123,7 @@ class OptimizerJob(Job):
 
     def _match(self, groups: Sequence[Mapping[str, Any]], states: Mapping[Any, Any]) -> None:
         c, live = self.comparison, self.optimizer.param_groups
-        recorded = self.supply.checkpoint.contents.manifest.optimizers.get(self.path, [])
+        recorded = self.loader.checkpoint.contents.manifest.optimizers.get(self.path, [])
         pairing = Pairing(self.optimizer, groups, recorded, self.modules, self.rules)
         for key, cause in pairing.unpaired.items():
             return self._refuse(key, cause)
@@ -191,21 +191,22 @@ class OptimizerJob(Job):
 
     def _scheme_problem(self, parameter: Tensor, state: Any) -> str | None:
         """A low-bit optimizer keeps its state in tensor subclasses, and would go on with whichever it is given."""
-        if isinstance(state, Mapping):
-            for key, value in state.items():
-                if not subclasses.is_wrapper(value) or subclasses.is_wrapper(parameter):
-                    continue
-                inner, name = optimizers.holder(self.optimizer), optimizers.class_name(self.optimizer)
-                saved_by = self.supply.checkpoint.contents.manifest.objects.get(self.path, name)
-                present = inner.state.get(parameter, {}).get(key, value)
-                theirs, ours = (compat.local_part(x) if compat.is_dtensor(x) else x for x in (value, present))
-                kinds = [each.rpartition(".")[2] for each in (saved_by, name)]
-                if name.startswith("torch.") or kinds[0] != kinds[1] or type(theirs) is not type(ours):
-                    return f"was saved by another kind of optimizer: its {printable(str(key))} is a {type(theirs).__name__}"
-                if (block := getattr(theirs, "block_size", None)) and block != getattr(
-                    inner, "block_size", block
-                ):
-                    return f"has the block_size {block} in the file, and {vars(inner)['block_size']} here"
+        if not isinstance(state, Mapping):
+            return None
+        for key, value in state.items():
+            if not subclasses.is_wrapper(value) or subclasses.is_wrapper(parameter):
+                continue
+            inner, name = optimizers.holder(self.optimizer), optimizers.class_name(self.optimizer)
+            saved_by = self.loader.checkpoint.contents.manifest.objects.get(self.path, name)
+            present = inner.state.get(parameter, {}).get(key, value)
+            theirs, ours = (compat.local_part(x) if compat.is_dtensor(x) else x for x in (value, present))
+            kinds = [each.rpartition(".")[2] for each in (saved_by, name)]
+            if name.startswith("torch.") or kinds[0] != kinds[1] or type(theirs) is not type(ours):
+                return f"was saved by another kind of optimizer: its {printable(str(key))} is a {type(theirs).__name__}"
+            if (block := getattr(theirs, "block_size", None)) and block != getattr(
+                inner, "block_size", block
+            ):
+                return f"has the block_size {block} in the file, and {vars(inner)['block_size']} here"
         return None
 
     def _shape(self, parameter: Tensor) -> Shape | None:
@@ -220,9 +221,9 @@ class OptimizerJob(Job):
         def real(_: KeyPath, node: Any) -> Any:
             is_subclass = isinstance(node, WrapperRef) or subclasses.is_wrapper(node)
             if is_subclass and compat.is_dtensor(parameter) and node.shape == parameter.shape:
-                shard = self.supply.materialise(subclasses.own_shard(parameter, node))
+                shard = self.loader.materialise(subclasses.own_shard(parameter, node))
                 return compat.sharded_like(parameter, shard)
-            return node if _is_dense(node) or _is_plain_nest(node) else self.supply.materialise(node)
+            return node if _is_dense(node) or _is_plain_nest(node) else self.loader.materialise(node)
 
         return state if _is_usual(state) else map_nest(real, state)
 
@@ -267,10 +268,10 @@ class OptimizerJob(Job):
                     _, values = localised(parameter, values)
                 casts.append((values, dtype, device or parameter.device))
                 names.append((label, *path))
-        problems = cast_problems(casts, self.supply.reader)
+        problems = cast_problems(casts, self.loader.reader)
         for name, (values, dtype, _), problem in zip(names, casts, problems):
             if not problem and _SECOND_MOMENT.search(str(name[-1])):
-                problem = underflow_problem(values, dtype, self.supply.reader)
+                problem = underflow_problem(values, dtype, self.loader.reader)
             if problem:
                 self._refuse(dotted(name), problem)
 
@@ -297,7 +298,7 @@ class OptimizerJob(Job):
             if path[-1:] != ("step",) and shape == shape_of(parameter) and parameter.layout is torch.strided:
                 tensor = torch.empty_like(parameter.detach(), dtype=dtype)
             else:
-                tensor = self.supply.reader.empty_for(node, dtype, CPU)
+                tensor = self.loader.reader.empty_for(node, dtype, CPU)
                 if shape and compat.is_dtensor(parameter):  # it will meet the parameter's gradient
                     tensor = compat.replicated_like(parameter, tensor)
             pairs.append(collapsed(tensor, node))
@@ -310,7 +311,7 @@ class OptimizerJob(Job):
                     if _is_usual(template)
                     else map_nest(partial(make, parameter), template)
                 )
-            self.supply.reader.fill(pairs)
+            self.loader.reader.fill(pairs)
 
     def load(self, device: torch.device | None, undo: Undo) -> None:
         undo.append(optimizers.remember(self.optimizer))
@@ -322,7 +323,7 @@ class OptimizerJob(Job):
         if self._at_once and self._refills:
             tensors = {id(copy.target): copy.target for _, copy in self._refills}
             undo.append(Snapshot(tensors.values(), copied=tensors, skip=lambda _: False).restore)
-            self.supply.reader.fill([collapsed(copy.target, copy.values) for _, copy in self._refills])
+            self.loader.reader.fill([collapsed(copy.target, copy.values) for _, copy in self._refills])
         with torch.inference_mode(False):
             optimizers.install(self.optimizer, self._made, self._options, self._others)
         for parameter, copy in () if self._at_once else self._refills:  # torch may have cast the old values
@@ -333,7 +334,7 @@ class OptimizerJob(Job):
 
     def advise(self) -> Advice:
         """What still differs once the modules' own fixes, which reach the optimizer too, are applied."""
-        mended = OptimizerJob(self.optimizer, self.path, self.modules.mended, self.rules, self.supply)
+        mended = OptimizerJob(self.optimizer, self.path, self.modules.mended, self.rules, self.loader)
         mended.check_values()
         after = mended.comparison
         return Advice(after, lenient=not after.ok, possible=after.tolerable)

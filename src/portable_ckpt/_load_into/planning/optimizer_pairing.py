@@ -22,7 +22,7 @@ Groups = Sequence[Mapping[str, Any]]
 
 
 @dataclass
-class Saved:
+class SavedParameter:
     """One parameter of the saved optimizer."""
 
     number: Any  # its key in the saved state
@@ -59,7 +59,7 @@ class Modules:
         self.joined: dict[ModuleJob, set[str]] = {}
         loaded = set()
         for job in jobs.values():
-            for key, tensor in job.inventory.tensors.items():
+            for key, tensor in job.model_keys.tensors.items():
                 self.labels.setdefault(id(tensor), self.label(job, key))
                 self.owners[id(tensor)].append(job)
                 if key in job.comparison.model:
@@ -83,7 +83,7 @@ class Modules:
         found = {}
         for job in self.jobs.values():
             for copy in job.sound_copies():
-                found[id(job.inventory.tensors.get(copy.key, copy.target))] = copy.values
+                found[id(job.model_keys.tensors.get(copy.key, copy.target))] = copy.values
         return found
 
     @functools.cached_property
@@ -94,12 +94,12 @@ class Modules:
     def changed_order(self, job: ModuleJob) -> dict[int, int]:
         """By id, each tensor's place in the file, if the module lists its parameters in another order."""
         if job not in self._orders:
-            tensors, order = job.inventory.tensors, dict[int, int]()
+            tensors, order = job.model_keys.tensors, dict[int, int]()
             for at, name in enumerate(job.names.values()):
                 if name in tensors:
                     order.setdefault(id(tensors[name]), at)
-            live = [order[id(p)] for p in job.inventory.model.parameters() if id(p) in order]
-            self._orders[job] = order if job.supply.checkpoint.keeps_order and live != sorted(live) else {}
+            live = [order[id(p)] for p in job.model_keys.model.parameters() if id(p) in order]
+            self._orders[job] = order if job.loader.checkpoint.keeps_order and live != sorted(live) else {}
         return self._orders[job]
 
 
@@ -123,14 +123,16 @@ class Pairing:
         self._optimizer, self._modules, self._rules = optimizer, modules, rules
         self.unpaired: dict[str, str] = {}
         self.saved = list(self._by_name(groups, recorded))
-        self._unnamed: dict[int, list[Saved]] = defaultdict(list)  # by group
+        self._unnamed: dict[int, list[SavedParameter]] = defaultdict(list)  # by group
         for each in self.saved:
             if not each.named:
                 self._unnamed[each.group].append(each)
         self._by_position()
         self.doubt = self._doubt(any(name for names in recorded for name in names))
 
-    def _by_name(self, groups: Groups, recorded: Sequence[Sequence[KeyPath | None]]) -> Iterator[Saved]:
+    def _by_name(
+        self, groups: Groups, recorded: Sequence[Sequence[KeyPath | None]]
+    ) -> Iterator[SavedParameter]:
         """Names come from our own record, from torch's `param_names`, or from the keys of the state."""
         own = {
             strip(name): parameter
@@ -142,7 +144,10 @@ class Pairing:
             names = dict(enumerate(recorded[index] if index < len(recorded) else ()))
             torchs = group.get("param_names", ())
             for position, number in enumerate(group["params"]):
-                saved, name = Saved(number, index, f"param_groups.{index}.{position}"), names.get(position)
+                saved, name = (
+                    SavedParameter(number, index, f"param_groups.{index}.{position}"),
+                    names.get(position),
+                )
                 text = torchs[position] if position < len(torchs) else number
                 key = name[-1] if name else text
                 jobs = modules.by_path.get(name[:-1], []) if name else []
@@ -158,12 +163,12 @@ class Pairing:
                     saved.parameter = own.get(saved.label)
                 yield saved
 
-    def _through_module(self, saved: Saved, job: ModuleJob, key: str) -> bool:
+    def _through_module(self, saved: SavedParameter, job: ModuleJob, key: str) -> bool:
         """Follow a key to the tensor that it fills. Returns False if it is ignored, or is no longer one tensor."""
         if key in self._modules.joined[job]:
             return False
         name = job.names.get(key) or strip(self._rules.renamed(key))
-        saved.label, saved.parameter = self._modules.label(job, name), job.inventory.tensors.get(name)
+        saved.label, saved.parameter = self._modules.label(job, name), job.model_keys.tensors.get(name)
         # A parameter that the module's own loading code renames is matched by its position.
         saved.named = saved.parameter is not None or name in job.settled().unexpected
         return key in job.names or (

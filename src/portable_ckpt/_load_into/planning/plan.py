@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..._building.values import Supply, Unusable
+from ..._building.values import Unusable, ValueLoader
 from ..._building.weight_sets import Weights, candidates
 from ..._core import compat
 from ..._core.errors import CheckpointError, dotted, listing
@@ -30,11 +30,11 @@ from ..._matching.rules import Rules
 from ..._state import moving
 from ..._state.capture import peek
 from ..._state.generators import Generator
-from ..._state.inventory import Inventory, all_tensors
+from ..._state.model_keys import ModelKeys, all_tensors
 from ..._state.plain_values import PlainValue
 from ..._state.randomness import RandomState
 from ..._state.trained import parameters_in
-from ..._transfer.views import Footprint
+from ..._transfer.views import MemoryRanges
 from ..own_code import reach
 from . import arguments, copy_checks, find_weights, report_text
 from .extras import read_extra
@@ -84,18 +84,18 @@ def _load_order(obj: Any) -> int:
     return 3 if isinstance(obj, (RandomState, Generator)) else 2
 
 
-def _inventory(model: nn.Module) -> Inventory:
-    """If the code of one unit can see other parts of the model, the whole model is rehearsed as one."""
-    inventory = Inventory(model)
-    whole = not inventory.units or inventory.units.get("") is inventory.root
-    if not whole and reach.sees_outside(inventory.units.values(), model):
-        return Inventory(model, as_one_unit=True)
-    return inventory
+def _model_keys(model: nn.Module) -> ModelKeys:
+    """If the code of one hooked module can see other parts of the model, the whole model is rehearsed as one."""
+    model_keys = ModelKeys(model)
+    whole = not model_keys.hooked_modules or model_keys.hooked_modules.get("") is model_keys.root
+    if not whole and reach.sees_outside(model_keys.hooked_modules.values(), model):
+        return ModelKeys(model, as_one=True)
+    return model_keys
 
 
 def _offloaded(job: ModuleJob) -> dict[str, None]:
     """The keys that would be loaded into placeholders."""
-    keys = accelerate.offloaded(job.inventory) if job.on_meta else ()
+    keys = accelerate.offloaded(job.model_keys) if job.on_meta else ()
     return {key: None for key in keys if key in job.comparison.model}
 
 
@@ -109,13 +109,13 @@ class Plan:
         modules: Those of them that are for modules.
     """
 
-    def __init__(self, target: Any, supply: Supply, rules: Rules, key: Any, call: Call) -> None:
+    def __init__(self, target: Any, loader: ValueLoader, rules: Rules, key: Any, call: Call) -> None:
         self.key, self.call = key, call
-        self.supply, self.rules, self.checkpoint = supply, rules, supply.checkpoint
+        self.loader, self.rules, self.checkpoint = loader, rules, loader.checkpoint
         self.objects = dict(arguments.leaves(target))
         starts = arguments.starts(self.objects, key, self.checkpoint)
         unclaimed = dict(arguments.unclaimed(starts, self.checkpoint))
-        supply.review_trust()
+        loader.review_trust()
         for name, path, inner in list(arguments.held(self.objects, starts)):
             self.objects[name], starts[name] = inner, path
         objects = self.objects.values()
@@ -141,13 +141,13 @@ class Plan:
         self.warnings += filter(None, [self.checkpoint.contents.manifest.warning_about_ranks(loaded)])
         if not any(job.comparison.matched for job in self.present.values()):
             for job in self.modules.values():
-                if job.inventory.shapes and job.comparison.ok:
+                if job.model_keys.shapes and job.comparison.ok:
                     job.refuse("", "nothing would be loaded: every key is ignored or excused")
         contents = self.checkpoint.contents
         self.notes = rules.unused() + contents.caveats
         if any(map(_offloaded, self.modules.values())):
             self.notes.append("the model is offloaded by accelerate, so load_into would refuse it")
-        if supply.reader.verifies and contents.kind is Kind.TORCH_ZIP and not contents.checksummed:
+        if loader.reader.verifies and contents.kind is Kind.TORCH_ZIP and not contents.checksummed:
             self.notes.append("unverified: it was saved without checksums")
 
     def _review_shadows(self) -> None:
@@ -170,7 +170,7 @@ class Plan:
         if isinstance(obj, nn.Module):
             return self._module_job(name, obj, start)
         if isinstance(obj, Tensor):
-            return TensorJob(obj, start or (), checkpoint.select(start or ()), self.supply)
+            return TensorJob(obj, start or (), checkpoint.select(start or ()), self.loader)
         if isinstance(obj, Optimizer):
             found = [
                 path for path, _, entries in checkpoint.descend(start or ()) if "param_groups" in entries
@@ -180,32 +180,32 @@ class Plan:
                 path = found[0] if len(found) == 1 else start or ()
                 scheduled = id(obj) in self._on_plateau
                 return OptimizerJob(
-                    obj, path, self._indexed_modules, self.rules, self.supply, scheduled=scheduled
+                    obj, path, self._indexed_modules, self.rules, self.loader, scheduled=scheduled
                 )
         return StatefulJob(
-            obj, start or (), checkpoint.select(start or ()), self.supply, self._loaded, self.live
+            obj, start or (), checkpoint.select(start or ()), self.loader, self._loaded, self.live
         )
 
     def _module_job(self, name: KeyPath, model: nn.Module, start: KeyPath | None) -> ModuleJob:
-        inventory = _inventory(model)
+        model_keys = _model_keys(model)
         chosen = find_weights.choose(
             self.checkpoint,
             start,
-            inventory.shapes,
+            model_keys.shapes,
             self.rules,
-            lambda candidate: self._compare(inventory, candidate),
-            has_hooks=bool(inventory.units),
+            lambda candidate: self._compare(model_keys, candidate),
+            has_hooks=bool(model_keys.hooked_modules),
             entry=name,
             with_frozen=True,
-            calls=lambda candidate: self._call_for(name, inventory, candidate).lines(),
+            calls=lambda candidate: self._call_for(name, model_keys, candidate).lines(),
         )
         if self.checkpoint.contents.kind is Kind.MEMORY:
             chosen.table = map_nest(self._apart_from_target, chosen.table)
-        return ModuleJob(inventory, chosen, self.rules, self.supply, self.live)
+        return ModuleJob(model_keys, chosen, self.rules, self.loader, self.live)
 
-    def _call_for(self, name: KeyPath, inventory: Inventory, candidate: Weights) -> Call:
+    def _call_for(self, name: KeyPath, model_keys: ModelKeys, candidate: Weights) -> Call:
         """The caller's call with this entry for one module, and with the rules that the entry needs, if any do."""
-        job = ModuleJob(inventory, candidate, self.rules.trial(), self.supply, self.live)
+        job = ModuleJob(model_keys, candidate, self.rules.trial(), self.loader, self.live)
         advice = job.advise() if not job.comparison.ok else None
         if advice is None or not advice.possible or advice.lenient or len(self.objects) > 1:
             advice = Advice.as_given(job.comparison, self.rules)
@@ -214,15 +214,15 @@ class Plan:
             key = {**(self.key if isinstance(self.key, Mapping) else {}), as_key(name): key}
         return replace(self.call, options={"key": key} | self.call.options | advice.options)
 
-    def _compare(self, inventory: Inventory, candidate: Weights) -> Comparison:
-        return ModuleJob(inventory, candidate, self.rules.trial(), self.supply, self.live).comparison
+    def _compare(self, model_keys: ModelKeys, candidate: Weights) -> Comparison:
+        return ModuleJob(model_keys, candidate, self.rules.trial(), self.loader, self.live).comparison
 
     @functools.cached_property
     def _indexed_modules(self) -> Modules:
         return Modules(self.modules)
 
     @functools.cached_property
-    def _target_memory(self) -> Footprint:
+    def _target_memory(self) -> MemoryRanges:
         tensors: list[Tensor] = []
         for obj in self.objects.values():
             if isinstance(obj, nn.Module):
@@ -231,13 +231,13 @@ class Plan:
                 tensors.append(obj)
             elif not isinstance(obj, (Optimizer, RandomState)):  # these look out for themselves
                 tensors += (value for _, value in walk_nest(peek(obj)) if isinstance(value, Tensor))
-        return Footprint(tensors)
+        return MemoryRanges(tensors)
 
     def _apart_from_target(self, path: KeyPath, value: Any) -> Any:
         """A copy of a value that lies in the target's own memory, where an earlier step might overwrite it."""
         if len(path) == 1 and path[0].endswith(compat.EXTRA_STATE):  # this may be anything of the target's
             with contextlib.suppress(Unusable):
-                return self.supply.materialise(value)
+                return self.loader.materialise(value)
         if (
             isinstance(value, Tensor)
             and not compat.holds_no_data(value)
@@ -259,8 +259,8 @@ class Plan:
         """Refuse a target that no checkpoint could be loaded into as asked. The device is `named`, or our choice."""
         for job in self.modules.values():
             if device is not None:
-                moving.check_wrappers_allow(job.inventory.places, device)
-                self.warnings += moving.check_device_holds(job.inventory.model, device, named=named)
+                moving.check_wrappers_allow(job.model_keys.places, device)
+                self.warnings += moving.check_device_holds(job.model_keys.model, device, named=named)
             if keys := _offloaded(job):
                 raise CheckpointError(
                     f"{job.comparison.kind} is offloaded by accelerate, which keeps its weights outside the model: "
@@ -287,7 +287,7 @@ class Plan:
             copies = {(*name, c.key): (job, c) for name, job in jobs.items() for c in job.sound_copies()}
             named = {name: copies[path] for path, name in names_of(copies).items()}
             renamed = [replace(copy, key=name) for name, (_, copy) in named.items()]
-            for name, problem in copy_checks.sharing_problems(renamed, self.supply.reader).items():
+            for name, problem in copy_checks.sharing_problems(renamed, self.loader.reader).items():
                 job, copy = named[name]
                 job.comparison.mismatched[copy.key] = Mismatch(None, None, problem)
 
@@ -295,12 +295,12 @@ class Plan:
         """After a load. What a `trainable_only` checkpoint holds is not the base's, so later ones must hold it too."""
         if self.checkpoint.contents.manifest.frozen:
             for job in self.modules.values():
-                for (key,), parameter in parameters_in({(): job.inventory.model}):
+                for (key,), parameter in parameters_in({(): job.model_keys.model}):
                     if key in job.comparison.file and type(job.arranged.entries.get(key)) is not Frozen:
                         parameter.note_trained()
 
     def extra(self, file: str) -> Mapping[Any, Any]:
-        return read_extra(self.supply, {job.path: job.leftovers() for job in self.present.values()}, file)
+        return read_extra(self.loader, {job.path: job.leftovers() for job in self.present.values()}, file)
 
     def report(self, wording: report_text.Wording, extra: Mapping[Any, Any] | None = None) -> Report:
         parts = []
@@ -328,8 +328,8 @@ class Plan:
         """The only spare entry that fits this module, to suggest as its key, unless another nearly fits."""
         if not isinstance(obj, nn.Module):
             return None
-        inventory = _inventory(obj)
-        fitting = [found for found in self._spare if self._compare(inventory, found).ok]
+        model_keys = _model_keys(obj)
+        fitting = [found for found in self._spare if self._compare(model_keys, found).ok]
         return (
             fitting[0].path
             if len(fitting) == 1 and not find_weights.near_rivals(fitting[0], self._spare)

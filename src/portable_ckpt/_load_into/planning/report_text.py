@@ -215,7 +215,7 @@ def _joint(kept: Sequence[Part], mendable: Sequence[Part]) -> Advice | None:
 def _does_the_same(rules: Rules, advice: Advice) -> bool:
     own, c = advice.rules, advice.after
     keys = [*c.names, *(key for keys in c.made_from.values() for key in keys)]
-    return all(rules.landing(key) == own.landing(key) for key in keys) and all(
+    return all(rules.destination(key) == own.destination(key) for key in keys) and all(
         rules.ignores(name) == own.ignores(name) and rules.how_to_adapt(name) == own.how_to_adapt(name)
         for name in (*c.file, *c.model, *c.ignored)
     )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 from torch.utils.data import DataLoader
 
-from ..._building.values import Supply, Unusable
+from ..._building.values import Unusable, ValueLoader
 from ..._core import compat, devices
 from ..._core.errors import USE_A_GROUP, CheckpointError, MismatchError, dotted, listing, quoted, summarised
 from ..._core.nests import LEFT_OUT, is_nest, map_nest, members, rebuilt, walk_nest
@@ -24,7 +24,7 @@ from ..._matching.report import Report
 from ..._ranks.group import BY_RANK, own_rank_among
 from ..._state import loaders, moving, optimizers, randomness
 from ..._state.capture import is_stateful, peek
-from ..._state.inventory import shape_of
+from ..._state.model_keys import shape_of
 from ..._state.moving import Undo
 from ..._state.plain_values import PlainValue
 from ..._transfer.casts import cast_problem
@@ -53,19 +53,19 @@ class StatefulJob(Job):
     """
 
     def __init__(
-        self, obj: Any, path: KeyPath, node: Any, supply: Supply, loaded: set[int], live: LiveTarget
+        self, obj: Any, path: KeyPath, node: Any, loader: ValueLoader, loaded: set[int], live: LiveTarget
     ) -> None:
-        self.obj, self.path, self.supply = obj, path, supply
+        self.obj, self.path, self.loader = obj, path, loader
         self._loaded, self._live = loaded, live
         self.comparison = c = Comparison(type(obj).__name__, file={"": None}, matched=1)
         self._inner: list[StatefulJob] = []
         self._skipped = False
         current, node = peek(obj), self._own(node)
         if isinstance(obj, randomness.RandomState):
-            node = random_states.translated(node, supply.checkpoint)
+            node = random_states.translated(node, loader.checkpoint)
         is_whole = isinstance(node, Instance) and not isinstance(obj, PlainValue)
         if is_whole and isinstance(current, Mapping):  # the object itself was pickled, and not its state
-            node = {k: v for k, v in (supply.checkpoint.entries(node) or {}).items() if k in current} or node
+            node = {k: v for k, v in (loader.checkpoint.entries(node) or {}).items() if k in current} or node
         # The containers that lead to a live object or a function, which the load must leave in place.
         alive = (at for at, value in walk_nest(current, _is_data) if is_stateful(value) or callable(value))
         self._holders = {at[:depth] for at in alive for depth in range(len(at))}
@@ -75,7 +75,7 @@ class StatefulJob(Job):
             c.mismatched[""] = Mismatch(None, None, f"its state {error}")
             return
         self.runs_own_code = is_callers_code(obj) or any(job.runs_own_code for job in self._inner)
-        if problem := class_problem(obj, path, supply):
+        if problem := class_problem(obj, path, loader):
             c.mismatched[""] = Mismatch(None, None, problem)
         elif (isinstance(obj, _SCHEDULERS) or "Scheduler" in type(obj).__name__) and isinstance(
             current, Mapping
@@ -105,7 +105,7 @@ class StatefulJob(Job):
         if (
             isinstance(self.obj, DataLoader)
             and rank
-            and self.path not in self.supply.checkpoint.contents.manifest.by_rank
+            and self.path not in self.loader.checkpoint.contents.manifest.by_rank
         ):
             self.warnings = [
                 f"The {type(self.obj).__name__} was saved by one process, so rank {rank} will go on from that "
@@ -119,7 +119,7 @@ class StatefulJob(Job):
             if not isinstance(live, (nn.Module, Optimizer)) and id(live) not in self._loaded:
                 self._add_inner(live, node, at)
             return live
-        if at in self._holders and (entries := self.supply.checkpoint.entries(node)) is not None:
+        if at in self._holders and (entries := self.loader.checkpoint.entries(node)) is not None:
             own = dict(members(live))
             values = {key: self._materialise(item, own.get(key), (*at, key)) for key, item in entries.items()}
             if isinstance(live, dict):
@@ -128,7 +128,7 @@ class StatefulJob(Job):
                 return rebuilt(live, dict(enumerate(values.values())))
             return tuple(values.values()) if isinstance(live, tuple) else list(values.values())
         try:
-            return self.supply.materialise(node)
+            return self.loader.materialise(node)
         except Unusable:
             if callable(live):  # a function is a part of the program, not of the run
                 return live
@@ -137,7 +137,7 @@ class StatefulJob(Job):
     def _add_inner(self, obj: Any, node: Any, at: KeyPath) -> None:
         self._loaded.add(id(obj))
         self._inner.append(
-            inner := StatefulJob(obj, (*self.path, *at), node, self.supply, self._loaded, self._live)
+            inner := StatefulJob(obj, (*self.path, *at), node, self.loader, self._loaded, self._live)
         )
         c, found = self.comparison, inner.comparison
         c.missing += [dotted((*at, key)) for key in found.missing]
@@ -260,12 +260,12 @@ class StatefulJob(Job):
         for path, values in walk_nest(given, _is_data):
             if isinstance(values, Tensor) and isinstance(kept := now.get(path), Tensor):
                 part = compat.local_part(values) if compat.is_dtensor(values) else values
-                if problem := cast_problem(part, kept.dtype, self.supply.reader, where="here"):
+                if problem := cast_problem(part, kept.dtype, self.loader.reader, where="here"):
                     raise self._refusal(f"cannot take {quoted(dotted(path))}, which {problem}")
 
     def _refusal(self, cause: str) -> MismatchError:
         name = dotted(self.path)
-        text = f"{type(self.obj).__name__} {cause}, from the entry {quoted(name)} of {self.supply.checkpoint.label}."
+        text = f"{type(self.obj).__name__} {cause}, from the entry {quoted(name)} of {self.loader.checkpoint.label}."
         return MismatchError(text, Report(mismatched={name: Mismatch(None, None, cause)}, _text=text))
 
     def _reload(self, before: Any) -> None:
@@ -276,8 +276,8 @@ class StatefulJob(Job):
                 raise CannotUndo(type(self.obj).__name__)
 
 
-def class_problem(obj: Any, path: KeyPath, supply: Supply) -> str | None:
-    manifest = supply.checkpoint.contents.manifest
+def class_problem(obj: Any, path: KeyPath, loader: ValueLoader) -> str | None:
+    manifest = loader.checkpoint.contents.manifest
     if isinstance(obj, PlainValue):
         for at, name in (manifest.modules | manifest.objects).items():
             if at[: len(path)] == path:

@@ -17,7 +17,7 @@ from ..._core.errors import dotted, listing, printable
 from ..._core.limits import Limits
 from ..._core.nests import members, walk_nest
 from ..._core.tree import SCALARS, Global, Instance, KeyPath, Lazy, WrapperRef, walk
-from ..._formats.opened import Context
+from ..._formats.opened import ReadState
 from ..._formats.pickling.unpickler import Unpickler
 from ..._formats.tiling import shard_of_subclass
 from ..._storage.opening import Files
@@ -134,7 +134,7 @@ def _as_tree(value: Any) -> Any:
         data = pickle.dumps(value, 2)
     except Exception:
         return value
-    return Unpickler(io.BytesIO(data), len(data), Context(Files(), Limits())).load()
+    return Unpickler(io.BytesIO(data), len(data), ReadState(Files(), Limits())).load()
 
 
 def _equal(ours: Any, theirs: Any) -> bool:

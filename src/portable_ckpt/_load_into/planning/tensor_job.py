@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._building.values import Supply, Unusable
+from ..._building.values import Unusable, ValueLoader
 from ..._core import compat
 from ..._core.tree import KeyPath, Lazy
 from ..._matching.comparison import Comparison, Mismatch
 from ..._state import moving
-from ..._state.inventory import shape_of
+from ..._state.model_keys import shape_of
 from ..._transfer.fitting import collapsed
 from ..own_code.snapshot import Snapshot
 from . import copy_checks
@@ -24,15 +24,15 @@ from .job import Job
 class TensorJob(Job):
     """The job for a bare tensor or parameter. It is filled in place, and the host keeps its old values meanwhile."""
 
-    def __init__(self, tensor: Tensor, path: KeyPath, node: Any, supply: Supply) -> None:
-        self.tensor, self.path, self._reader = tensor, path, supply.reader
+    def __init__(self, tensor: Tensor, path: KeyPath, node: Any, loader: ValueLoader) -> None:
+        self.tensor, self.path, self._reader = tensor, path, loader.reader
         self.comparison = Comparison(
             type(tensor).__name__, file={"": shape_of(node)}, model={"": shape_of(tensor)}
         )
         self.comparison.matched, self._copies = 1, list[Copy]()
         try:
             # A live tensor is copied, as it may be another entry of the target.
-            values = node if isinstance(node, Lazy) else supply.materialise(node)
+            values = node if isinstance(node, Lazy) else loader.materialise(node)
         except Unusable as error:
             self._refuse(str(error))
             return

@@ -1,5 +1,6 @@
 """How often a load reads its file, how much it asks at once, and that neither costs a safeguard."""
 
+import functools
 import gc
 import os
 import threading
@@ -19,7 +20,7 @@ import portable_ckpt as pc
 from portable_ckpt._state.moving import NewMemory
 from portable_ckpt._storage import parallelism
 from portable_ckpt._storage.progress import Progress
-from portable_ckpt._storage.stretches import Stretches
+from portable_ckpt._storage.ranges import RangeSet
 
 from support import assert_same, flip_bit, needs_fsdp2, refused, tree
 from support.processes import on_ranks
@@ -220,18 +221,19 @@ def test_neither_a_cached_page_nor_one_slow_read_misleads(waits, expected, monke
     )
 
 
-def test_a_cast_leaves_torchs_threads_as_they_were():
-    before = torch.get_num_threads()
+def test_a_cast_leaves_torchs_threads_as_they_were(request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(before := 2)  # a load uses one, so a test on one could not fail
     pc.load_into(net(dtype=torch.half), pc.save(net()))
     with ThreadPoolExecutor() as pool:
         assert (torch.get_num_threads(), pool.submit(torch.get_num_threads).result()) == (before, before)
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30))), st.integers(0, 30), st.integers(0, 30))
-def test_stretches_are_sets_of_positions(ranges, start, end):
+def test_a_range_set_is_a_set_of_positions(ranges, start, end):
     def positions(ranges):
         return [at for low, high in ranges for at in range(low, high)]
 
-    stretches = Stretches(ranges)
-    assert positions(stretches) == sorted(set(positions(ranges)))
-    assert positions(stretches.gaps(start, end)) == sorted(set(range(start, end)) - set(positions(ranges)))
+    range_set = RangeSet(ranges)
+    assert positions(range_set) == sorted(set(positions(ranges)))
+    assert positions(range_set.gaps(start, end)) == sorted(set(range(start, end)) - set(positions(ranges)))

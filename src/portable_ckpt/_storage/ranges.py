@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 Range = tuple[int, int]  # a start and an end
 
 
-class Stretches:
+class RangeSet:
     """Some ranges of bytes. Those that touch are one."""
 
     def __init__(self, ranges: Iterable[Range] = ()) -> None:

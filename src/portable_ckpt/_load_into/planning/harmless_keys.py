@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..._core.tree import Lazy
-from ..._libraries.declared import Declared
+from ..._libraries.key_rules import LibraryKeyRules
 from ..._matching.rules import strip
-from ..._state.inventory import Inventory, shape_of
+from ..._state.model_keys import ModelKeys, shape_of
 from ..._state.wrappers import AVERAGED_COUNTER
 from ..._transfer.reading import Reader
 from ..._transfer.views import has_span
@@ -20,8 +20,8 @@ _FEW, _NOISE, _HALVES = 8, 2e-5, (torch.float16, torch.bfloat16)
 TIED = "not in the file, but tied to a tensor that is"
 
 
-def for_unexpected(name: str, inventory: Inventory, declared: Sequence[Declared]) -> str | None:
-    if name in inventory.transient:
+def for_unexpected(name: str, model_keys: ModelKeys, declared: Sequence[LibraryKeyRules]) -> str | None:
+    if name in model_keys.transient:
         return "skipped, being a non-persistent buffer in the model"
     if strip(name).rpartition(".")[2] == AVERAGED_COUNTER:
         return "skipped, being AveragedModel's counter"
@@ -55,7 +55,9 @@ def differs(saved: Any, buffer: Tensor, reader: Reader) -> bool:
     return False
 
 
-def for_missing(name: str, modules_in_file: Collection[str], declared: Sequence[Declared]) -> str | None:
+def for_missing(
+    name: str, modules_in_file: Collection[str], declared: Sequence[LibraryKeyRules]
+) -> str | None:
     module, _, leaf = name.rpartition(".")
     if leaf == AVERAGED_COUNTER:
         return "not in the file, so AveragedModel's counter keeps its value"

@@ -13,8 +13,8 @@ from .._core.errors import FormatError, dotted, log, may_be_sound
 from .._core.tree import KeyPath, blobs_in
 from .._formats import parts
 from .._formats.checkpoint import Checkpoint, open_checkpoint
-from .._formats.glance import own_manifest
-from .._formats.manifest import Milestone
+from .._formats.manifest import StepRecord
+from .._formats.read_manifest import own_manifest
 from .._storage.opening import label_of
 from .._storage.places import folder_at
 from .._storage.remote import StorageOptions
@@ -31,8 +31,8 @@ class Entry(NamedTuple):
     name: str
 
 
-class Saved(NamedTuple):
-    """A checkpoint that a `Run` wrote: its name, and the fields of its `Milestone`."""
+class SavedStep(NamedTuple):
+    """A checkpoint that a `Run` wrote: its name, and the fields of its `StepRecord`."""
 
     name: str
     step: int
@@ -45,7 +45,7 @@ def name_for(step: int, *, sharded: bool) -> str:
     return f"step-{step:08}{'' if sharded else '.pt'}"
 
 
-class Shelf:
+class RunFolder:
     """One run's folder. It is listed afresh each time, but no checkpoint is opened twice to learn its metrics.
 
     Attributes:
@@ -58,7 +58,7 @@ class Shelf:
         self.label = label_of(self.folder.path)
         self.roles: dict[KeyPath, Role] = {}
         self.limits: Any = None
-        self._known: dict[str, tuple[Hashable, Milestone | FormatError | None]] = {}
+        self._known: dict[str, tuple[Hashable, StepRecord | FormatError | None]] = {}
         self._sound: dict[str, Hashable] = {}  # the stamps of those that this process has written or verified
         self._durable: set[str] = set()  # the names of those that it has synced
 
@@ -67,16 +67,16 @@ class Shelf:
         found = filter(None, map(_NAME.fullmatch, self.folder.names()))
         return sorted((Entry(int(each[1]), each[0]) for each in found), reverse=True)
 
-    def examine(self, entry: Entry) -> Saved | FormatError | None:
+    def examine(self, entry: Entry) -> SavedStep | FormatError | None:
         """The checkpoint, or why it cannot be read. None for a sound file that no `Run` wrote under this name."""
         stamp, known = self.folder.stamp(entry.name), self._known.get(entry.name)
         if known is None or known[0] != stamp or may_be_sound(known[1]):
             known = self._known[entry.name] = stamp, self._milestone(entry.name)
-        if isinstance(found := known[1], Milestone):
-            return Saved(entry.name, *found) if found.step == entry.step else None
+        if isinstance(found := known[1], StepRecord):
+            return SavedStep(entry.name, *found) if found.step == entry.step else None
         return found
 
-    def _milestone(self, name: str) -> Milestone | FormatError | None:
+    def _milestone(self, name: str) -> StepRecord | FormatError | None:
         path = self.folder.path_of(name)
         if (
             os.path.isdir(path)
@@ -95,7 +95,7 @@ class Shelf:
     def _open(self, name: str) -> contextlib.AbstractContextManager[Checkpoint]:
         return open_checkpoint(self.folder.path_of(name), self.limits, storage_options=self._options)
 
-    def saved(self, entries: Iterable[Entry] | None = None) -> Iterator[Saved]:
+    def saved(self, entries: Iterable[Entry] | None = None) -> Iterator[SavedStep]:
         """The checkpoints, by default all and the newest first, opened only as they are asked for.
 
         One may vanish meanwhile.
@@ -107,14 +107,14 @@ class Shelf:
                 if entry.name not in self.folder.names():
                     raise
                 continue
-            if isinstance(found, Saved):
+            if isinstance(found, SavedStep):
                 yield found
             elif entry.name not in self.folder.names():  # a folder that is vanishing would seem damaged
                 raise FileNotFoundError(entry.name)
 
     # --- Divergence
 
-    def verdict(self, flaws: Iterable[Flaw], earlier: Iterable[Saved]) -> tuple[str | None, list[str]]:
+    def verdict(self, flaws: Iterable[Flaw], earlier: Iterable[SavedStep]) -> tuple[str | None, list[str]]:
         """The first key that shows divergence, if any, and the keys whose flaws are by design.
 
         A flaw is by design if it was so in the first of the `earlier` checkpoints, or if that lacks the key.
@@ -126,11 +126,11 @@ class Shelf:
         counting = (flaw.key for flaw in flaws if not (flaw.may_be_meant and flaw.key in by_design))
         return next(counting, None), sorted(by_design)
 
-    def _keys_of(self, saved: Saved) -> set[str]:
+    def _keys_of(self, saved: SavedStep) -> set[str]:
         with self._open(saved.name) as checkpoint:
             return {dotted(watched.path) for _, watched in divergence.watched_in(checkpoint, self.roles)}
 
-    def judged(self, saved: Saved) -> Saved:
+    def judged(self, saved: SavedStep) -> SavedStep:
         """The checkpoint with its verdict. An earlier release recorded none, so then its values are read, once."""
         if saved.by_design is not None:
             return saved
@@ -140,11 +140,11 @@ class Shelf:
         if any(flaw.may_be_meant for flaw in flaws):
             oldest_first = [entry for entry in reversed(self.entries()) if entry.step < saved.step]
         diverged, by_design = self.verdict(flaws, self.readable(self.saved(oldest_first)))
-        milestone = Milestone(saved.step, saved.metrics, diverged, by_design)
+        milestone = StepRecord(saved.step, saved.metrics, diverged, by_design)
         self._known[saved.name] = self.folder.stamp(saved.name), milestone
-        return Saved(saved.name, *milestone)
+        return SavedStep(saved.name, *milestone)
 
-    def readable(self, checkpoints: Iterable[Saved], *, verified: bool = False) -> Iterator[Saved]:
+    def readable(self, checkpoints: Iterable[SavedStep], *, verified: bool = False) -> Iterator[SavedStep]:
         """Each with its verdict. One that turns out to be damaged no longer counts among the checkpoints.
 
         With `verified`, all of its checksums are checked too, once.
@@ -165,7 +165,7 @@ class Shelf:
                     continue
             yield saved
 
-    def finite(self, checkpoints: Iterable[Saved], *, verified: bool = False) -> Iterator[Saved]:
+    def finite(self, checkpoints: Iterable[SavedStep], *, verified: bool = False) -> Iterator[SavedStep]:
         """Those of the `readable` ones that have not diverged."""
         hopeful = (saved for saved in checkpoints if saved.diverged is None)
         return (saved for saved in self.readable(hopeful, verified=verified) if saved.diverged is None)

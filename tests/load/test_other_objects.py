@@ -183,7 +183,7 @@ def test_unknown_objects_are_opaque_with_one_warning():
     with pytest.warns(pc.CheckpointWarning, match=r"Opaque: .*Config, .*Adam, .*Point") as caught:
         config, cls, point = pc.load(saved([Config(), torch.optim.Adam, Point(1, 2)]))
     assert [warning.filename for warning in caught] == [__file__]
-    assert (config.class_name, config.state["scale"].tolist()) == ("test_side_data.Config", [1, 1])
+    assert (config.class_name, config.state["scale"].tolist()) == ("test_other_objects.Config", [1, 1])
     assert config.state["me"] is config
     assert (cls.class_name, point.args) == ("torch.optim.adam.Adam", (1, 2))
     for use in (

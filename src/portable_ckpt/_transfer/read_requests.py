@@ -11,16 +11,16 @@ from functools import partial
 import torch
 
 from .._core.tree import Blob, Source
-from .._storage.ahead import FEW
 from .._storage.checksums import combine, crc32
 from .._storage.parallelism import in_this_thread, thread_count
+from .._storage.prefetching import FEW
 from .._storage.progress import Progress
 from .._storage.sources import FileSource, outermost
 from .._storage.threads import run_all
 from .bus import BUFFER, THREADS, Bus
 from .memory import allocate, as_buffer, as_bytes
 from .pieces import PIECE
-from .uploads import Uploads, Use, in_loads
+from .uploads import OnArrival, Uploads, in_loads
 
 _CHUNK = BUFFER  # the most that one thread takes at a time
 _STEP = 1 << 20  # checksummed while still in the cache; smaller steps contend for the interpreter lock
@@ -29,22 +29,22 @@ _SMALL = 64 << 10  # below this, threads would mostly wait for the interpreter l
 
 
 @dataclass(slots=True, eq=False)
-class Run:
+class ReadRequest:
     """Some bytes to read, and where to."""
 
     source: Source
     start: int
     nbytes: int
-    memory: torch.UntypedStorage | Use | None  # on any device; None if the bytes are only checked
+    memory: torch.UntypedStorage | OnArrival | None  # on any device; None if the bytes are only checked
     at: int  # within `memory`
     crc: int | None  # None if it is not wanted
     passes: int = 1  # how many it counts for, in the progress
 
-    def chunks(self, size: int) -> list[Run]:
-        if self.nbytes <= size or isinstance(self.memory, Use):
+    def chunks(self, size: int) -> list[ReadRequest]:
+        if self.nbytes <= size or isinstance(self.memory, OnArrival):
             return [self]
         return [
-            Run(
+            ReadRequest(
                 self.source,
                 self.start + at,
                 min(size, self.nbytes - at),
@@ -74,7 +74,7 @@ class Runner:
     def __init__(self) -> None:
         self._local = threading.local()
 
-    def perform(self, runs: Sequence[Run], progress: Progress) -> None:
+    def perform(self, runs: Sequence[ReadRequest], progress: Progress) -> None:
         """Afterwards each run's bytes have arrived, and its `crc`, if wanted, is set."""
         if not runs:
             return
@@ -82,16 +82,16 @@ class Runner:
         size = _CHUNK if requests == 1 else _fair_chunk(runs, requests)
         large = {run: run.chunks(size) for run in runs if run.nbytes >= _SMALL}
         to_host = partial(self._to_host, progress, min(_STEP, _SCRATCH // requests))
-        small: list[Run] = []
+        small: list[ReadRequest] = []
         tasks: list[Callable[[], None]] = []
-        by_device: dict[torch.device, list[Run]] = defaultdict(list)
-        used: list[Run] = []
+        by_device: dict[torch.device, list[ReadRequest]] = defaultdict(list)
+        used: list[ReadRequest] = []
         for run in runs:
             if not run.nbytes:
                 continue
             if run.memory is not None and (device := run.memory.device).type != "cpu":
                 by_device[device] += large.get(run) or [run]
-            elif run in large and isinstance(run.memory, Use):
+            elif run in large and isinstance(run.memory, OnArrival):
                 used.append(run)
             elif run in large:
                 tasks += (partial(to_host, [chunk]) for chunk in large[run])
@@ -111,11 +111,11 @@ class Runner:
             if run.crc is not None:
                 run.crc = combine([(chunk.crc or 0, chunk.nbytes) for chunk in chunks])
 
-    def _to_host(self, progress: Progress, step: int, runs: Sequence[Run]) -> None:
+    def _to_host(self, progress: Progress, step: int, runs: Sequence[ReadRequest]) -> None:
         for run in runs:
             if isinstance(run.memory, torch.UntypedStorage):
                 run.read_into(as_buffer(run.memory, run.at + run.nbytes)[run.at :])
-            elif isinstance(run.memory, Use):
+            elif isinstance(run.memory, OnArrival):
                 storage, buffer = self._scratch()
                 run.read_into(buffer[: run.nbytes])
                 with torch.inference_mode(), in_this_thread():
@@ -135,20 +135,20 @@ class Runner:
         return self._local.storage, self._local.buffer
 
 
-def with_checks(blob: Blob, runs: Iterable[Run]) -> list[Run]:
+def with_checks(blob: Blob, runs: Iterable[ReadRequest]) -> list[ReadRequest]:
     """Runs that cover a blob once, in order, and take its checksum: these wherever they can, and others between."""
     source, position = blob.locate()
     chain, end = [], position + blob.nbytes
     for run in sorted((run for run in runs if run.nbytes), key=lambda run: run.start):
         if run.start > position:
-            chain.append(Run(source, position, run.start - position, None, 0, 0))
+            chain.append(ReadRequest(source, position, run.start - position, None, 0, 0))
         if run.start >= position:
             run.crc, run.passes, position = 0, run.passes + 1, run.start + run.nbytes
             chain.append(run)
-    return [*chain, Run(source, position, end - position, None, 0, 0)] if position < end else chain
+    return [*chain, ReadRequest(source, position, end - position, None, 0, 0)] if position < end else chain
 
 
-def _requests_in_flight(runs: Sequence[Run]) -> int:
+def _requests_in_flight(runs: Sequence[ReadRequest]) -> int:
     """One file stands for all, as they lie side by side."""
     middle = runs[len(runs) // 2]
     source, shift = outermost(middle.source, 0)
@@ -160,12 +160,14 @@ def _requests_in_flight(runs: Sequence[Run]) -> int:
     )
 
 
-def _fair_chunk(runs: Sequence[Run], threads: int) -> int:
+def _fair_chunk(runs: Sequence[ReadRequest], threads: int) -> int:
     """A size that gives each thread a few turns, so that at the end none waits long for the others."""
     return max(PIECE, min(_CHUNK, sum(run.nbytes for run in runs) // (4 * threads) // _STEP * _STEP))
 
 
-def _to_device(uploads: Uploads, device: torch.device, load: Sequence[Run], progress: Progress) -> None:
+def _to_device(
+    uploads: Uploads, device: torch.device, load: Sequence[ReadRequest], progress: Progress
+) -> None:
     with uploads.sending(device, load) as places:
         for run, buffer in places:
             run.read_into(buffer)

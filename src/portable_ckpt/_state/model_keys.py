@@ -52,20 +52,20 @@ def overrides_loading(module: nn.Module) -> bool:
     return True
 
 
-class Inventory:
+class ModelKeys:
     """The keys that one model expects, and the tensor or the loading code that each one goes to.
 
     Attributes:
         tensors: Every parameter and persistent buffer.
         transient: The non-persistent buffers.
         plain: The tensors that torch's own loading code would fill, which need only be copied.
-        units: The outermost modules with loading code of their own, by prefix. Each loads its subtree.
-        positions: For each unit, how many of the plain tensors torch would load before it.
+        hooked_modules: The outermost modules with loading code of their own, by prefix. Each loads its subtree.
+        positions: For each hooked module, how many of the plain tensors torch would load before it.
         shapes: Every key that the model expects.
         wrapped_keys: The name in torch's state dict of each key that is under a wrapper.
     """
 
-    def __init__(self, model: nn.Module, *, as_one_unit: bool = False) -> None:
+    def __init__(self, model: nn.Module, *, as_one: bool = False) -> None:
         self.model, self.root = model, wrappers.peel(model, loading=True)
         self.places = list(wrappers.places(model, loading=True))
         wrappers.refuse_fsdp1(self.places)
@@ -73,20 +73,24 @@ class Inventory:
         self.tensors: dict[str, Tensor] = {}
         self.transient: dict[str, Tensor] = {}
         self.plain: dict[str, Tensor] = {}
-        self.units: dict[str, nn.Module] = {}
+        self.hooked_modules: dict[str, nn.Module] = {}
         self.positions: dict[str, int] = {}
         self.shapes: dict[str, Shape | None] = {}
         self.packed: set[str] = set()  # quantized weights, whose modules accept any shape in silence
         self.wrapped_keys: dict[str, str] = {}
         self.overridden = overrides_loading(self.root)  # torch calls only the root's override
-        if as_one_unit or self.overridden:
-            self.units[""], self.positions[""] = self.root, 0
-        inside = "" if self.units else None
+        if as_one or self.overridden:
+            self.hooked_modules[""], self.positions[""] = self.root, 0
+        inside = "" if self.hooked_modules else None
         for module, prefix, wrapped, full, segment in self.places:
             if inside is None or not full.startswith(inside):
                 inside = None
                 if segment is None and compat.has_loading_code(module):
-                    self.units[prefix], self.positions[prefix], inside = module, len(self.plain), full
+                    self.hooked_modules[prefix], self.positions[prefix], inside = (
+                        module,
+                        len(self.plain),
+                        full,
+                    )
             for name, tensor, persistent in compat.own_tensors(module):
                 key = prefix + name
                 if wrapped != prefix:
@@ -97,7 +101,7 @@ class Inventory:
                 self.tensors[key], self.shapes[key] = tensor, shape_of(tensor)
                 if inside is None:
                     self.plain[key] = tensor
-        for prefix, module in self.units.items():
+        for prefix, module in self.hooked_modules.items():
             for name, value in self.current_state(module).items():
                 if (key := prefix + name) not in self.tensors:
                     first = value[0] if isinstance(value, tuple) and value else value
@@ -113,8 +117,8 @@ class Inventory:
             return {}
 
     def current_versions(self, prefix: str) -> dict[str, Any]:
-        """The `_metadata` that a unit would save."""
-        versions = getattr(self.current_state(self.units[prefix]), compat.METADATA, {})
+        """The `_metadata` that a hooked module would save."""
+        versions = getattr(self.current_state(self.hooked_modules[prefix]), compat.METADATA, {})
         return {(prefix + path).rstrip("."): entry for path, entry in versions.items()}
 
     def on_meta(self) -> dict[str, Tensor]:

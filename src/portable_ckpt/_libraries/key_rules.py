@@ -9,7 +9,7 @@ from .._transfer.lazy import Values
 
 
 @dataclass
-class Declared:
+class LibraryKeyRules:
     """What one library declares, for one model and one set of weights. All names are the model's, in full."""
 
     library: str

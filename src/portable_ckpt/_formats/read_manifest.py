@@ -12,7 +12,7 @@ from .._storage.remote import StorageOptions
 from . import parts
 from .containers import zip_index
 from .manifest import NAME, Manifest
-from .opened import Context
+from .opened import ReadState
 from .torch import torch_zip
 
 
@@ -25,7 +25,7 @@ def own_manifest(path: str, storage_options: StorageOptions) -> Manifest | None:
             if len(outlines) != 1 or parts.METADATA not in names:
                 return None
             path = os.path.join(path, outlines[0])
-        context = Context(files, Limits())
+        context = ReadState(files, Limits())
         members, _ = zip_index.read_directory(context.open_beside(path), context)
         if (top := torch_zip.top_folder(members)) is not None:
             return Manifest.parse(torch_zip.Records(members, top, context).read(NAME))
