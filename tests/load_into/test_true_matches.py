@@ -209,3 +209,37 @@ def test_a_saved_average_suits_its_own_class_and_the_bare_model(wrap):
     assert_same([twin.module, bare, twin.n_averaged.item()], [source, source, 7])
     convert("x.pt", "x.safetensors", "--ignore=n_averaged")
     assert_same(dict(pc.load("x.safetensors")), dict(source.state_dict()))
+
+
+def _cosines(frequencies):
+    return torch.outer(torch.arange(2048.0), frequencies).cos()
+
+
+_FREQUENCIES = 1e4 ** -(torch.arange(64) / 64)
+_MEAN, _MASK = torch.tensor([0.485, 0.456, 0.406]), torch.ones(4, 4).triu(1)
+
+
+@pytest.mark.parametrize(
+    ("saved", "own", "agree"),
+    [
+        (_cosines(_FREQUENCIES.nextafter(torch.zeros(()))), _cosines(_FREQUENCIES), True),
+        (_cosines(1.01e4 ** -(torch.arange(64) / 64)), _cosines(_FREQUENCIES), False),
+        (_MEAN.half().float(), _MEAN, True),
+        (_MEAN + 0.002, _MEAN, False),
+        (torch.tensor(-1e9).half(), torch.tensor(-1e9), True),
+        (_MASK * torch.finfo(torch.half).min, _MASK * torch.finfo(torch.float).min, True),
+        (_MASK.t() * -1e9, _MASK * -1e9, False),
+    ],
+)
+def test_a_buffer_from_another_machine_or_type_agrees_within_rounding(saved, own, agree):
+    (model := nn.Linear(2, 2)).register_buffer("table", own, persistent=False)
+    assert pc.diff(model, pc.save(model.state_dict() | {"table": saved})).ok == agree
+
+
+def test_an_errors_repr_and_args_have_the_whole_message():
+    with pytest.raises(pc.FormatError, match="Cannot read") as caught:
+        pc.load_into(nn.Linear(2, 2), pc.save(nn.Linear(2, 2))[:-100])
+    error = caught.value
+    assert (error.args, repr(error)) == ((str(error),), f"FormatError({str(error)!r})")
+    error.args = (rewritten := f"In epoch 3: {error.args[0]}",)
+    assert str(error) == rewritten

@@ -51,6 +51,19 @@ class CheckpointError(RuntimeError):
         outcome = f" {self._outcome}" if self._outcome else ""
         return f"{ranks}{file}{super().__str__()}{outcome}"
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        """The whole message, for code that logs or rewrites `args[0]`."""
+        return (str(self),) if self._ranks or self._file or self._outcome else super().args
+
+    @args.setter
+    def args(self, args: tuple[Any, ...]) -> None:
+        self._ranks = self._file = self._outcome = ""
+        super().__init__(*args)
+
 
 class Fault(enum.Enum):
     """What a `FormatError` says about its file. It is no subclass, so that a traceback shows the public name."""
@@ -130,7 +143,7 @@ def may_be_sound(error: object) -> bool:
 
 
 def facts_of(error: CheckpointError) -> dict[str, Any]:
-    """What another error of the same public class needs, beside `args`, to say the same."""
+    """What another error of the same public class needs, beside the cause, to say the same."""
     names = ("target_changed", "_ranks", "_file", "_outcome", "_fault", "report")
     return {name: getattr(error, name) for name in names if hasattr(error, name)}
 

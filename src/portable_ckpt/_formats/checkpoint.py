@@ -279,6 +279,6 @@ def _naming_errors(label: str, files: Files, name_of: Callable[[Blob], str | Non
         elif isinstance(error, ChecksumError):
             tensor = f"tensor {quoted(name)}" if (name := name_of(error.blob)) else "a tensor"
             cause = damaged(f"the checksum of {tensor} is wrong")
-        named = FormatError(*cause.args)
+        named = FormatError(BaseException.__str__(cause))
         vars(named).update(facts_of(error), _file=label, _fault=cause._fault)
         raise named.with_traceback(error.__traceback__) from error.__cause__

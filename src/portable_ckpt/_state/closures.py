@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -38,7 +39,7 @@ def named_globals(function: types.FunctionType) -> dict[str, Any]:
     space = function.__globals__
     if str(space.get("__name__")).partition(".")[0] == "torch":
         return {}
-    named = {name: space[name] for name in _global_names(function.__code__, "LOAD_GLOBAL") if name in space}
+    named = {name: space[name] for name in _operands(function.__code__, "LOAD_GLOBAL") if name in space}
     return {
         name: value
         for name, value in named.items()
@@ -46,13 +47,34 @@ def named_globals(function: types.FunctionType) -> dict[str, Any]:
     }
 
 
-def assigned_globals(function: types.FunctionType) -> frozenset[str]:
-    return _global_names(function.__code__, "STORE_GLOBAL")
+def used_from_elsewhere(function: types.FunctionType) -> list[Any]:
+    """What `held_by` leaves out: the functions that it names from other files, and the modules that it imports."""
+    code, space = function.__code__, function.__globals__
+    named = (space.get(name) for name in _operands(code, "LOAD_GLOBAL"))
+    imported = _operands(code, "IMPORT_NAME")
+    relative = (f"{space.get('__package__')}.{name}".rstrip(".") for name in imported)
+    modules = (sys.modules.get(name) for name in (*imported, *relative))
+    return [obj for obj in (*named, *modules) if isinstance(obj, (types.FunctionType, types.ModuleType))]
 
 
 @functools.lru_cache(maxsize=256)
-def _global_names(code: types.CodeType, operation: str) -> frozenset[str]:
-    inner = (_global_names(value, operation) for value in code.co_consts if isinstance(value, types.CodeType))
+def names_in(code: types.CodeType) -> frozenset[str]:
+    """The globals and attributes that some code names, in its inner functions too."""
+    inner = (names_in(value) for value in code.co_consts if isinstance(value, types.CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+def assigned_attributes(function: types.FunctionType) -> frozenset[str]:
+    return _operands(function.__code__, "STORE_ATTR")
+
+
+def assigned_globals(function: types.FunctionType) -> frozenset[str]:
+    return _operands(function.__code__, "STORE_GLOBAL")
+
+
+@functools.lru_cache(maxsize=256)
+def _operands(code: types.CodeType, operation: str) -> frozenset[str]:
+    inner = (_operands(value, operation) for value in code.co_consts if isinstance(value, types.CodeType))
     return frozenset(step.argval for step in dis.get_instructions(code) if step.opname == operation).union(
         *inner
     )

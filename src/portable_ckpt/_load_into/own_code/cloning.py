@@ -6,7 +6,7 @@ import contextlib
 import copy
 import threading
 import types
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,14 +15,17 @@ from torch import Tensor, nn
 
 from ..._core import compat
 from ..._core.errors import log, summarised
+from ..._state import closures
 from ..._state.model_keys import all_tensors
-from .reach import LOCKS, LiveTarget, attributes_of, seen_by_code
+from .reach import LOCKS, LiveTarget, attributes_of, is_torchs, seen_by_code
 from .snapshot import remember_surroundings
 from .tensor_watch import ReachesOutside
 
-Originals = dict[
-    int, tuple[Tensor, Tensor]
-]  # by the id of each tensor of a copy: that tensor, and the live one
+# By the id of each tensor of a copy: that tensor, and the live one.
+Originals = dict[int, tuple[Tensor, Tensor]]
+
+# Code that names one of these may work on another thread, which a rehearsal does not see, or change the environment.
+_UNWATCHED = frozenset({"Thread", "ThreadPool", "ThreadPoolExecutor", "submit", "environ"})
 
 
 @contextlib.contextmanager
@@ -36,7 +39,7 @@ def cloned(module: nn.Module, live: LiveTarget, *, on_meta: bool) -> Iterator[tu
         ReachesOutside: There can be no such copy.
     """
     seen = {id(obj): obj for obj in seen_by_code(module)}
-    if any(map(_is_unsafe_to_copy, seen.values())):
+    if any(_is_unsafe_to_copy(obj) or _cannot_be_watched(obj) for obj in seen.values()):
         raise ReachesOutside
     try:
         clone, originals = _copy(module, list(seen.values()), live, on_meta)
@@ -49,7 +52,10 @@ def cloned(module: nn.Module, live: LiveTarget, *, on_meta: bool) -> Iterator[tu
         # Nothing can put back what code has taken from an iterator, or written to a file.
         if live.any_in(reached) or any(hasattr(type(obj), "__next__") for obj in shared):
             raise ReachesOutside
-        with remember_surroundings(shared, {type(inner) for inner in module.modules()}):
+        # Putting a shared container back would also undo what another thread has written to it.
+        if threading.active_count() > 1 and any(isinstance(obj, (dict, list, set, deque)) for obj in shared):
+            raise ReachesOutside
+        with remember_surroundings(shared, set(map(type, reached))):
             yield clone, originals
     finally:  # free the copy's tensors now: hooks often put a module in a cycle, which would keep them
         for inner in list(clone.modules()):
@@ -71,6 +77,11 @@ def twin_of(tensor: Tensor, *, on_meta: bool) -> Tensor:
     if not compat.has_dispatch(tensor):
         return compat.as_class_of(tensor, twin)
     return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
+
+
+def _cannot_be_watched(obj: Any) -> bool:
+    is_own_code = type(obj) is types.FunctionType and not is_torchs(obj)
+    return is_own_code and not _UNWATCHED.isdisjoint(closures.names_in(obj.__code__))
 
 
 def _is_unsafe_to_copy(obj: Any) -> bool:

@@ -40,13 +40,16 @@ _ENDS = (io.IOBase, types.FrameType, types.GeneratorType, types.TracebackType)
 def reachable(roots: Iterable[Any], *, through_code: bool = False) -> Iterator[Any]:
     """The roots, and each object that their attributes and items lead to, once, the nearest first.
 
-    `through_code` also follows weak references, and what functions hold on to, which copying does not copy.
+    `through_code` also follows what copying does not copy: weak references, what functions hold on to, and the
+    members of classes and Python modules that those functions name.
     A module's empty tables of hooks are left out, for speed.
     """
-    queue, seen = deque(roots), {}
+    queue, seen, members = deque(roots), {}, _NamedMembers()
     while queue:
         obj = queue.popleft()
         cls: type = type(obj)
+        if through_code and cls not in SCALARS:
+            queue += members.of(obj if issubclass(cls, (type, types.ModuleType)) else cls)
         if (kind := _kind(cls)) is None or id(obj) in seen:
             continue
         seen[id(obj)] = obj
@@ -60,7 +63,9 @@ def reachable(roots: Iterable[Any], *, through_code: bool = False) -> Iterator[A
         elif kind == "tensor":
             queue += vars(obj).values()
         elif through_code and kind == "function":
-            queue += _held_by(obj)
+            queue += closures.held_by(obj)
+            if not is_torchs(obj):
+                queue += (*vars(obj).values(), *closures.used_from_elsewhere(obj), *members.named_by(obj))
         elif kind == "array":  # it may be a view of a tensor
             queue.append(obj.base)
         elif through_code and kind in ("reference", "proxy"):
@@ -68,12 +73,30 @@ def reachable(roots: Iterable[Any], *, through_code: bool = False) -> Iterator[A
                 queue.append(obj() if kind == "reference" else obj.__repr__.__self__)
 
 
-def _held_by(function: types.FunctionType) -> list[Any]:
-    """All that a function holds, and what it names within the classes and modules among those, as `Registry.model`."""
-    held, names = closures.held_by(function), function.__code__.co_names
-    spaces = [vars(obj) for obj in held if isinstance(obj, (type, types.ModuleType)) and not is_torchs(obj)]
-    inside = (space[name] for space in spaces for name in names if name in space)
-    return [*held, *(obj for obj in inside if type(obj) is not types.FunctionType)]
+class _NamedMembers:
+    """The members of some classes and Python modules that some functions name, such as `Registry.model`.
+
+    Both grow during a walk. Each method returns the members that its argument adds.
+    """
+
+    def __init__(self) -> None:
+        self._names = {"__call__"}
+        self._spaces: dict[int, Any] = {}
+
+    def of(self, space: Any) -> list[Any]:
+        if id(space) in self._spaces:
+            return []
+        owners = [
+            owner for owner in (space.__mro__ if isinstance(space, type) else [space]) if not is_torchs(owner)
+        ]
+        self._spaces[id(space)] = owners
+        return [value for owner in owners for name, value in list(vars(owner).items()) if name in self._names]
+
+    def named_by(self, function: types.FunctionType) -> list[Any]:
+        new = closures.names_in(function.__code__) - self._names
+        self._names |= new
+        tables = (vars(owner) for owners in self._spaces.values() for owner in owners)
+        return [table[name] for table in tables for name in new if name in table]
 
 
 def is_torchs(obj: Any) -> bool:
@@ -116,6 +139,13 @@ def attributes_of(obj: Any) -> dict[str, Any] | None:
 def is_long(obj: Any) -> bool:
     cls: type = type(obj)
     return _kind(cls) == "collection" and len(obj) > _LONGEST
+
+
+def _may_hide_weights(obj: Any) -> bool:
+    """Whether `reachable` does not look into an object that could hold a tensor."""
+    if is_long(obj):
+        return not SCALARS.issuperset(map(type, obj.values() if isinstance(obj, dict) else obj))
+    return type(obj) is types.GeneratorType
 
 
 def is_numpy_generator(cls: type) -> bool:
@@ -190,10 +220,11 @@ class LiveTarget:
         )
 
     def is_seen_by(self, obj: Any) -> bool:
-        """Whether the code of an object that is no module can get at any part of the modules."""
+        """Whether the code of an object that is no module may get at any part of the modules."""
         classes = (cls for cls in type(obj).__mro__ if not is_torchs(cls))
         methods = [member for cls in classes for name, member in vars(cls).items() if name != "__init__"]
-        return self.any_in(reachable([obj, *methods], through_code=True))
+        seen = list(reachable([obj, *methods], through_code=True))
+        return self.any_in(seen) or any(map(_may_hide_weights, seen))
 
     def others_seen_from(self, model: nn.Module, hooked: nn.Module) -> bool:
         """Whether a hooked module of one model leads to another object of the target, such as an optimizer."""

@@ -151,8 +151,14 @@ def remember_surroundings(shared: Collection[Any], classes: Collection[type]) ->
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # an empty cell
                 steps.append(partial(setattr, cell, "cell_contents", cell.cell_contents))
-        for name in closures.assigned_globals(function) & function.__globals__.keys():
-            steps.append(partial(function.__globals__.__setitem__, name, function.__globals__[name]))
+        steps.append(partial(_refill, vars(function), dict(vars(function))))
+        # The code may assign a global of its own file, or an attribute of a Python module that it holds.
+        variables = [(function.__globals__, closures.assigned_globals(function))]
+        for module in (*closures.held_by(function), *closures.used_from_elsewhere(function)):
+            if isinstance(module, types.ModuleType) and not is_torchs(module):
+                variables.append((vars(module), closures.assigned_attributes(function)))
+        for space, names in variables:
+            steps += (partial(_set_variable, space, name, space.get(name, _ABSENT)) for name in names)
     snapshot = Snapshot([obj for obj in shared if not is_torchs(obj)], skip=lambda _: False)
     try:
         yield
@@ -161,6 +167,13 @@ def remember_surroundings(shared: Collection[Any], classes: Collection[type]) ->
             step()
         with contextlib.suppress(CannotUndo):  # the real run is still compared with the rehearsal
             snapshot.restore()
+
+
+def _set_variable(space: dict[str, Any], name: str, value: Any) -> None:
+    if value is _ABSENT:
+        space.pop(name, None)
+    else:
+        space[name] = value
 
 
 def _set_class_data(cls: type, before: dict[str, Any]) -> None:

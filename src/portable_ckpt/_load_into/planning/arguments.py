@@ -36,8 +36,8 @@ def leaves(target: Any, name: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
             yield from leaves(value, (*name, key))
     elif name:
         raise TypeError(
-            f"The target's entry {quoted(dotted(name))} is a {type(target).__name__}, which cannot be loaded in "
-            "place. Leave it out, and read it from the report: load_into(...).extra."
+            f"The target's entry {quoted(dotted(name))} has the type {type(target).__name__}, which cannot be "
+            "loaded in place. Leave it out, and read it from the report: load_into(...).extra."
         )
     else:
         raise TypeError(

@@ -16,7 +16,10 @@ from ..._state.wrappers import AVERAGED_COUNTER
 from ..._transfer.reading import Reader
 from ..._transfer.views import has_span
 
-_FEW, _NOISE, _HALVES = 8, 2e-5, (torch.float16, torch.bfloat16)
+_HALVES = torch.float16, torch.bfloat16
+_FEW = 8  # so few values may suit a 16-bit type by chance
+_NOISE, _MOST_NOISE = 2e-5, 1e-2
+_MASKED = -6e4  # an additive mask uses any value below this, such as the lowest of its type
 TIED = "not in the file, but tied to a tensor that is"
 
 
@@ -37,22 +40,33 @@ def differs(saved: Any, buffer: Tensor, reader: Reader) -> bool:
         return False
     if buffer.is_meta or (isinstance(saved, Tensor) and (saved.is_meta or not has_span(saved))):
         return False
-    wide = torch.complex128 if saved.dtype.is_complex or buffer.is_complex() else torch.float64
+    if not buffer.numel():
+        return False
+    dtypes = [dtype for dtype in (saved.dtype, buffer.dtype) if dtype.is_floating_point or dtype.is_complex]
+    wide = torch.complex128 if any(dtype.is_complex for dtype in dtypes) else torch.float64
     for pair in reader.pieces(saved, buffer.detach()):
         theirs, ours = (piece.detach().cpu().to(wide) for piece in pair)
-        dtypes = [
-            dtype for dtype in (saved.dtype, buffer.dtype) if dtype.is_floating_point or dtype.is_complex
-        ]
-        if (
-            dtypes and wide is torch.float64 and theirs.numel() > _FEW
-        ):  # a table may have passed through a half
-            dtypes += (half for half in _HALVES if any(x.to(half).to(wide).equal(x) for x in (theirs, ours)))
-        rounding = max((torch.finfo(dtype).eps for dtype in dtypes), default=0)
-        # A table that two machines compute in float32 differs by more than its last bit.
-        noise = _NOISE * float(ours.abs().nan_to_num(0, 0).clamp(max=1).max()) if dtypes else 0
-        if not torch.allclose(theirs, ours, max(rounding, _NOISE) if dtypes else 0, noise, equal_nan=True):
+        if not (_agree(theirs, ours, dtypes, max(buffer.shape, default=1)) if dtypes else theirs.equal(ours)):
             return True
     return False
+
+
+def _agree(theirs: Tensor, ours: Tensor, dtypes: Sequence[torch.dtype], length: int) -> bool:
+    """Whether two pieces of a table agree within rounding. `length` is the table's longest dimension."""
+    rounding = max(torch.finfo(dtype).eps for dtype in dtypes)
+    if not ours.is_complex():
+        if ours.half().double().equal(theirs) or theirs.half().double().equal(ours):
+            return True
+        for half in _HALVES:  # a table may have passed through this type
+            if ours.numel() > _FEW and any(x.to(half).double().equal(x) for x in (theirs, ours)):
+                rounding = max(rounding, torch.finfo(half).eps)
+        theirs, ours = theirs.clamp(min=_MASKED), ours.clamp(min=_MASKED)
+    # Two machines compute a table of sines differently, and the error grows with the position.
+    noise = max(_NOISE, 2 * torch.finfo(torch.float32).eps * length) if ours.abs().max() <= 1 else _NOISE
+    scale = float(ours.abs().nan_to_num(0, 0).clamp(max=1).max())
+    return torch.allclose(
+        theirs, ours, max(rounding, _NOISE), min(noise, _MOST_NOISE) * scale, equal_nan=True
+    )
 
 
 def for_missing(

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from ..._core.errors import counted, dotted
 from ..._core.tree import KeyPath
 from ..._matching.rules import Rules, strip
+from ..._state.model_keys import shape_of
 from ..._transfer.lazy import Values
 from .module_job import ModuleJob
 
@@ -80,8 +81,12 @@ class Modules:
     @functools.cached_property
     def saved(self) -> dict[int, Values]:
         """By a tensor's id, the values that it is about to get. A lazy one gets its shape from them too."""
-        found = {}
+        found: dict[int, Any] = {}
         for job in self.jobs.values():
+            if job.untried:  # its code may resize these; `Plan.review_untried` finds out
+                for key in job.comparison.mismatched.keys() - job.settled().mismatched.keys():
+                    if key in job.model_keys.tensors and shape_of(values := job.arranged.entries.get(key)):
+                        found[id(job.model_keys.tensors[key])] = values
             for copy in job.sound_copies():
                 found[id(job.model_keys.tensors.get(copy.key, copy.target))] = copy.values
         return found

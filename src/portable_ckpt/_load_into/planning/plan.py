@@ -278,6 +278,11 @@ class Plan:
         for job in self.modules.values():
             job.match()
             job.check_values()
+        modules = Modules(self.modules)  # the code may have given the parameters other shapes than expected
+        for other in self.present.values():
+            if isinstance(other, OptimizerJob):
+                again = OptimizerJob(other.optimizer, other.path, modules, self.rules, self.loader)
+                other.comparison.mismatched |= again.comparison.mismatched
         self._check_shared_parts()
 
     def _check_shared_parts(self) -> None:
