@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import portable_ckpt as pc
-from portable_ckpt._core.devices import Machine, remap, resolve, resolve_all
+from portable_ckpt._devices import Machine, remap, resolve, resolve_all
 from portable_ckpt._state.moving import retarget
 
 from support import SAMPLES, Net, refused
@@ -131,11 +131,11 @@ def test_a_call_for_the_cpu_never_asks_about_an_accelerator(monkeypatch, cpu):
     [(0, {0: 1, 2: 9}, 0), (1, {1: 1, 3: 9}, 1), (1, {2: 1, 3: 9}, 3), (1, {}, 1)],
 )
 def test_a_rank_with_several_devices_sends_from_its_own(rank, held, expected, monkeypatch):
-    from portable_ckpt._core import devices
+    from portable_ckpt import _devices
 
-    monkeypatch.setattr(devices, "this_machine", lambda: devices.Machine({"cuda": 4}, 0, rank))
+    monkeypatch.setattr(_devices, "this_machine", lambda: _devices.Machine({"cuda": 4}, 0, rank))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: held.get(index, 0))
-    assert devices.own_device("cuda").index == expected
+    assert _devices.own_device("cuda").index == expected
 
 
 def test_a_load_of_random_state_that_names_the_cpu_asks_about_no_accelerator(monkeypatch):

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 
 from .._core import compat
-from .._core.devices import (
+from .._core.errors import DeviceError, quoted
+from .._core.tree import Blob, CompositeRef, TensorRef, TiledRef, blobs_in, is_dense
+from .._devices import (
     CPU,
     DeviceLike,
     Machine,
@@ -22,8 +24,6 @@ from .._core.devices import (
     resolve,
     this_machine,
 )
-from .._core.errors import DeviceError, quoted
-from .._core.tree import Blob, CompositeRef, TensorRef, TiledRef, blobs_in, is_dense
 from .._formats.checkpoint import Checkpoint
 from .._storage.sources import FileSource, outermost
 from .._transfer.pieces import needs_swap

@@ -1,1 +1,1 @@
-"""What every other package uses: the tree, errors, limits, devices, and torch's private names."""
+"""What every other package uses: the tree, errors, limits, and torch's private names."""

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .._core import compat
-from .._core.devices import rank_and_size
 from .._core.errors import USE_A_GROUP, FormatError, counted, damaged, dotted, listing, unreadable_here
 from .._core.tree import Block, Frozen, KeyPath
+from .._devices import rank_and_size
 from .._version import __version__
 
 VERSION = 1

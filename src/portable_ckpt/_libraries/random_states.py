@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .._core.devices import rank_and_size
+from .._devices import rank_and_size
 from .._formats.checkpoint import Checkpoint, as_tensor
 from .._state.randomness import as_text
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import _devices
 from .._building.trust import Classes
 from .._building.values import ValueLoader
-from .._core import devices
 from .._core.errors import DeviceError, log
 from .._core.limits import Limits
 from .._matching.fix import Call
@@ -36,7 +36,7 @@ from .verdict import Verdict
 class LoadOptions:
     """The options that `load_into` and `Run.resume` share."""
 
-    device: devices.DeviceLike | None = None
+    device: _devices.DeviceLike | None = None
     strict: bool = True
     key: Any = None
     rename: Rename = None
@@ -54,7 +54,7 @@ def load_into(
     target: nn.Module | Stateful | Mapping[Any, Any],
     f: Readable | Mapping[Any, Any],
     *,
-    device: devices.DeviceLike | None = None,
+    device: _devices.DeviceLike | None = None,
     strict: bool = True,
     key: Any = None,
     rename: Rename = None,
@@ -147,8 +147,8 @@ def load_for(call: Call, target: Any, f: Any, options: LoadOptions) -> Report:
     return verdict.report
 
 
-def _resolve(device: devices.DeviceLike | None) -> torch.device | None:
-    place = None if device is None else devices.resolve(device, devices.machine_for(device))
+def _resolve(device: _devices.DeviceLike | None) -> torch.device | None:
+    place = None if device is None else _devices.resolve(device, _devices.machine_for(device))
     if place is not None and place.type == "meta":
         raise DeviceError('device="meta" would load nothing. To check a file against a model, use diff.')
     return place

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._core import compat
-from .._core.devices import CPU, own_device, rank_and_size
 from .._core.errors import CheckpointError, DeviceError, FormatError, MismatchError, facts_of, listing
+from .._devices import CPU, own_device, rank_and_size
 from .messages import ObjectChannel
 
 BY_RANK = "portable_ckpt.by_rank"  # the only key of a data loader's state, if several ranks saved it

@@ -19,10 +19,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from .._core import compat
-from .._core.devices import rank_and_size
 from .._core.errors import CheckpointError, dotted, quoted
 from .._core.nests import is_nest, map_nest, members, walk_nest
 from .._core.tree import SCALARS, KeyPath, Lazy
+from .._devices import rank_and_size
 from .._formats.draft import Draft
 from .._formats.manifest import Manifest, Savers
 from .._formats.pickling import pickler

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._core import compat
-from .._core.devices import own_device
 from .._core.errors import USE_A_GROUP, CheckpointError, dotted, quoted, summarised
 from .._core.nests import map_nest, members
 from .._core.tree import KeyPath, Shape
+from .._devices import own_device
 from .._formats.manifest import Manifest
 from .._ranks.group import Ranks
 from .._state import optimizers

@@ -9,7 +9,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from .._core import compat, devices
+from .. import _devices
+from .._core import compat
 from .._core.errors import DeviceError, listing
 from .._transfer.memory import allocate, as_bytes, view_storage, with_bits
 from .._transfer.views import view_key
@@ -53,11 +54,11 @@ def fixed_homes(model: nn.Module) -> dict[int, torch.device]:
         if sharding := compat.fsdp_places(module):
             homes |= dict.fromkeys(map(id, (*module.parameters(), *module.buffers())), sharding.device)
             offloaded.update(map(id, sharding.offloaded))
-    return homes | dict.fromkeys(offloaded, devices.CPU)
+    return homes | dict.fromkeys(offloaded, _devices.CPU)
 
 
 def can_move(tensor: Tensor, device: torch.device) -> bool:
-    return tensor.device == device or devices.can_hold(device, tensor.dtype, compat.layout_of(tensor))
+    return tensor.device == device or _devices.can_hold(device, tensor.dtype, compat.layout_of(tensor))
 
 
 def check_device_holds(model: nn.Module, device: torch.device, *, named: bool) -> list[str]:
@@ -68,7 +69,7 @@ def check_device_holds(model: nn.Module, device: torch.device, *, named: bool) -
             own = ((name, tensor) for name, tensor, _ in compat.own_tensors(module))
             for name, tensor in (*own, *loose_tensors(module)):
                 if not nn.parameter.is_lazy(tensor) and not can_move(tensor, device):
-                    unable[prefix + name] = devices.kind_name(tensor.dtype, compat.layout_of(tensor))
+                    unable[prefix + name] = _devices.kind_name(tensor.dtype, compat.layout_of(tensor))
     if not unable:
         return []
     cause = (
@@ -125,8 +126,8 @@ def move(
 
 def destination(tensor: Any, device: torch.device | None) -> torch.device:
     if device is None:
-        return torch.device(tensor.device_mesh.device_type) if compat.is_dtensor(tensor) else devices.CPU
-    return device if nn.parameter.is_lazy(tensor) or can_move(tensor, device) else devices.CPU
+        return torch.device(tensor.device_mesh.device_type) if compat.is_dtensor(tensor) else _devices.CPU
+    return device if nn.parameter.is_lazy(tensor) or can_move(tensor, device) else _devices.CPU
 
 
 def _attach(gradients: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -187,7 +188,7 @@ def retarget(wrapper: nn.DataParallel[Any], device_for: Callable[[str], torch.de
     if first is None and wrapper.device_ids:
         first = device_for(f"{kind}:{wrapper.device_ids[0]}")
     if first is None or first.index is None or first.type == "mps":  # DataParallel does not run there
-        vars(wrapper).update(device_ids=[], output_device=None, src_device_obj=first or devices.CPU)
+        vars(wrapper).update(device_ids=[], output_device=None, src_device_obj=first or _devices.CPU)
         return
     mapped = [first, *(device_for(f"{kind}:{index}") for index in wrapper.device_ids)]
     ids = list(dict.fromkeys(device.index for device in mapped if device.type == first.type))

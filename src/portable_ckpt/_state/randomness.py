@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .._core import devices
+from .. import _devices
 from .._core.errors import counted, public
 
 
@@ -34,16 +34,16 @@ class RandomState:
 
     def state_dict(self) -> dict[str, Any]:
         own = host_generators()
-        machine = devices.this_machine(only_started=True)
+        machine = _devices.this_machine(only_started=True)
         for kind, count in machine.counts.items():
             backend = getattr(torch, kind)
             if hasattr(backend, "get_rng_state"):
                 states = [as_text(backend.get_rng_state(index)) for index in _own_first(kind, count, machine)]
                 own.setdefault("devices", {})[kind] = states
-        return {"ranks": {devices.rank_and_size()[0]: own}}
+        return {"ranks": {_devices.rank_and_size()[0]: own}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        ranks, (rank, _) = state["ranks"], devices.rank_and_size()
+        ranks, (rank, _) = state["ranks"], _devices.rank_and_size()
         saved = ranks.get(rank, {})
         origin = saved or ranks[min(ranks)]
 
@@ -58,7 +58,7 @@ class RandomState:
             torch.default_generator.manual_seed(seed("torch"))
         if "numpy" not in saved and sys.modules.get("numpy"):
             importlib.import_module("numpy.random").seed(seed("numpy"))
-        machine = devices.this_machine(only_started=self._only_started)
+        machine = _devices.this_machine(only_started=self._only_started)
         for kind, count in machine.counts.items():
             backend, states = getattr(torch, kind), saved.get("devices", {}).get(kind, [])
             # Start the backend first, or a `manual_seed` that it has queued would be applied after our state.
@@ -102,7 +102,7 @@ def differences(state: Any, target: RandomState) -> list[str]:
     ranks = state.get("ranks") if isinstance(state, Mapping) else None
     if not isinstance(ranks, Mapping):
         return []
-    rank, size = devices.rank_and_size()
+    rank, size = _devices.rank_and_size()
     notes = []
     if len(ranks) != size:
         notes.append(f"saved for {counted(len(ranks), 'rank')}, and loaded on {size}")
@@ -112,16 +112,16 @@ def differences(state: Any, target: RandomState) -> list[str]:
         saved = {kind: len(states) for kind, states in ranks[rank].get("devices", {}).items()}
     except (AttributeError, TypeError):  # it is no random state, which loading it will say
         return notes
-    if saved != (present := dict(devices.this_machine(only_started=target._only_started).counts)):
+    if saved != (present := dict(_devices.this_machine(only_started=target._only_started).counts)):
         notes.append(
             f"saved with the accelerators {saved}, and loaded with {present}; new ones get derived seeds"
         )
     return notes
 
 
-def _own_first(kind: str, count: int, machine: devices.Machine) -> list[int]:
+def _own_first(kind: str, count: int, machine: _devices.Machine) -> list[int]:
     """A rank's stream follows the rank, even if it now has another device."""
-    own = (devices.resolve("auto", machine).index or 0) if kind == machine.kind else 0
+    own = (_devices.resolve("auto", machine).index or 0) if kind == machine.kind else 0
     return sorted(range(count), key=lambda index: index != own)
 
 

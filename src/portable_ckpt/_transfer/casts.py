@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._core.devices import CPU
 from .._core.errors import CheckpointError
 from .._core.tree import Lazy
+from .._devices import CPU
 from .bus import SMALL
 from .lazy import Values
 from .peaks import is_narrower

@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._core.devices import CPU
 from .._core.tree import Blob, Lazy, Shape, Tile, TiledRef
+from .._devices import CPU
 
 Values = Tensor | Lazy
 

@@ -8,7 +8,7 @@ import sys
 import torch
 
 from .._core import compat
-from .._core.devices import CPU
+from .._devices import CPU
 from .._storage.system import prefer_huge_pages
 
 _ANY_LENGTH = ctypes.c_char * (sys.maxsize >> 8)  # one type for all sizes: making a type is slow

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from .._core import compat
-from .._core.devices import can_hold
 from .._core.errors import Fault, FormatError, changed_while_read
 from .._core.limits import Budget
 from .._core.tree import Blob, Lazy, TensorRef, TiledRef, is_dense
+from .._devices import can_hold
 from .._storage import prefetching
 from .._storage.checksums import combine
 from .._storage.progress import Progress

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from .._core import compat
-from .._core.devices import DeviceLike, in_process_group, machine_for, make_current, resolve_all
 from .._core.errors import DeviceError, listing, warn
+from .._devices import DeviceLike, in_process_group, machine_for, make_current, resolve_all
 from .._state import moving, wrappers
 from .._state.model_keys import loose_tensors
 from . import data_parallel, replicas

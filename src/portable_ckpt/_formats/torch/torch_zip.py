@@ -6,10 +6,10 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
-from ..._core.devices import rank_and_size
 from ..._core.errors import FormatError, damaged, quoted, truncated
 from ..._core.torch_settings import default_byte_order
 from ..._core.tree import Blob, Instance, KeyPath, Source, StorageRef
+from ..._devices import rank_and_size
 from ..._storage.sources import Window, as_stream
 from .. import manifest
 from ..containers import zip_index

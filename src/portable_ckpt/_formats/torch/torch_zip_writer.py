@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from ..._core.devices import CPU
+from ..._devices import CPU
 from ..._transfer.layout import Layout, Record
 from .. import manifest
 from ..containers import zip_index as zips

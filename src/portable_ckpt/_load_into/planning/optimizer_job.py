@@ -14,10 +14,10 @@ from torch.optim import Adam, AdamW, Optimizer
 
 from ..._building.values import Unusable, ValueLoader
 from ..._core import compat
-from ..._core.devices import CPU
 from ..._core.errors import counted, dotted, listing, printable
 from ..._core.nests import map_nest, walk_nest
 from ..._core.tree import SCALARS, KeyPath, Lazy, Shape, WrapperRef
+from ..._devices import CPU
 from ..._matching.advice import Advice
 from ..._matching.comparison import Comparison, Mismatch
 from ..._matching.folding import fold

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 from torch.utils.data import DataLoader
 
+from ... import _devices
 from ..._building.values import Unusable, ValueLoader
-from ..._core import compat, devices
+from ..._core import compat
 from ..._core.errors import USE_A_GROUP, CheckpointError, MismatchError, dotted, listing, quoted, summarised
 from ..._core.nests import LEFT_OUT, is_nest, map_nest, members, rebuilt, walk_nest
 from ..._core.tree import SCALARS, Instance, KeyPath
@@ -94,7 +95,7 @@ class StatefulJob(Job):
 
     def _own(self, node: Any) -> Any:
         """This rank's state, for a data loader. Warns if the number of ranks has changed."""
-        rank, size = devices.rank_and_size()
+        rank, size = _devices.rank_and_size()
         if isinstance(node, Mapping) and isinstance(states := node.get(BY_RANK), dict) and states:
             if len(states) != size:
                 self.warnings = [

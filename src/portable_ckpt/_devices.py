@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from . import compat
-from .errors import DeviceError, quoted
+from ._core import compat
+from ._core.errors import DeviceError, quoted
 
 DeviceLike = torch.device | str | int
 CPU = torch.device("cpu")
