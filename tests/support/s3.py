@@ -24,6 +24,9 @@ def serving_s3():
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        from moto.core.base_backend import BackendDict
+
+        BackendDict.reset()  # all servers of one process share their buckets
         s3fs.S3FileSystem(**options).mkdir("bucket")
         yield options
     # The other parts of an upload that failed are still being sent. They would go on retrying, during later tests.
