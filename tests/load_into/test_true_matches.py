@@ -229,6 +229,10 @@ _MEAN, _MASK = torch.tensor([0.485, 0.456, 0.406]), torch.ones(4, 4).triu(1)
         (torch.tensor(-1e9).half(), torch.tensor(-1e9), True),
         (_MASK * torch.finfo(torch.half).min, _MASK * torch.finfo(torch.float).min, True),
         (_MASK.t() * -1e9, _MASK * -1e9, False),
+        (torch.tensor([-1e5, 3.0]), torch.tensor([-2e5, 3.0]), False),
+        (torch.full((2,), -7e4), torch.full((2,), -9e9), False),
+        (torch.tensor(0.0), torch.tensor(1e-8), False),
+        (torch.tensor(torch.inf), torch.tensor(1e5), False),
     ],
 )
 def test_a_buffer_from_another_machine_or_type_agrees_within_rounding(saved, own, agree):

@@ -55,18 +55,28 @@ def _agree(theirs: Tensor, ours: Tensor, dtypes: Sequence[torch.dtype], length: 
     """Whether two pieces of a table agree within rounding. `length` is the table's longest dimension."""
     rounding = max(torch.finfo(dtype).eps for dtype in dtypes)
     if not ours.is_complex():
-        if ours.half().double().equal(theirs) or theirs.half().double().equal(ours):
+        # Only a tensor that is float16 now explains a value that has become zero or infinite.
+        is_in_range = (ours == 0).equal(theirs == 0) and ours.isinf().equal(theirs.isinf())
+        is_rounded = ours.half().double().equal(theirs) or theirs.half().double().equal(ours)
+        if is_rounded and (is_in_range or torch.half in dtypes):
             return True
+        if _is_mask(ours) and _is_mask(theirs):
+            return (ours == 0).equal(theirs == 0)
         for half in _HALVES:  # a table may have passed through this type
             if ours.numel() > _FEW and any(x.to(half).double().equal(x) for x in (theirs, ours)):
                 rounding = max(rounding, torch.finfo(half).eps)
-        theirs, ours = theirs.clamp(min=_MASKED), ours.clamp(min=_MASKED)
     # Two machines compute a table of sines differently, and the error grows with the position.
     noise = max(_NOISE, 2 * torch.finfo(torch.float32).eps * length) if ours.abs().max() <= 1 else _NOISE
     scale = float(ours.abs().nan_to_num(0, 0).clamp(max=1).max())
     return torch.allclose(
         theirs, ours, max(rounding, _NOISE), min(noise, _MOST_NOISE) * scale, equal_nan=True
     )
+
+
+def _is_mask(values: Tensor) -> bool:
+    """Whether it is an additive mask: zero in some places, and very low in all the others."""
+    is_zero = values == 0
+    return bool(is_zero.any() and (is_zero | (values <= _MASKED)).all())
 
 
 def for_missing(
