@@ -213,6 +213,11 @@ def local_part(tensor: Any) -> Tensor:
     return part
 
 
+def own_part(tensor: Tensor) -> Tensor:
+    """What this rank holds of any tensor: a DTensor's local part, or else the tensor itself."""
+    return local_part(tensor) if is_dtensor(tensor) else tensor
+
+
 def sharding_of(tensor: Any) -> tuple[Any, ...]:
     """Equal for DTensors that are spread over the ranks in the same way."""
     return tensor.device_mesh, tuple(tensor.placements)

@@ -64,6 +64,6 @@ def _tensors(obj: object) -> Iterator[Tensor]:
 
 def _memory(tensor: Tensor) -> int | None:
     """The id of its storage, if it is a plain tensor on `meta`, or its shard is."""
-    part = compat.local_part(tensor) if compat.is_dtensor(tensor) else tensor
+    part = compat.own_part(tensor)
     is_plain = part.is_meta and not nn.parameter.is_lazy(part) and compat.has_memory(part)
     return compat.storage_id(part.untyped_storage()) if is_plain else None

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 
@@ -14,7 +12,7 @@ from .._core import compat
 from .._core.errors import CheckpointError
 from .._core.tree import Blob, KeyPath, Lazy, TensorRef
 from .._formats.checkpoint import Checkpoint
-from .._ranks.group import Ranks
+from .._ranks.group import Ranks, digest
 from .._storage import prefetching
 from .._storage.progress import Progress
 from .._storage.ranges import Range
@@ -83,7 +81,7 @@ class _Verification:
                     )
                     origin = name, copy.key, job.path, origin_of.get(copy.key), crc
                     origins[compat.mesh_ranks(copy.target)].append(repr(origin))
-        self._origins = {mesh: _digest(sorted(found)) for mesh, found in origins.items()}
+        self._origins = {mesh: digest(sorted(found)) for mesh, found in origins.items()}
 
     def _add(self, copy: Copy) -> bool:
         """Note the blobs that a copy reads. Returns whether its target is sharded."""
@@ -130,7 +128,7 @@ class _Verification:
             if not hasattr(source, "stamp") or getattr(source, "is_spool", False):
                 return None
             places.append((source.stamp, offset, blob.crc))
-        return _digest(places)
+        return digest(places)
 
     def remote_parts(self) -> dict[RemoteSource, list[Range]]:
         """All that this rank will read from URLs."""
@@ -146,7 +144,3 @@ class _Verification:
         with reader.reporting(progress):
             yield
             reader.verify(self._own)
-
-
-def _digest(value: Any) -> bytes:
-    return hashlib.sha256(repr(value).encode()).digest()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import hashlib
 import pickle
 import threading
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,11 @@ BY_RANK = "portable_ckpt.by_rank"  # the only key of a data loader's state, if s
 
 _BUSY = "busy"
 _PULSE = 0.5  # seconds between the words of a rank that keeps the others waiting
+
+
+def digest(*values: object) -> bytes:
+    """Something small for ranks to compare, which is equal only for values with the same `repr`."""
+    return hashlib.sha256(repr(values).encode()).digest()
 
 
 def own_rank_among(saved: Sequence[int]) -> int:

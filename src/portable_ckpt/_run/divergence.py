@@ -105,12 +105,14 @@ def _own(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 def _own_role(key: str, tensor: Tensor) -> Role:
     if isinstance(tensor, nn.Parameter):
         return Role.PARAMETER if tensor.requires_grad else Role.FROZEN
-    return Role.STATISTIC if key.endswith(("running_mean", "running_var")) else Role.BUFFER
+    return _buffer_role(key)
 
 
 def _role_by_name(key: str) -> Role:
-    if key.endswith(("weight", "bias")):
-        return Role.FROZEN
+    return Role.FROZEN if key.endswith(("weight", "bias")) else _buffer_role(key)
+
+
+def _buffer_role(key: str) -> Role:
     return Role.STATISTIC if key.endswith(("running_mean", "running_var")) else Role.BUFFER
 
 

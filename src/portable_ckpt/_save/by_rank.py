@@ -6,7 +6,6 @@ The first rank's values stay in their places, for any reader. The other ranks' v
 from __future__ import annotations
 
 import functools
-import hashlib
 import io
 import operator
 import pickle
@@ -27,7 +26,7 @@ from .._formats.draft import Draft
 from .._formats.manifest import Manifest, Savers
 from .._formats.pickling import pickler
 from .._formats.torch.torch_zip_writer import zip_of
-from .._ranks.group import BY_RANK
+from .._ranks.group import BY_RANK, digest
 from .._state import wrappers
 from .._state.capture import Capture
 from .._state.generators import Generator
@@ -64,7 +63,7 @@ def with_own_states(draft: Draft, capture: Capture) -> Draft:
         common = {*listed, *sharded, *gathered, *_broadcast_buffers(capture, draft.ranks.members)}
         parts = _Parts(draft, common, capture.stateful)
     draft = replace(draft, digests=parts.tensor_digests)
-    if not draft.ranks.odd_one_out(hashlib.sha256(repr(list(parts.digests.values())).encode()).digest()):
+    if not draft.ranks.odd_one_out(digest(*parts.digests.values())):
         return draft
     differing = draft.ranks.from_first(_differing(draft.ranks.collect(parts.digests)))
     return _with_differences(draft, differing, parts, capture.stateful) if differing else draft
@@ -204,8 +203,8 @@ def _differing(digests: Sequence[Mapping[KeyPath, Any]]) -> list[KeyPath]:
     """The outermost parts that are not the same on every rank."""
     found: dict[KeyPath, None] = {}
     if digests:
-        for path, digest in digests[0].items():
+        for path, first in digests[0].items():
             inside = any(path[:depth] in found for depth in range(len(path)))
-            if not inside and any(other.get(path) != digest for other in digests):
+            if not inside and any(other.get(path) != first for other in digests):
                 found[path] = None
     return list(found)

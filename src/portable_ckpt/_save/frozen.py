@@ -20,6 +20,7 @@ from .._matching.rules import prefixes
 from .._ranks.group import Ranks
 from .._state import optimizers
 from .._state.capture import Capture
+from .._state.model_keys import shape_of
 from .._state.trained import OwnedParameter, parameters_in
 from .._transfer import fingerprints
 from .._transfer.fingerprints import Share
@@ -187,7 +188,7 @@ def _possible_averages(
         lambda: (set(), [])
     )
     for (entry, prefix), paths in modules.items():
-        outline = tuple((path[-1].removeprefix(prefix), _shape(parameters[path].tensor)) for path in paths)
+        outline = tuple((path[-1].removeprefix(prefix), shape_of(parameters[path].tensor)) for path in paths)
         trained_places, frozen_modules = alike[outline]
         if any(path in trained for path in paths):
             trained_places.add((entry, prefix[:-1].rpartition(".")[0]))
@@ -199,7 +200,3 @@ def _possible_averages(
             parent, _, name = prefix[:-1].rpartition(".")
             if entries - {entry} or ((entry, parent) in trained_places and not name.isdecimal()):
                 yield from modules[entry, prefix]
-
-
-def _shape(tensor: Tensor) -> tuple[int, ...] | None:
-    return None if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +18,7 @@ from .._core.nests import map_nest, members
 from .._core.tree import KeyPath, Shape
 from .._devices import own_device
 from .._formats.manifest import Manifest
-from .._ranks.group import Ranks
+from .._ranks.group import Ranks, digest
 from .._state import optimizers
 from .._state.capture import Capture
 from .._transfer.fitting import unplaceable
@@ -44,7 +43,7 @@ def with_sharded_tensors(capture: Capture, manifest: Manifest, ranks: Ranks, *, 
     with ranks.together():
         root, sharded = _replace_dtensors(capture.root, ranks, gathered)
         shares = [_zero_share(optimizer, ranks) for optimizer in zeros.values()]
-        outline = hashlib.sha256(repr([sharded, *_outline(capture, manifest)]).encode()).digest()
+        outline = digest(sharded, *_outline(capture, manifest))
     if odd := ranks.odd_one_out(outline):
         raise CheckpointError(
             f"Rank {odd[0]} was given other entries, keys, shapes or sharded parameters than rank "

@@ -46,7 +46,7 @@ class Share:
 
 def share_of(tensor: Tensor) -> Share | None:
     """The share without its CRCs. None if its values are not plain memory."""
-    sharded, part = compat.is_dtensor(tensor), _own_part(tensor)
+    sharded, part = compat.is_dtensor(tensor), compat.own_part(tensor)
     if compat.holds_no_data(part) or not compat.has_memory(part) or part.is_complex() or part.is_neg():
         return None
     if (offsets := compat.local_offsets(tensor) if sharded else (0,) * tensor.dim()) is None:
@@ -65,7 +65,7 @@ def share_of(tensor: Tensor) -> Share | None:
 
 
 def with_crcs(share: Share, tensor: Tensor) -> Share:
-    part = _own_part(tensor).detach()
+    part = compat.own_part(tensor).detach()
     narrower = [dtype for dtype in _FLOATS if part.dtype in _FLOATS and dtype.itemsize < part.itemsize]
     crcs = checksums_of([part, *(live_cast(part, dtype) for dtype in narrower)])
     return replace(share, crcs=dict(zip([part.dtype, *narrower], crcs)))
@@ -75,21 +75,17 @@ def checksums(tensor: Tensor) -> tuple[int, ...] | None:
     """The CRC of each part of this rank's values, for a tensor of any kind. None if it has no values."""
     if compat.holds_no_data(tensor):
         return None
-    parts = compat.plain_parts(_own_part(tensor).detach())
+    parts = compat.plain_parts(compat.own_part(tensor).detach())
     return None if any(map(compat.holds_no_data, parts)) else tuple(checksums_of(parts))
 
 
 def stamp_of(tensor: Tensor, share: Share | None) -> Hashable:
     """Differs after a change, and needs no pass on the host. A change through `.data` shows in the sums alone."""
-    parts = [] if compat.holds_no_data(tensor) else compat.plain_parts(_own_part(tensor))
+    parts = [] if compat.holds_no_data(tensor) else compat.plain_parts(compat.own_part(tensor))
     if not all(map(compat.has_memory, parts)):
         return object()
     memory = tuple((compat.storage_id(x.untyped_storage()), x.dtype, compat.version_of(x)) for x in parts)
     return memory, share and (tuple(share.samples.items()), _checksum(tuple(tensor.shape), [share]))
-
-
-def _own_part(tensor: Tensor) -> Tensor:
-    return compat.local_part(tensor) if compat.is_dtensor(tensor) else tensor
 
 
 def _sums(bits: Tensor) -> list[Tensor]:
@@ -147,7 +143,7 @@ def is_same(frozen: Frozen, tensor: Tensor) -> bool | None:
         agrees = share.samples.items() <= dict(enumerate(frozen.samples)).items()
         agrees &= share.sizes != frozen.shape or _checksum(frozen.shape, [share]) == frozen.checksum
     return agrees and all(
-        _block_agrees(block, frozen.dtype, share, _own_part(tensor)) for block in frozen.blocks
+        _block_agrees(block, frozen.dtype, share, compat.own_part(tensor)) for block in frozen.blocks
     )
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import itertools
 import platform
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
-from .._ranks.group import Ranks
+from .._ranks.group import Ranks, digest
 from .._storage.opening import Files, is_url, path_of
 from .._storage.ranges import Range, RangeSet, cut
 from .._storage.remote_source import RemoteSource, prefetch
@@ -34,7 +33,7 @@ def open_in_turn(f: object, files: Files, ranks: Ranks, open_it: Callable[[], _O
     Opening a compressed file, or one on a server without ranges, fetches all of it.
     """
     path = path_of(f) or ""
-    urls = ranks.gather(_digest(path, files.storage_options) if is_url(path) else None)
+    urls = ranks.gather(digest(path, files.storage_options) if is_url(path) else None)
     if urls[0] is None or urls.count(urls[0]) == 1:
         with ranks.together(slow=is_url(path)):
             return open_it()
@@ -82,11 +81,7 @@ def fetch_together(wanted: Mapping[RemoteSource, Iterable[Range]], files: Files,
 def _key(source: RemoteSource, files: Files) -> bytes:
     """Equal on two ranks for one version of one object. A size alone tells that only within a host."""
     host = platform.node() if source.identity.keys() <= {"size"} else ""
-    return _digest(source.url, files.storage_options, source.stamp, host)
-
-
-def _digest(*values: object) -> bytes:
-    return hashlib.sha256(repr(values).encode()).digest()
+    return digest(source.url, files.storage_options, source.stamp, host)
 
 
 def _pass_round(

@@ -136,16 +136,11 @@ def attributes_of(obj: Any) -> dict[str, Any] | None:
     return None
 
 
-def is_long(obj: Any) -> bool:
+def has_unseen_items(obj: Any) -> bool:
+    """Whether it is a container that is too long for `reachable` to look into, and holds more than scalars."""
     cls: type = type(obj)
-    return _kind(cls) == "collection" and len(obj) > _LONGEST
-
-
-def _may_hide_weights(obj: Any) -> bool:
-    """Whether `reachable` does not look into an object that could hold a tensor."""
-    if is_long(obj):
-        return not SCALARS.issuperset(map(type, obj.values() if isinstance(obj, dict) else obj))
-    return type(obj) is types.GeneratorType
+    is_long = _kind(cls) == "collection" and len(obj) > _LONGEST
+    return is_long and not SCALARS.issuperset(map(type, obj.values() if isinstance(obj, dict) else obj))
 
 
 def is_numpy_generator(cls: type) -> bool:
@@ -224,7 +219,8 @@ class LiveTarget:
         classes = (cls for cls in type(obj).__mro__ if not is_torchs(cls))
         methods = [member for cls in classes for name, member in vars(cls).items() if name != "__init__"]
         seen = list(reachable([obj, *methods], through_code=True))
-        return self.any_in(seen) or any(map(_may_hide_weights, seen))
+        may_hide_weights = (has_unseen_items(each) or type(each) is types.GeneratorType for each in seen)
+        return self.any_in(seen) or any(may_hide_weights)
 
     def others_seen_from(self, model: nn.Module, hooked: nn.Module) -> bool:
         """Whether a hooked module of one model leads to another object of the target, such as an optimizer."""

@@ -20,13 +20,12 @@ import torch
 from torch import Tensor, nn
 
 from ..._core import compat
-from ..._core.tree import SCALARS
 from ..._formats.pickling import pickler
 from ..._state import closures
 from ..._state.model_keys import all_tensors
 from ..._transfer.fitting import collapsed
 from ..._transfer.views import view_key
-from .reach import CODE, LOCKS, attributes_of, is_long, is_numpy_generator, is_torchs, reachable
+from .reach import CODE, LOCKS, attributes_of, has_unseen_items, is_numpy_generator, is_torchs, reachable
 
 CHEAP = 8 << 20  # bytes that are copied without asking whether it is needed
 
@@ -70,7 +69,7 @@ class Snapshot:
             raise CannotUndo(*sorted(lost))
 
     def _add(self, obj: Any) -> None:
-        if is_long(obj) and not SCALARS.issuperset(map(type, obj.values() if isinstance(obj, dict) else obj)):
+        if has_unseen_items(obj):
             self._checks.append((f"long {type(obj).__name__}", _cannot_tell))
         numpy = sys.modules.get("numpy")
         if type(obj) in (dict, list, set):

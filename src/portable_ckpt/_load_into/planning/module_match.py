@@ -167,7 +167,7 @@ class ModuleMatch:
         """Plan one copy, or record why it cannot be made."""
         if subclasses.is_wrapper(target) and (isinstance(node, WrapperRef) or subclasses.is_wrapper(node)):
             return self._admit_parts(name, target, node, is_plain=copies is self.plain_copies)
-        memory = compat.local_part(target) if compat.is_dtensor(target) else target
+        memory = compat.own_part(target)
         if isinstance(node, WrapperRef) and node.subclass and compat.has_memory(memory):
             self.comparison.firm[name] = _CONVERT_FIRST
             return self.refuse(

@@ -199,7 +199,7 @@ class OptimizerJob(Job):
             inner, name = optimizers.holder(self.optimizer), optimizers.class_name(self.optimizer)
             saved_by = self.loader.checkpoint.contents.manifest.objects.get(self.path, name)
             present = inner.state.get(parameter, {}).get(key, value)
-            theirs, ours = (compat.local_part(x) if compat.is_dtensor(x) else x for x in (value, present))
+            theirs, ours = (compat.own_part(x) for x in (value, present))
             kinds = [each.rpartition(".")[2] for each in (saved_by, name)]
             if name.startswith("torch.") or kinds[0] != kinds[1] or type(theirs) is not type(ours):
                 return f"was saved by another kind of optimizer: its {printable(str(key))} is a {type(theirs).__name__}"

@@ -24,7 +24,7 @@ def unshared_state(owners: Sequence[Optimizer], others: Iterable[Tensor]) -> set
     own = [tensor for optimizer in owners for tensor in _state_tensors(optimizer) if _is_fillable(tensor)]
     if not own:
         return set()
-    memories = ((id(tensor), _memory(tensor)) for tensor in (*own, *others))
+    memories = ((id(tensor), compat.own_part(tensor)) for tensor in (*own, *others))
     return set(map(id, own)) - {
         number for group in overlapping(memories, itemgetter(1)) for number, _ in group
     }
@@ -36,8 +36,8 @@ def suits(live: Any, parameter: Tensor, dtype: torch.dtype, shape: Shape) -> boo
         return False
     if (
         shape == parameter.shape
-        and has_span(own := _memory(parameter))
-        and _memory(live).stride() != own.stride()
+        and has_span(own := compat.own_part(parameter))
+        and compat.own_part(live).stride() != own.stride()
     ):
         return False  # a fused step pairs their elements by their places in memory
     if compat.is_dtensor(live) and compat.is_dtensor(parameter):
@@ -56,12 +56,8 @@ def _state_tensors(optimizer: Optimizer) -> Iterator[Tensor]:
             yield from (value for value in state.values() if isinstance(value, Tensor))
 
 
-def _memory(tensor: Tensor) -> Tensor:
-    return compat.local_part(tensor) if compat.is_dtensor(tensor) else tensor
-
-
 def _is_fillable(tensor: Tensor) -> bool:
-    memory = _memory(tensor)
+    memory = compat.own_part(tensor)
     if (
         type(memory) is not Tensor
         or tensor.requires_grad

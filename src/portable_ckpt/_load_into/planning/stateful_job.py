@@ -260,7 +260,7 @@ class StatefulJob(Job):
         now = dict(walk_nest(peek(self.obj), _is_data))
         for path, values in walk_nest(given, _is_data):
             if isinstance(values, Tensor) and isinstance(kept := now.get(path), Tensor):
-                part = compat.local_part(values) if compat.is_dtensor(values) else values
+                part = compat.own_part(values)
                 if problem := cast_problem(part, kept.dtype, self.loader.reader, where="here"):
                     raise self._refusal(f"cannot take {quoted(dotted(path))}, which {problem}")
 

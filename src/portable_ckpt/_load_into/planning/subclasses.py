@@ -28,13 +28,13 @@ _INCIDENTAL = {"_is_param"}  # whether it is a parameter is the model's business
 
 def is_wrapper(value: Any) -> bool:
     """Whether it is a live subclass whose values are in other tensors, or a `DTensor` with shards of one."""
-    part = compat.local_part(value) if compat.is_dtensor(value) else value
+    part = compat.own_part(value)
     return isinstance(part, Tensor) and compat.has_dispatch(part)
 
 
 def check_takes_plain(target: Tensor, dtype: torch.dtype) -> None:
     """Some subclasses quantize what is copied into them, and others fail. Try a copy of this one. Raises `Unusable`."""
-    part = (compat.local_part(target) if compat.is_dtensor(target) else target).detach()
+    part = compat.own_part(target).detach()
     try:
         twin = copy.deepcopy(part)
     except Exception:
