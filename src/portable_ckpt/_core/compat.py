@@ -551,14 +551,9 @@ def version_of(tensor: Tensor) -> int | None:
 def load_hooks(module: nn.Module, *, fsdp: bool = False) -> list[Any]:
     """The module's own hooks, or those that `fully_shard` adds, which take no notice of their arguments."""
     before = [getattr(hook, "hook", hook) for _, hook in module._load_state_dict_pre_hooks.items()]
-    homes = [
-        (hook, getattr(hook, "__module__", None) or "")
-        for hook in (*before, *module._load_state_dict_post_hooks.values())
-    ]
+    hooks = (*before, *module._load_state_dict_post_hooks.values())
     return [
-        hook
-        for hook, home in homes
-        if home.startswith(_FSDP_MODULES) == fsdp and not home.startswith(__package__)
+        hook for hook in hooks if (getattr(hook, "__module__", None) or "").startswith(_FSDP_MODULES) == fsdp
     ]
 
 

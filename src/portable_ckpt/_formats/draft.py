@@ -25,9 +25,8 @@ class Draft:
     # By rank, a zip of what differs from `root`.
     own_states: Mapping[int, bytes] = field(default_factory=dict)
     own_copy: Layout | None = None  # on a rank other than the first: that zip of its own
-    digests: Mapping[int, Any] = field(
-        default_factory=dict
-    )  # by a tensor's id, if the ranks have compared it
+    # By a tensor's id, its digest, if the ranks have compared it.
+    digests: Mapping[int, Any] = field(default_factory=dict)
     watched: Labels = field(default_factory=dict)  # the tensors that the layout should say the places of
     reader: Reader = field(default_factory=Reader)  # for its lazy tensors
     checksums: bool = True  # these two are for torch's zip

@@ -11,7 +11,6 @@ from .._matching.report import Report
 from .._ranks.group import Ranks
 from .planning.arguments import as_argument
 from .planning.plan import Plan
-from .planning.report_text import Wording
 
 
 class Verdict:
@@ -46,14 +45,10 @@ class Verdict:
 
     def _refuse_mismatch(self) -> None:
         if not self._plan.allows(strict=self._strict):
-            refusal = self._plan.report(self._wording(self.unchanged))
+            refusal = self._plan.report(self.unchanged)
             raise MismatchError(str(refusal), refusal)
 
     def _conclude(self) -> None:
-        self.report = self._plan.report(self._wording("What matches was loaded."), self.report.extra)
+        self.report = self._plan.report("What matches was loaded.", self.report.extra)
         if not self.report.ok:
             warn(str(self.report))
-
-    def _wording(self, outcome: str) -> Wording:
-        plan = self._plan
-        return Wording(plan.checkpoint.label, plan.call, plan.key, outcome)

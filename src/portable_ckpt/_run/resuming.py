@@ -30,15 +30,8 @@ from .run_folder import RunFolder, SavedStep
 _OTHER_CHECKPOINT = re.compile(
     r"[^.].*\.(pt|pth|ckpt|bin|safetensors|pth\.tar)|(checkpoint|ckpt|global_step)([-_]?\d+)?", re.IGNORECASE
 )
-_NEVER = (
-    "builtins",
-    "copyreg",
-    "functools",
-    "operator",
-    "_operator",
-    "types",
-    "torch",
-)  # these can call anything
+# The classes of these packages can call anything.
+_NEVER = ("builtins", "copyreg", "functools", "operator", "_operator", "types", "torch")
 
 
 class Resumption:
@@ -98,7 +91,7 @@ class Resumption:
                 report = self._load(self._folder.folder.path_of(found.name))
                 break
             except CheckpointError as error:
-                if not all(ranks.gather(_is_damage(error))):
+                if not all(ranks.gather(_may_pass_over(error))):
                     raise
                 self._damaged[found.name] = str(error)
         messages = []
@@ -119,7 +112,7 @@ class Resumption:
             if found is None:
                 self._foreign.append(entry.name)
             elif isinstance(found, FormatError):
-                if not _is_damage(found):
+                if not _may_pass_over(found):
                     raise found
                 self._damaged[entry.name] = str(found)
             elif found.diverged is not None:
@@ -196,7 +189,7 @@ def _by_number(name: str) -> tuple[list[int], str]:
     return list(map(int, re.findall(r"[0-9]{1,18}", name))), name
 
 
-def _is_damage(error: CheckpointError) -> bool:
+def _may_pass_over(error: CheckpointError) -> bool:
     return isinstance(error, FormatError) and not may_be_sound(error) and not error.target_changed
 
 
@@ -221,9 +214,8 @@ class _ClassFinder(pickle.Pickler):
         if not callable(obj):
             return 0 if hasattr(type(obj), "__array__") else None
         module = getattr(obj, "__module__", None) or ""
-        builds = (
-            isinstance(obj, type) or module == "numpy.random._pickle"
-        )  # functions rebuild a `RandomState`
+        # numpy rebuilds a `RandomState` with functions.
+        builds = isinstance(obj, type) or module == "numpy.random._pickle"
         if (
             builds
             and module.split(".")[0] not in _NEVER

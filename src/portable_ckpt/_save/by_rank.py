@@ -165,9 +165,8 @@ class _Parts:
         elif is_nest(value) and (id(value) in self._entered or path in self._holders or _is_divisible(value)):
             self.digests[path] = [repr(key) for key, _ in members(value)], draft.manifest.optimizers.get(path)
             if id(value) not in self._entered:
-                if not isinstance(
-                    value, tuple
-                ):  # a load changes a dict or a list in place, for all its paths
+                # A load changes a dict or a list in place, for all its paths.
+                if not isinstance(value, tuple):
                     self._entered.add(id(value))
                 for key, item in members(value):
                     self._add((*path, key), item)

@@ -105,9 +105,8 @@ def leave_out(capture: Capture, ranks: Ranks, bases: Bases) -> dict[KeyPath, Fro
         looks = {path: bases.look(path, values[path][1]) for path in frozen}
         trained |= bases.changed({path: (parameters[path].name, looks[path].checksums) for path in frozen})
         doubtful = set(_possible_averages(parameters, trained))
-        if (
-            not bases.is_certain
-        ):  # a wholly frozen entry may be frozen only for now, as a GAN's discriminator is
+        if not bases.is_certain:
+            # A wholly frozen entry may be frozen only for now, as a GAN's discriminator is.
             in_training = {path[:-1] for path in trained}
             doubtful.update(path for path in frozen if path[:-1] not in in_training)
         of_base = {looks[path].checksums for path in frozen if path not in doubtful and path not in trained}

@@ -48,7 +48,7 @@ def locate(url: str, options: StorageOptions) -> tuple[Any, str]:
     core = import_extra("fsspec.core", "remote", "A URL")
     try:
         if url.startswith(("http://", "https://")):  # `url_to_fs` would take a "::" for a chain of URLs
-            filesystem, path = core.get_filesystem_class("http")(**options_for(url, options or {})), url
+            filesystem, path = core.get_filesystem_class("http")(**_web_options(url, options or {})), url
         else:
             filesystem, path = core.url_to_fs(url, **(options or {}))
     except TypeError as error:
@@ -288,7 +288,7 @@ def redacted(text: str) -> str:
     return re.sub(_PASSWORD + r"|\?\S*[^\s'\",.)]", "", text)
 
 
-def options_for(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
+def _web_options(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """The caller's storage options, over our defaults."""
     given = given.get(url.partition(":")[0], given)  # fsspec also takes options under the protocol's name
     return {

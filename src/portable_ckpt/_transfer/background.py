@@ -21,9 +21,8 @@ from .._storage.checksums import crc32
 from .._storage.opening import identify, label_of
 from .detaching import StagingMemory
 
-Prepare = Callable[
-    [StagingMemory], Callable[[], None]
-]  # copies the state into a room, and returns a way to write it
+# Copies the state into the staging memory, and returns a way to write it.
+Prepare = Callable[[StagingMemory], Callable[[], None]]
 
 _MOST_PENDING = 2  # one being written and one waiting; a third call waits for room
 
@@ -228,9 +227,8 @@ def free_spare_memory() -> None:
 def _set_up() -> None:
     from .._storage import at_exit  # its imports would slow down the first load
 
-    crc32(
-        b""
-    )  # Import the checksum's library now: a fork during an import in the worker would inherit its lock.
+    # Import the checksum's library now: a fork during an import in the worker would inherit its lock.
+    crc32(b"")
     at_exit.register(_finish, _log_failures)
 
 

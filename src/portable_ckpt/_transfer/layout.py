@@ -57,9 +57,8 @@ class Layout:
     trailer: Callable[[], bytes] = field(default=bytes)
     reader: Reader = field(default_factory=Reader)  # for the payloads that are lazy
     start: Callable[[], bytes] | None = None  # what replaces its first record, once the checksums are known
-    amend: Callable[..., None] | None = (
-        None  # for torch's zip: changes fields of the manifest, before it is written
-    )
+    # For torch's zip: changes fields of the manifest, before it is written.
+    amend: Callable[..., None] | None = None
 
     @property
     def nbytes(self) -> int:

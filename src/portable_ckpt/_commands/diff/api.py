@@ -71,7 +71,7 @@ def diff(
             call = report_text.call_to_load(a, b, options)
             plan = Plan(a, ValueLoader(second), rules, key, call)
             plan.check_values()
-            report = plan.report(report_text.Wording(second.label, call, key), plan.extra(call.positional[1]))
+            report = plan.report(extra=plan.extra(call.positional[1]))
             return with_values(report, _from_target(plan)) if values else report
         given = {name: value for name, value in (options | {"values": values}).items() if value}
         call = Call("diff", [as_argument(a, "a"), as_argument(b, "b")], given)

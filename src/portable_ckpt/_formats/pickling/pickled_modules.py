@@ -65,8 +65,8 @@ def state_dict_of(root: Instance, context: ReadState) -> OrderedDict[str, Any]:
         if attributes is None and _compiled(node):
             stack.append((prefix, node.args[0], depth + 1))
             continue
-        own = None if attributes is None else own_entries(node, attributes)
-        if isinstance(node, Instance) and (entries := from_tuple(node)):
+        own = None if attributes is None else _quantized_entries(node, attributes)
+        if isinstance(node, Instance) and (entries := _quantized_from_tuple(node)):
             state.update((prefix + name, value) for name, value in entries.items())
             continue
         if attributes is None or own is None:
@@ -106,7 +106,7 @@ def is_packed(value: Any) -> bool:
     )
 
 
-def from_tuple(node: Instance) -> dict[str, Any] | None:
+def _quantized_from_tuple(node: Instance) -> dict[str, Any] | None:
     """The entries of a layer whose whole state is one tuple."""
     state = node.state
     if node.class_name.endswith(".LinearPackedParams") and type(state) is tuple and len(state) in (3, 4):
@@ -132,7 +132,7 @@ def _convolution(node: Instance) -> dict[str, Any] | None:
     return None
 
 
-def own_entries(node: Instance, attributes: dict[Any, Any]) -> dict[str, Any] | None:
+def _quantized_entries(node: Instance, attributes: dict[Any, Any]) -> dict[str, Any] | None:
     """What a layer adds to its parameters and buffers, or None if it holds weights that cannot be unpacked."""
     packed = [name for name, value in attributes.items() if is_packed(value)]
     if packed == ["_packed_params"] and node.class_name.endswith(".LinearPackedParams"):
@@ -153,7 +153,7 @@ def _inner(attributes: dict[Any, Any]) -> Any:
     node = attributes[compat.MEMBER_TABLES[2]]["_packed_params"]
     if not isinstance(node, Instance):
         return {}
-    return node.state if isinstance(node.state, dict) else from_tuple(node) or {}
+    return node.state if isinstance(node.state, dict) else _quantized_from_tuple(node) or {}
 
 
 def _scalars(scale: Any, zero: Any) -> dict[str, Any]:

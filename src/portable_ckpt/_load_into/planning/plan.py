@@ -110,7 +110,7 @@ class Plan:
     """
 
     def __init__(self, target: Any, loader: ValueLoader, rules: Rules, key: Any, call: Call) -> None:
-        self.key, self.call = key, call
+        self._key, self._call = key, call
         self.loader, self.rules, self.checkpoint = loader, rules, loader.checkpoint
         self.objects = dict(arguments.leaves(target))
         starts = arguments.starts(self.objects, key, self.checkpoint)
@@ -211,8 +211,8 @@ class Plan:
             advice = Advice.as_given(job.comparison, self.rules)
         key = as_key(candidate.path)
         if name:
-            key = {**(self.key if isinstance(self.key, Mapping) else {}), as_key(name): key}
-        return replace(self.call, options={"key": key} | self.call.options | advice.options)
+            key = {**(self._key if isinstance(self._key, Mapping) else {}), as_key(name): key}
+        return replace(self._call, options={"key": key} | self._call.options | advice.options)
 
     def _compare(self, model_keys: ModelKeys, candidate: Weights) -> Comparison:
         return ModuleJob(model_keys, candidate, self.rules.trial(), self.loader, self.live).comparison
@@ -307,7 +307,9 @@ class Plan:
     def extra(self, file: str) -> Mapping[Any, Any]:
         return read_extra(self.loader, {job.path: job.leftovers() for job in self.present.values()}, file)
 
-    def report(self, wording: report_text.Wording, extra: Mapping[Any, Any] | None = None) -> Report:
+    def report(self, outcome: str = "", extra: Mapping[Any, Any] | None = None) -> Report:
+        """`outcome` is the sentence that says what became of the target."""
+        wording = report_text.Wording(self.checkpoint.label, self._call, self._key, outcome)
         parts = []
         for name, job in self.jobs.items():
             path, needs_key = job.path, isinstance(job, ModuleJob) and job.weights.rivalled

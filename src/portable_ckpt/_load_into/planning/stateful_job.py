@@ -220,9 +220,8 @@ class StatefulJob(Job):
             return
         for inner in self._inner:
             inner.load(device, undo)
-        if isinstance(
-            self.obj, PlainValue
-        ):  # it only holds the value, so there is nothing to place or to undo
+        if isinstance(self.obj, PlainValue):
+            # It only holds the value, so there is nothing to place or to undo.
             self.obj.load_state_dict(self._state)
             return
         current = peek(self.obj)
