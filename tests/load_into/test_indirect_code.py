@@ -26,7 +26,13 @@ class Context:
     @classmethod
     def get(cls):
         return model
+
+def far_0(function):
+    return function()
 """
+HELPER += "".join(f"\ndef far_{n + 1}(function):\n    return far_{n}(function)\n" for n in range(400))
+HELPER += "\ndef far_model():\n    return far_400(lambda: globals()['model'])\n"
+HELPER += "\ndef far_is_first():\n    return far_400(lambda: globals()['is_first']())\n"
 
 
 @pytest.fixture
@@ -60,6 +66,7 @@ class Reader:
     [
         ("", "helper.current().weight", None),
         ("", "current().weight", None),
+        ("", "helper.far_model().weight", None),  # past the bound on the functions that are followed
         ("", "Context.get().weight", None),
         ("from helper import model", "model.weight", None),
         ("", "self.held.get().weight", lambda helper: helper.Context()),
@@ -101,6 +108,7 @@ def hook(module, state, *_):
     [
         ("once()", ""),
         ("helper.is_first()", ""),
+        ("helper.far_is_first()", ""),
         ("helper.legacy", "helper.legacy = False"),
         ("not hasattr(hook, 'done')", "hook.done = True"),
         ("'DONE' not in globals()", "DONE = True"),

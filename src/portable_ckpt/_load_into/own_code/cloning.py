@@ -17,7 +17,7 @@ from ..._core import compat
 from ..._core.errors import log, summarised
 from ..._state import closures
 from ..._state.model_keys import all_tensors
-from .reach import LOCKS, LiveTarget, attributes_of, is_torchs, seen_by_code
+from .reach import ANYTHING, LOCKS, LiveTarget, attributes_of, is_torchs, seen_by_code
 from .snapshot import remember_surroundings
 from .tensor_watch import ReachesOutside
 
@@ -39,7 +39,9 @@ def cloned(module: nn.Module, live: LiveTarget, *, on_meta: bool) -> Iterator[tu
         ReachesOutside: There can be no such copy.
     """
     seen = {id(obj): obj for obj in seen_by_code(module)}
-    if any(_is_unsafe_to_copy(obj) or _cannot_be_watched(obj) for obj in seen.values()):
+    if id(ANYTHING) in seen or any(
+        _is_unsafe_to_copy(obj) or _cannot_be_watched(obj) for obj in seen.values()
+    ):
         raise ReachesOutside
     try:
         clone, originals = _copy(module, list(seen.values()), live, on_meta)

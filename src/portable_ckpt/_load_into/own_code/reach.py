@@ -28,6 +28,8 @@ from ..._transfer.views import MemoryRanges, storage_key
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 CODE = (types.FunctionType, types.MethodType, functools.partial, weakref.ref)
 _LONGEST = 10_000  # a container of more items is data, such as a vocabulary, and is not looked into
+_MOST_FUNCTIONS = 300  # code that calls into a large library leads to the whole program
+ANYTHING = object()  # stands for all that `reachable` has not followed, and so may be any part of the target
 # These are part of the program, and hold nothing that a load could change.
 _INERT = (
     type, types.ModuleType, types.BuiltinFunctionType, types.CodeType, enum.Enum, logging.Logger,
@@ -41,11 +43,13 @@ def reachable(roots: Iterable[Any], *, through_code: bool = False) -> Iterator[A
     """The roots, and each object that their attributes and items lead to, once, the nearest first.
 
     `through_code` also follows what copying does not copy: weak references, what functions hold on to, and the
-    members of classes and Python modules that those functions name.
+    members of classes and Python modules that those functions name. If that is too much code, the walk ends in
+    `ANYTHING`.
     A module's empty tables of hooks are left out, for speed.
     """
     queue, seen, members = deque(roots), {}, _NamedMembers()
-    while queue:
+    followed: set[types.CodeType] = set()
+    while queue and len(followed) <= _MOST_FUNCTIONS:
         obj = queue.popleft()
         cls: type = type(obj)
         if through_code and cls not in SCALARS:
@@ -65,12 +69,15 @@ def reachable(roots: Iterable[Any], *, through_code: bool = False) -> Iterator[A
         elif through_code and kind == "function":
             queue += closures.held_by(obj)
             if not is_torchs(obj):
+                followed.add(obj.__code__)
                 queue += (*vars(obj).values(), *closures.used_from_elsewhere(obj), *members.named_by(obj))
         elif kind == "array":  # it may be a view of a tensor
             queue.append(obj.base)
         elif through_code and kind in ("reference", "proxy"):
             with contextlib.suppress(ReferenceError):
                 queue.append(obj() if kind == "reference" else obj.__repr__.__self__)
+    if queue:
+        yield ANYTHING
 
 
 class _NamedMembers:
@@ -210,7 +217,9 @@ class LiveTarget:
     def any_in(self, objects: Iterable[Any]) -> bool:
         """Whether any of these is a part of the modules, or a tensor on their memory."""
         return any(
-            id(obj) in self.parts or (isinstance(obj, Tensor) and self.weights.touches(obj))
+            obj is ANYTHING
+            or id(obj) in self.parts
+            or (isinstance(obj, Tensor) and self.weights.touches(obj))
             for obj in objects
         )
 
@@ -227,6 +236,8 @@ class LiveTarget:
         if len(self._models) == 1 and not self._others:
             return False
         seen = list(seen_by_code(hooked))
+        if seen[-1] is ANYTHING:
+            return True
         if any(id(obj) in self._of_others and not isinstance(obj, nn.Parameter) for obj in seen):
             return True
         outside = {id(obj) for obj in seen if id(obj) in self._modules} - set(map(id, hooked.modules()))
@@ -244,6 +255,6 @@ def sees_outside(hooked_modules: Collection[nn.Module], model: nn.Module) -> boo
         inside = {id(module) for module in hooked.modules()}
         for obj in seen_by_code(hooked):
             key = storage_key(obj) if isinstance(obj, Tensor) else id(obj)
-            if key in owners and not owners[key] <= inside:
+            if obj is ANYTHING or (key in owners and not owners[key] <= inside):
                 return True
     return False
