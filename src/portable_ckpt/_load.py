@@ -84,7 +84,13 @@ def load(
     with (
         reporting(progress, "loading") as counter,
         open_checkpoint(
-            f, limits, storage_options=storage_options, text=text, partial=trusted, verify=verify
+            f,
+            limits,
+            entries=[as_path(key)],
+            storage_options=storage_options,
+            text=text,
+            partial=trusted,
+            verify=verify,
         ) as checkpoint,
     ):
         checkpoint.reader.progress = counter
@@ -97,7 +103,6 @@ def load(
             result = _by_torch(checkpoint, map_location, placement, pickle_module, pickle_load_args)
             _warn_of_states(checkpoint, ())
             return result
-        checkpoint.enter([as_path(key)])
         contents = checkpoint.contents
         if trusted and key is None and contents.kind is Kind.TORCHSCRIPT and contents.source:
             return _script_module(checkpoint, contents.source, placement)

@@ -216,8 +216,8 @@ def _diff(options: argparse.Namespace) -> _Result:
     }
     call = Call("diff", [printable_path(a) or "URL_A", printable_path(b) or "URL_B"], given, shell=True)
     with (
-        open_checkpoint(b, storage_options=remote) as second,
-        open_checkpoint(a, storage_options=remote) as first,
+        open_checkpoint(b, embedded=True, storage_options=remote) as second,
+        open_checkpoint(a, embedded=True, storage_options=remote) as first,
     ):
         report, found = compare(first, second, key, rules, call)
     names = ("missing_keys", "unexpected_keys", "renamed", "ignored", "notes")

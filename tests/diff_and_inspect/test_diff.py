@@ -179,3 +179,18 @@ def test_tensors_whose_names_are_spelled_alike_are_each_compared(make):
     assert pc.diff(first, first).ok
     assert not pc.diff(first, pc.save(make(two, one)))
     assert not pc.diff(first, pc.save(make(one, two)))
+
+
+@pytest.mark.parametrize("damaged", ["a.pt", "b.pt"])
+@pytest.mark.parametrize(
+    "options", [{"values": True}, {"values": True, "adapt": {"w": lambda tensor, _: tensor}}]
+)
+def test_the_error_names_the_one_of_two_files_that_is_damaged(tmp_path, damaged, options):
+    for name in ("a.pt", "b.pt"):
+        pc.save({"w": torch.full((1000,), 7.0)}, tmp_path / name)
+    data = bytearray((tmp_path / damaged).read_bytes())
+    data[len(data) // 2] ^= 1
+    (tmp_path / damaged).write_bytes(data)
+
+    with pytest.raises(pc.FormatError, match=rf'{damaged}": it is damaged: the checksum of tensor "w"'):
+        pc.diff(tmp_path / "a.pt", tmp_path / "b.pt", **options)

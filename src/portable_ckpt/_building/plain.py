@@ -28,7 +28,7 @@ def value(loader: ValueLoader, node: Any) -> Any:
     """The real value, or else its `Name`."""
     names = (name_of(part) for part in walk(node) if isinstance(part, (Instance, Global, Ref)))
     if all(map(is_allowed, names)):
-        with contextlib.suppress(Unusable):
+        with contextlib.suppress(Unusable), loader.checkpoint.naming_errors():
             built = loader.materialise(node)
             is_numpy_scalar = type(built).__module__ == "numpy" and getattr(built, "shape", None) == ()
             return built.item() if is_numpy_scalar else built
@@ -50,7 +50,8 @@ def parts(loader: ValueLoader, node: Any) -> Mapping[Any, Any] | None:
         and not (node.items or isinstance(node.state, dict))
     ):
         return None
-    return loader.checkpoint.entries(node)
+    with loader.checkpoint.naming_errors():
+        return loader.checkpoint.entries(node)
 
 
 def equal(a: Any, b: Any) -> bool:

@@ -41,12 +41,7 @@ class ValueLoader:
 
     def __init__(self, checkpoint: Checkpoint, *, classes: Classes = ()) -> None:
         self.checkpoint, self.reader = checkpoint, checkpoint.reader
-        self._classes = classes
-        self.review_trust()
-
-    def review_trust(self) -> None:
-        """Find the caller's classes among all that the files which are open by now name."""
-        self._trust = Trust(self._classes, self.checkpoint.context.names)
+        self._trust = Trust(classes, checkpoint.context.names)
 
     def builder(self, tensors: Callable[[Ref], Any] | None = None) -> Builder:
         return Builder(self.checkpoint, Placement(self.checkpoint), self._trust, tensors)

@@ -154,8 +154,9 @@ def inspect(f: Readable, *, limits: Limits | None = None, storage_options: Stora
         >>> dict(summary.entries), summary.tensors["model.weight"].shape
         ({'model': 'Linear, 2 tensors', 'epoch': '3'}, (1, 2))
     """
-    with open_checkpoint(f, limits, storage_options=storage_options, partial=True, rewind=True) as checkpoint:
-        checkpoint.open_embedded()
+    with open_checkpoint(
+        f, limits, embedded=True, storage_options=storage_options, partial=True, rewind=True
+    ) as checkpoint:
         contents, tensors = checkpoint.contents, checkpoint.tensors()
         names = names_of(tensors)
         infos = {name: _info(tensors[path]) for path, name in names.items()}
@@ -241,7 +242,7 @@ def _is_plumbing(name: str) -> bool:
 
 def why_torch_refuses(checkpoint: Checkpoint, f: Any) -> str | None:
     contents, context = checkpoint.contents, checkpoint.context
-    kind = None if contents.packing else contents.kind
+    kind = contents.kind if contents.description == contents.kind.value else None
     if (path_of(f) or "").endswith(".safetensors") and compat.loads_safetensors_by_name():
         return None if kind is Kind.SAFETENSORS else "its name says safetensors"
     if kind in (Kind.TORCH_TAR, Kind.TORCHSCRIPT):

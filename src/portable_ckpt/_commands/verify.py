@@ -23,9 +23,7 @@ class Verified:
 
 
 def verify(f: str, *, finite: bool, progress: ProgressOption, storage_options: StorageOptions) -> Verified:
-    with open_checkpoint(f, storage_options=storage_options) as checkpoint:
-        checkpoint.widen(checkpoint.contents.beside)
-        checkpoint.open_embedded()
+    with open_checkpoint(f, whole=True, embedded=True, storage_options=storage_options) as checkpoint:
         loader, tensors = ValueLoader(checkpoint), checkpoint.tensors()
         blobs = blobs_in(checkpoint.root) | set(checkpoint.contents.members)
         with reporting(progress, "verifying") as counter, loader.reader.reporting(counter):
@@ -46,8 +44,7 @@ def spelled_key(files: list[str], key: KeyPath, storage_options: StorageOptions)
     """A key from the command line, with numbers where the files have them."""
     if any(str(part).isdecimal() for part in key):
         for f in files:
-            with open_checkpoint(f, storage_options=storage_options) as checkpoint:
-                checkpoint.enter([key])
+            with open_checkpoint(f, entries=[key], storage_options=storage_options) as checkpoint:
                 if checkpoint.has(path := checkpoint.spelled(key)):
                     return path
     return key or None

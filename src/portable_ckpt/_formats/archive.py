@@ -31,7 +31,7 @@ def open_archive(
     """`open_member` gives None for a file that is no checkpoint."""
     if refusal := diagnosis.of_archive(members.keys()):
         raise refusal
-    contents = Contents(Kind.ARCHIVE, {}, title=f"{kind} of checkpoints")
+    contents = Contents(Kind.ARCHIVE, {}, description=f"{kind} of checkpoints")
     members = {name: blob for name, blob in members.items() if atomic.SUFFIX not in name}  # a killed save's
     unread: list[str] = []
     contents.unread = lambda: unread
@@ -70,7 +70,7 @@ def open_archive(
         )
     if len(found) == 1 and folders:  # nothing but one folder, packed up
         (folder,) = found.values()
-        folder.packing.append(f"in a {kind}")
+        folder.description += f", in a {kind}"
         folder.caveats += contents.caveats
         folder.unread = contents.unread
         return folder

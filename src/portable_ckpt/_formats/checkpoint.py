@@ -68,32 +68,23 @@ class Checkpoint:
             Kind.EXPORTED,
         )
 
-    def enter(self, paths: Iterable[KeyPath]) -> None:
-        """Take the view that has the entries which the caller asks for, if this one has none of them.
+    def with_entries(self, paths: Iterable[KeyPath]) -> Checkpoint:
+        """This checkpoint, or if it has none of the entries asked for, another view of its file that may have them.
 
-        An archive of one checkpoint then stands for that, and a trainer's folder for more than its weights.
+        The other view of an archive that holds one checkpoint is that checkpoint. The other view of a trainer's
+        folder has the optimizer and the rest of the run beside the weights.
         """
         outer, names = self.contents, {path[0] for path in paths if path}
-        if (
-            names
-            and (outer.sole_member or outer.beside or outer.facts)
-            and not any(self.has((x,)) for x in names)
-        ):
-            if (inner := outer.sole_member) is None:
-                self.widen(names)
-            else:
-                self.contents = replace(inner, caveats=outer.caveats, checksummed=outer.checksummed)
-                self.root = inner.root
-
-    def widen(self, needed: Collection[Any]) -> None:
-        """Make a trainer's folder a dict of all its entries."""
-        if self.contents.beside or self.contents.facts:
-            self.contents = self.contents.whole(needed)
-            self.root = self.contents.root
-
-    def open_embedded(self) -> None:
-        """For a caller who wants weights, even from within bytes."""
-        detect.open_embedded(self.contents, self.context)
+        has_other_view = outer.sole_member or outer.beside or outer.facts
+        if not names or not has_other_view or any(self.has((name,)) for name in names):
+            return self
+        if (inner := outer.sole_member) is None:
+            contents = outer.whole(names)
+        else:
+            contents = replace(
+                inner, caveats=outer.caveats, remarks=outer.remarks, checksummed=outer.checksummed
+            )
+        return Checkpoint(self.label, contents, self.context, verify=self.reader.verifies)
 
     def state_dict(self, module: Instance) -> OrderedDict[str, Any]:
         if id(module) not in self._flattened:
@@ -233,6 +224,9 @@ def open_checkpoint(
     f: Any,
     limits: Limits | None = None,
     *,
+    entries: Iterable[KeyPath] = (),
+    whole: bool = False,
+    embedded: bool = False,
     text: tuple[str, str] | None = None,
     partial: bool = False,
     rewind: bool = False,
@@ -243,8 +237,15 @@ def open_checkpoint(
     """Open a file as a tree. A `FormatError` from within the block gets the file's name.
 
     This process's pending saves to the file land first.
-    With `partial`, a sound file opens even if its weights cannot be recovered. A stream is left after
-    the checkpoint, or with `rewind` or on failure, where it was. `files` may have some of it open already.
+
+    Args:
+        entries: The paths that the caller will ask for. See `Checkpoint.with_entries`.
+        whole: Open all the files of a trainer's folder, and not only its weights.
+        embedded: If the file has no tensors, open the checkpoints that it holds as bytes.
+        text: The encoding and the error handler for Python 2's text.
+        partial: Open a sound file even if its weights cannot be recovered.
+        rewind: Leave a stream where it was, as a failure does. Otherwise it is left after the checkpoint.
+        files: The open files, if the caller has opened some already.
     """
     background.wait_for(f)
     label = label_of(f)
@@ -259,11 +260,16 @@ def open_checkpoint(
                 raise contents.refusal
             check_structure(contents.root, context.limits)
             files.check_unchanged()
-            checkpoint = Checkpoint(label, contents, context, verify=verify)
+            end = contents.end
+            if whole and (contents.beside or contents.facts):
+                contents = contents.whole(contents.beside)
+            if embedded:
+                detect.open_embedded(contents, context)
+            checkpoint = Checkpoint(label, contents, context, verify=verify).with_entries(entries)
         with checkpoint.naming_errors():
             yield checkpoint
         if position is not None and not rewind:
-            position += contents.end
+            position += end
 
 
 @contextlib.contextmanager

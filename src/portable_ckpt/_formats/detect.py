@@ -102,7 +102,7 @@ def _recognise(
             raise FormatError(f"inside its {method} compression, {diagnosis.of_unknown(inner)}")
         if contents is not None:
             contents.end, contents.checksummed = end, True
-            contents.packing.append(f"in {method}")
+            contents.description += f", in {method}"
     if contents is not None and contents.source is None:
         contents.source = source
     return contents

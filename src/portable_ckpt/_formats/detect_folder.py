@@ -59,7 +59,7 @@ def open_folder(path: str, names: list[str] | None, context: ReadState, opener: 
     if not torch_archive.matches(members := unzipped.unzipped_members(path, context)):
         raise _refusal(path, folder)
     contents = torch_archive.open_archive(members, context)
-    contents.packing.append("unzipped")
+    contents.description += ", unzipped"
     return contents
 
 

@@ -10,7 +10,7 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import torch
@@ -54,17 +54,21 @@ class Manifest:
     written_by: str = ""
     devices: dict[str, str] = field(default_factory=dict)  # by storage key; the CPU is left out
     modules: dict[KeyPath, str] = field(default_factory=dict)  # the class of each entry that was a module
-    wrappers: dict[KeyPath, list[tuple[str, str]]] = field(default_factory=dict)  # (where, class) of each
+    wrappers: dict[KeyPath, list[tuple[str, str]]] = field(
+        default_factory=dict
+    )  # the place and the class of each wrapper
     objects: dict[KeyPath, str] = field(default_factory=dict)  # the class of each other entry that had state
-    optimizers: dict[KeyPath, list[list[KeyPath | None]]] = field(default_factory=dict)  # names, by group
+    optimizers: dict[KeyPath, list[list[KeyPath | None]]] = field(
+        default_factory=dict
+    )  # their parameters' paths, by group
     # For safetensors, which cannot express these itself:
     ties: list[tuple[int, str, str]] = field(default_factory=list)  # position, alias, stored name
     versions: Any = None  # the state dict's `_metadata`
     savers: Savers | None = None  # if ranks had values of their own
-    by_rank: dict[KeyPath, Savers] = field(default_factory=dict)  # the objects and plain values that had
+    by_rank: dict[KeyPath, Savers] = field(default_factory=dict)  # the entries that differed between ranks
     frozen: dict[KeyPath, Frozen] = field(
         default_factory=dict
-    )  # by the path of its module, and its key there
+    )  # the parameters that `trainable_only` left out
     metadata: dict[str, str] = field(default_factory=dict)  # the caller's own
     milestone: StepRecord | None = None
 
@@ -94,12 +98,8 @@ class Manifest:
     def adopt(self, inner: Manifest, at: KeyPath) -> None:
         """Take in the manifest of a checkpoint that has become the entry `at`."""
         moved = inner.with_paths(lambda path: (*at, *path))
-        self.modules |= moved.modules
-        self.wrappers |= moved.wrappers
-        self.objects |= moved.objects
-        self.optimizers |= moved.optimizers
-        self.by_rank |= moved.by_rank
-        self.frozen |= moved.frozen
+        for name in _TABLES:
+            getattr(self, name).update(getattr(moved, name))
         if not at:
             self.metadata |= inner.metadata
 
@@ -109,23 +109,13 @@ class Manifest:
 
     def with_paths(self, move: Callable[[KeyPath], KeyPath | None]) -> Manifest:
         """A manifest of the same entries and parameters, each where `move` puts it, or left out for None."""
-
-        def moved(table: dict[KeyPath, Any]) -> dict[KeyPath, Any]:
-            return {new: value for path, value in table.items() if (new := move(path)) is not None}
-
-        optimizers = {
-            path: [[name and move(name) for name in group] for group in groups]
-            for path, groups in moved(self.optimizers).items()
-        }
-        return Manifest(
-            modules=moved(self.modules),
-            wrappers=moved(self.wrappers),
-            objects=moved(self.objects),
-            optimizers=optimizers,
-            by_rank=moved(self.by_rank),
-            frozen=moved(self.frozen),
-            metadata=self.metadata,
-        )
+        moved = Manifest(metadata=self.metadata)
+        for name in _TABLES:
+            table = getattr(self, name)
+            setattr(moved, name, {new: table[path] for path in table if (new := move(path)) is not None})
+        for path, groups in moved.optimizers.items():
+            moved.optimizers[path] = [[key and move(key) for key in group] for group in groups]
+        return moved
 
     def encode(self) -> bytes:
         record: dict[str, Any] = {
@@ -206,6 +196,10 @@ class Manifest:
             raise
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
             raise damaged(f"its record {NAME} cannot be read") from error
+
+
+# The tables by key path, which follow their entries when those move.
+_TABLES = [each.name for each in fields(Manifest) if str(each.type).startswith("dict[KeyPath")]
 
 
 def json_metrics(metrics: dict[str, float]) -> dict[str, float | str]:

@@ -49,9 +49,7 @@ class Contents:
     end: int = 0  # where the checkpoint stops: a stream may hold another after it
     checksummed: bool = False
     manifest: Manifest = field(default_factory=Manifest)
-    title: str = ""  # what to call it, if there is more to say than its kind
-    # How it differs from its kind's usual file, as "in gzip".
-    packing: list[str] = field(default_factory=list)
+    description: str = ""  # its kind, and how it differs from that kind's usual file: "torch zip, in gzip"
     source: Source | None = None  # its bytes, out of any compression
     members: Collection[Blob] = ()  # to verify, beside the tree's own: TorchScript's code, other ranks' state
     scripts: list[KeyPath] = field(default_factory=list)  # the entries that were TorchScript modules
@@ -66,9 +64,8 @@ class Contents:
     index_crc: int | None = None  # of a sharded folder's metadata, which tells one folder from another
     sole_member: Contents | None = None  # of an archive that holds just one checkpoint
 
-    @property
-    def description(self) -> str:
-        return ", ".join([self.title or self.kind.value, *self.packing])
+    def __post_init__(self) -> None:
+        self.description = self.description or self.kind.value
 
     @property
     def notes(self) -> list[str]:
@@ -80,7 +77,7 @@ class Contents:
 
     def whole(self, needed: Collection[Any]) -> Contents:
         """A trainer's folder as a dict of all its entries. Only a `needed` one raises if it cannot be read."""
-        whole = Contents(self.kind, {}, checksummed=True, title=self.description, unread=self.unread)
+        whole = Contents(self.kind, {}, checksummed=True, description=self.description, unread=self.unread)
         for name, open_entry in {"model": lambda: self, **self.beside}.items():
             try:
                 entry = open_entry()

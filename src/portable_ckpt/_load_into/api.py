@@ -26,7 +26,7 @@ from .._storage.remote import StorageOptions
 from .._transfer.sharing import open_in_turn
 from . import preloading, verifying
 from .commit import commit
-from .planning.arguments import check_order, open_any
+from .planning.arguments import check_order, describe, open_any
 from .planning.plan import Plan
 from .planning.report_text import call_to_load
 from .verdict import Verdict
@@ -128,15 +128,16 @@ def load_for(call: Call, target: Any, f: Any, options: LoadOptions) -> Report:
     ranks = Ranks(options.group)
     with contextlib.ExitStack() as held:
         with ranks.together():
+            described = describe(target, options.key)
             check_order(target, f)
             rules, device = Rules(options.rename, options.ignore, options.adapt), _resolve(options.device)
             progress = held.enter_context(reporting(options.progress, "loading"))
         files = held.enter_context(Files(options.storage_options))
-        opening = open_any(f, options.limits, verify=options.verify, files=files)
+        opening = open_any(f, options.limits, verify=options.verify, files=files, **described.view)
         checkpoint = open_in_turn(f, files, ranks, lambda: held.enter_context(opening))
         # Every rank has the file before any runs the caller's code, which may make collective calls of its own.
         with ranks.together(), checkpoint.naming_errors():
-            plan = Plan(target, ValueLoader(checkpoint, classes=options.classes), rules, options.key, call)
+            plan = Plan(described, ValueLoader(checkpoint, classes=options.classes), rules, call)
             held.callback(preloading.release, plan)
             plan.check_target(device, named=options.device != "auto")
         verifying.verify(plan, device, progress, ranks, strict=options.strict)

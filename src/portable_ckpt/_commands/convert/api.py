@@ -47,9 +47,7 @@ def convert(
     storage_options: StorageOptions,
 ) -> Converted:
     format = format_for(destination)
-    with open_checkpoint(source, storage_options=storage_options) as checkpoint:
-        checkpoint.enter([key])
-        checkpoint.open_embedded()
+    with open_checkpoint(source, entries=[key], embedded=True, storage_options=storage_options) as checkpoint:
         start = checkpoint.spelled(key)
         found = Extraction(checkpoint, start, rules, only_weights=format.flat)
         done = Converted(0, found.left_out, found.notes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -14,7 +15,7 @@ from ..._core.limits import Limits
 from ..._core.tree import Frozen, KeyPath
 from ..._formats.checkpoint import Checkpoint, as_path
 from ..._load_into.planning import report_text
-from ..._load_into.planning.arguments import as_argument, is_target, open_any
+from ..._load_into.planning.arguments import as_argument, describe, is_target, open_any
 from ..._load_into.planning.plan import Plan
 from ..._matching.fix import Call
 from ..._matching.report import Report
@@ -65,27 +66,33 @@ def diff(
         (False, ['bias'])
     """
     rules, options = Rules(rename, ignore, adapt), {"limits": limits, "storage_options": storage_options}
-    with open_any(b, limits, storage_options=storage_options, rewind=True) as second:
-        shapes_only = isinstance(b, nn.Module) and any(parameter.is_meta for parameter in b.parameters())
-        if is_target(a) and not shapes_only:
-            call = report_text.call_to_load(a, b, options)
-            plan = Plan(a, ValueLoader(second), rules, key, call)
+    opened = partial(open_any, limits=limits, storage_options=storage_options, rewind=True)
+    shapes_only = isinstance(b, nn.Module) and any(parameter.is_meta for parameter in b.parameters())
+    if is_target(a) and not shapes_only:
+        target, call = describe(a, key), report_text.call_to_load(a, b, options)
+        with opened(b, **target.view) as checkpoint:
+            plan = Plan(target, ValueLoader(checkpoint), rules, call)
             plan.check_values()
             report = plan.report(extra=plan.extra(call.positional[1]))
             return with_values(report, _from_target(plan)) if values else report
-        given = {name: value for name, value in (options | {"values": values}).items() if value}
-        call = Call("diff", [as_argument(a, "a"), as_argument(b, "b")], given)
-        with open_any(a, limits, storage_options=storage_options, rewind=True) as first:
-            report, differences = compare(first, second, key, rules, call)
-            return with_values(report, differences) if values else report
+    given = {name: value for name, value in (options | {"values": values}).items() if value}
+    call = Call("diff", [as_argument(a, "a"), as_argument(b, "b")], given)
+    with opened(b, embedded=True) as second, opened(a, embedded=True) as first:
+        report, differences = compare(first, second, key, rules, call)
+        return with_values(report, differences) if values else report
 
 
 def compare(
     first: Checkpoint, second: Checkpoint, key: Any, rules: Rules, call: Call
 ) -> tuple[Report, Differences]:
-    """The diff of keys and shapes, and if `call` asks for them, the values that differ."""
+    """The diff of keys and shapes, and if `call` asks for them, the values that differ.
+
+    Two files are open here, so each step that may find one damaged says which file it reads.
+    """
+    first = _with_entries_of(second, first, key)
+    second = _with_entries_of(first, second, key)
     ours, theirs = tables.pair_up(first, second, key, rules, shell=call.shell)
-    match = tables.TableMatch(ours, theirs, rules, second.reader)
+    match = tables.TableMatch(ours, theirs, rules, second)
     match.comparison.kind = first.label
     notes = rules.unused()
     notes += [
@@ -111,6 +118,13 @@ def compare(
     comparer.trees((), first.select(starts[0]), second.select(starts[1]), tensors=False, one_sided=alike)
     _compare_bases(first.contents.manifest.frozen, second.contents.manifest.frozen, comparer.found)
     return report, comparer.found
+
+
+def _with_entries_of(other: Checkpoint, checkpoint: Checkpoint, key: Any) -> Checkpoint:
+    """The view of a checkpoint that has the entry `key`, or without one, the entries of the other checkpoint."""
+    names = other.root if isinstance(other.root, dict) else ()
+    with checkpoint.naming_errors():
+        return checkpoint.with_entries([as_path(key)] if as_path(key) else [(name,) for name in names])
 
 
 def _compare_bases(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from ..._building.arranging import RenamedWeights
@@ -14,22 +15,20 @@ from ..._matching.advice import Advice
 from ..._matching.comparison import Comparison, Hints, Mismatch
 from ..._matching.rules import Rules, strip
 from ..._state.model_keys import shape_of
-from ..._transfer.reading import Reader
 from ..._transfer.views import ties_in
 
 
 def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules, *, shell: bool) -> tuple[Weights, Weights]:
     """The weights to compare. Where both hold several sets, all of them, each under its path."""
     path = as_path(key)
-    for checkpoint, other in ((a, b), (b, a)):
-        entries = other.root if isinstance(other.root, dict) else ()
-        checkpoint.enter([path] if path else [(name,) for name in entries])
-        checkpoint.open_embedded()
     starts = [path if checkpoint.has(path) else () for checkpoint in (a, b)]
     if path and not any(starts):
         b.select(path)
-    ours, theirs = candidates(a, starts[0]), candidates(b, starts[1])
-    everything = [checkpoint.tensors(start) for checkpoint, start in zip((a, b), starts)]
+    with a.naming_errors():
+        ours, everything = candidates(a, starts[0]), [a.tensors(starts[0])]
+    with b.naming_errors():
+        theirs = candidates(b, starts[1])
+        everything.append(b.tensors(starts[1]))
     sizes = [sum(as_tensor(node) is not None for node in found[0].table.values()) for found in (ours, theirs)]
     same_layout = {w.path for w in ours} & {w.path for w in theirs} - {starts[0], starts[1]}
     # A bare tensor, or a list of them, has no names.
@@ -46,16 +45,15 @@ def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules, *, shell: bool
         return first, second
 
     def compared(first: Weights, second: Weights) -> Comparison:
-        return TableMatch(first, second, rules.trial(), b.reader).comparison
+        return TableMatch(first, second, rules.trial(), b).comparison
 
     if len(ours) == 1:
-        return ours[0], find_weights.choose(
-            b, starts[1] or None, ours[0].table, rules, lambda w: compared(ours[0], w), shell=shell
-        )
-    names = list(map(rules.trial().renamed, theirs[0].table))
-    return find_weights.choose(
-        a, starts[0] or None, names, Rules(), lambda w: compared(w, theirs[0]), shell=shell
-    ), theirs[0]
+        with b.naming_errors():
+            fit = partial(compared, ours[0])
+            return ours[0], find_weights.choose(b, starts[1] or None, ours[0].table, rules, fit, shell=shell)
+    names, fit = list(map(rules.trial().renamed, theirs[0].table)), partial(compared, second=theirs[0])
+    with a.naming_errors():
+        return find_weights.choose(a, starts[0] or None, names, Rules(), fit, shell=shell), theirs[0]
 
 
 def _tensors(found: Weights) -> dict[str, Any]:
@@ -65,7 +63,7 @@ def _tensors(found: Weights) -> dict[str, Any]:
 
 
 class TableMatch:
-    """Two sets of weights, of which the first takes the model's part. `reader` reads the second.
+    """Two sets of weights, of which the first takes the model's part. The second lies in `file`.
 
     Attributes:
         ours: The first one's values that are not ignored, by their names without wrappers.
@@ -73,15 +71,17 @@ class TableMatch:
         padded: Those of them that were filled up to the first one's shape.
     """
 
-    def __init__(self, a: Weights, b: Weights, rules: Rules, reader: Reader) -> None:
-        self._a, self._b, self._rules, self._reader = a, b, rules, reader
+    def __init__(self, a: Weights, b: Weights, rules: Rules, file: Checkpoint) -> None:
+        self._a, self._b, self._rules, self._file = a, b, rules, file
         whole, table = _tensors(a), _tensors(b)
         bare = {strip(key): key for key in whole}
         wrapped_keys = bare if len(bare) == len(whole) else {}
         whole = {name: whole[key] for name, key in wrapped_keys.items()} or whole
         shapes = {name: shape_of(node) for name, node in whole.items()}
-        arranged = RenamedWeights(table, keys.align(table, whole, wrapped_keys, rules), rules, shapes, reader)
-        arranged.adapt({})
+        with file.naming_errors():
+            alignment = keys.align(table, whole, wrapped_keys, rules)
+            arranged = RenamedWeights(table, alignment, rules, shapes, file.reader)
+            arranged.adapt({})
         self.ours = {name: node for name, node in whole.items() if not rules.ignores(name)}
         self.theirs, self.padded = arranged.entries, arranged.padded
         self.comparison = c = Comparison(
@@ -124,6 +124,6 @@ class TableMatch:
         return advise(
             self.comparison,
             self._rules,
-            lambda other: TableMatch(self._a, self._b, other, self._reader).comparison,
+            lambda other: TableMatch(self._a, self._b, other, self._file).comparison,
             hints,
         )

@@ -153,15 +153,25 @@ def _has_values(node: Any) -> bool:
 
 def numbers(*tensors: Side) -> Iterator[tuple[Tensor, ...]]:
     """Matching pieces of each tensor, in dtypes that have the usual operators."""
-    for loader, ref in tensors:  # an expanded or sparse tensor may stand for any number of values
-        if isinstance(ref, Ref) and not isinstance(ref, Computed):
-            loader.checkpoint.context.budget.check(math.prod(ref.shape), "a tensor")
-    try:
-        values = [_in_pieces(loader, ref) for loader, ref in tensors]
-    except Unusable:  # saved from meta
-        return
+    values = []
+    for loader, ref in tensors:
+        with loader.checkpoint.naming_errors():
+            # An expanded or sparse tensor may stand for any number of values.
+            if isinstance(ref, Ref) and not isinstance(ref, Computed):
+                loader.checkpoint.context.budget.check(math.prod(ref.shape), "a tensor")
+            if isinstance(ref, Lazy):
+                loader.reader.verify(ref.blobs())
+            try:
+                values.append(_in_pieces(loader, ref))
+            except Unusable:  # saved from meta
+                return
     for parts in pieces.split(*values):
-        yield tuple(_computable(loader.reader.read(part).cpu()) for (loader, _), part in zip(tensors, parts))
+        yield tuple(_read(loader, part) for (loader, _), part in zip(tensors, parts))
+
+
+def _read(loader: ValueLoader, part: Lazy | Tensor) -> Tensor:
+    with loader.checkpoint.naming_errors():
+        return _computable(loader.reader.read(part).cpu())
 
 
 def _in_pieces(loader: ValueLoader, ref: Ref | Tensor) -> Lazy | Tensor:

@@ -56,7 +56,7 @@ def open_folder(folder: Folder) -> Contents:
     count = max(count for _, count in numbers)
     if absent := [f"*-model-{n:05}-of-{count:05}" for n in range(1, count + 1) if (n, count) not in numbers]:
         contents.caveats.append(f"no rank's file is there for {listing(absent, 3)}")
-    contents.title = "sharded folder of safetensors"
+    contents.description = "sharded folder of safetensors"
     contents.remarks.append(
         "it does not record its ranks: without the last one's files, tensors are cut short"
     )

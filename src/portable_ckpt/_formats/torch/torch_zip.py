@@ -139,20 +139,16 @@ def open_records(records: Records, state_at: KeyPath = ()) -> Contents:
     checksummed = records.blob(PICKLE).crc is not None and (
         ours is not None or not _drop_blank_checksums(records)
     )
-    readable = all(
+    contents = Contents(
+        Kind.TORCH_ZIP, root, 0, checksummed, ours or manifest.Manifest(), members=others.values()
+    )
+    is_as_torch_packs = all(
         name.startswith(records.top) and getattr(blob, "method", 0) in (0, 8)
         for name, blob in records.members.items()
     )
-    packing = [] if readable else ["repacked"]
-    return Contents(
-        Kind.TORCH_ZIP,
-        root,
-        0,
-        checksummed,
-        ours or manifest.Manifest(),
-        packing=packing,
-        members=others.values(),
-    )
+    if not is_as_torch_packs:
+        contents.description += ", repacked"
+    return contents
 
 
 def _drop_blank_checksums(records: Records) -> bool:

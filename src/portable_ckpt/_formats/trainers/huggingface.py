@@ -87,7 +87,7 @@ def open_index(source: Source, context: ReadState, open_shard: Callable[[str], C
             vars(state).setdefault(compat.METADATA, {}).update(versions)
     kinds = " and ".join(dict.fromkeys(shard.description for shard in shards.values())) or "no"
     checksummed = all(shard.checksummed for shard in shards.values())
-    contents = Contents(Kind.INDEX, state, source.size, checksummed, title=f"index of {kinds} shards")
+    contents = Contents(Kind.INDEX, state, source.size, checksummed, description=f"index of {kinds} shards")
     for shard in shards.values():
         contents.adopt(shard, ())
     return contents

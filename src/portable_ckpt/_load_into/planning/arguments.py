@@ -1,10 +1,11 @@
-"""What a caller passes: the objects in the target, the entry that each one names, and the source to open."""
+"""The arguments of a load: the objects in the target, the entry that each object asks for, and the file."""
 
 from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,19 +22,62 @@ from ..._formats.checkpoint import Checkpoint, as_path, open_checkpoint
 from ..._matching.fix import source
 from ..._state.capture import Capture, is_stateful, peek
 from ..._state.generators import Generator, is_generator
-from ..._storage.opening import Files, printable_path
-from ..._storage.remote import StorageOptions
+from ..._storage.opening import printable_path
 
 
-def leaves(target: Any, name: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Each object with its name, which is empty if the target is that object alone."""
+@dataclass
+class Target:
+    """The objects that a load will fill, each under its name. The name is empty if the target is one object.
+
+    Attributes:
+        starts: For each object, the entry of the checkpoint in which to look for its state. None: look anywhere.
+        key: The caller's `key`.
+        chosen: The entries that `key` names.
+    """
+
+    objects: dict[KeyPath, Any]
+    starts: dict[KeyPath, KeyPath | None]
+    key: Any
+    chosen: Collection[KeyPath]
+
+    @property
+    def view(self) -> dict[str, Any]:
+        """The arguments of `open_checkpoint` that show a file as this target needs it."""
+        entries = [path for path in self.starts.values() if path]
+        if isinstance(self.objects.get(()), Optimizer) and self.key is None:
+            entries.append(("optimizer",))
+        # Any other object may have saved bytes, and want them back as they are.
+        only_weights = all(isinstance(obj, (nn.Module, Optimizer)) for obj in self.objects.values())
+        return {"entries": entries, "embedded": only_weights}
+
+
+def describe(target: Any, key: Any) -> Target:
+    """Raises `TypeError` if nothing can be loaded into the target, or if `key` does not suit it."""
+    objects = dict(_leaves(target))
+    chosen = {as_path(name): as_path(path) for name, path in key.items()} if isinstance(key, Mapping) else {}
+    present = {name[:depth] for name in objects for depth in range(len(name) + 1)}
+    for name in chosen:
+        if name not in present:
+            raise TypeError(
+                f"key= maps the names of a dict target to entries, but the target has no {dotted(name)!r}."
+            )
+    if key is not None and not isinstance(key, Mapping):
+        chosen[()] = as_path(key)
+    starts: dict[KeyPath, KeyPath | None] = {}
+    for name in objects:
+        depth = next((depth for depth in range(len(name), -1, -1) if name[:depth] in chosen), None)
+        starts[name] = (name or None) if depth is None else (*chosen[name[:depth]], *name[depth:])
+    return Target(objects, starts, key, chosen.values())
+
+
+def _leaves(target: Any, name: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     if is_stateful(target) or (name and isinstance(target, Tensor)):
         yield name, target
     elif is_generator(target):
         yield name, Generator(target)
     elif isinstance(target, (Mapping, list, tuple)) and len(target) and (name or isinstance(target, Mapping)):
         for key, value in target.items() if isinstance(target, Mapping) else enumerate(target):
-            yield from leaves(value, (*name, key))
+            yield from _leaves(value, (*name, key))
     elif name:
         raise TypeError(
             f"The target's entry {quoted(dotted(name))} has the type {type(target).__name__}, which cannot be "
@@ -47,11 +91,11 @@ def leaves(target: Any, name: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
 
 
 def check_order(target: Any, f: Any) -> None:
-    """Refuse a wrong target before anything is opened."""
+    """Refuse a state dict as the target, as when the caller has swapped the two arguments."""
     is_state_dict = any(
         type(part) is OrderedDict and hasattr(part, compat.METADATA) for _, part in walk_nest(target)
     )
-    if dict(leaves(target)) and (is_state_dict or (isinstance(f, nn.Module) and not is_target(target))):
+    if is_state_dict or (isinstance(f, nn.Module) and not is_target(target)):
         raise TypeError(
             "The target is a state dict, or has one. Pass the module itself, as in load_into(model, file)."
         )
@@ -60,34 +104,9 @@ def check_order(target: Any, f: Any) -> None:
 def is_target(value: Any) -> bool:
     """Whether it is more than a dict of tensors, which could as well be a checkpoint."""
     try:
-        return any(not isinstance(obj, Tensor) for obj in dict(leaves(value)).values())
+        return any(not isinstance(obj, Tensor) for obj in dict(_leaves(value)).values())
     except TypeError:
         return False
-
-
-def starts(names: Mapping[KeyPath, Any], key: Any, checkpoint: Checkpoint) -> dict[KeyPath, KeyPath | None]:
-    """Where to look for each object's state. None: anywhere."""
-    chosen = {as_path(name): as_path(path) for name, path in key.items()} if isinstance(key, Mapping) else {}
-    present = {name[:depth] for name in names for depth in range(len(name) + 1)}
-    for name in chosen:
-        if name not in present:
-            raise TypeError(
-                f"key= maps the names of a dict target to entries, but the target has no {dotted(name)!r}."
-            )
-    if key is not None and not isinstance(key, Mapping):
-        chosen[()] = as_path(key)
-    found: dict[KeyPath, KeyPath | None] = {}
-    for name in names:
-        depth = next((depth for depth in range(len(name), -1, -1) if name[:depth] in chosen), None)
-        found[name] = (name or None) if depth is None else (*chosen[name[:depth]], *name[depth:])
-    checkpoint.enter(path for path in found.values() if path)
-    if isinstance(names.get(()), Optimizer) and key is None:
-        checkpoint.widen(["optimizer"])
-    if all(isinstance(obj, (nn.Module, Optimizer)) for obj in names.values()):  # any other may want the bytes
-        checkpoint.open_embedded()
-    for path in chosen.values():
-        checkpoint.select(path)  # a wrong key= is an error of its own
-    return found
 
 
 def unclaimed(
@@ -124,22 +143,13 @@ def held(
 
 
 @contextlib.contextmanager
-def open_any(
-    f: Any,
-    limits: Limits | None,
-    *,
-    rewind: bool = False,
-    verify: bool = True,
-    storage_options: StorageOptions = None,
-    files: Files | None = None,
-) -> Iterator[Checkpoint]:
+def open_any(f: Any, limits: Limits | None, **options: Any) -> Iterator[Checkpoint]:
+    """Open a file, as `open_checkpoint` does with these `options`, or show live objects as a checkpoint."""
     if isinstance(f, (Mapping, nn.Module, Opaque, list, tuple)):
         label = type(f).__name__ if isinstance(f, nn.Module) else "the checkpoint"
         yield Checkpoint.in_memory(Capture(f).root, label)
     else:
-        with open_checkpoint(
-            f, limits, rewind=rewind, verify=verify, storage_options=storage_options, files=files
-        ) as checkpoint:
+        with open_checkpoint(f, limits, **options) as checkpoint:
             yield checkpoint
 
 

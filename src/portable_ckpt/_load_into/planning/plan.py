@@ -37,6 +37,7 @@ from ..._state.trained import parameters_in
 from ..._transfer.views import MemoryRanges
 from ..own_code import reach
 from . import arguments, copy_checks, find_weights, report_text
+from .arguments import Target
 from .extras import read_extra
 from .job import Job
 from .module_job import ModuleJob
@@ -109,13 +110,13 @@ class Plan:
         modules: Those of them that are for modules.
     """
 
-    def __init__(self, target: Any, loader: ValueLoader, rules: Rules, key: Any, call: Call) -> None:
-        self._key, self._call = key, call
+    def __init__(self, target: Target, loader: ValueLoader, rules: Rules, call: Call) -> None:
+        self._key, self._call = target.key, call
         self.loader, self.rules, self.checkpoint = loader, rules, loader.checkpoint
-        self.objects = dict(arguments.leaves(target))
-        starts = arguments.starts(self.objects, key, self.checkpoint)
+        for path in target.chosen:
+            self.checkpoint.select(path)  # a wrong key= is an error of its own
+        self.objects, starts = dict(target.objects), dict(target.starts)
         unclaimed = dict(arguments.unclaimed(starts, self.checkpoint))
-        loader.review_trust()
         for name, path, inner in list(arguments.held(self.objects, starts)):
             self.objects[name], starts[name] = inner, path
         objects = self.objects.values()
