@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 import portable_ckpt as pc
 from portable_ckpt._formats.checkpoint import open_checkpoint
-from portable_ckpt._transfer import reading
 from portable_ckpt._transfer.lazy import cast, concatenate
 
 from support import assert_same, flip_bit
@@ -22,7 +21,7 @@ WAYS_TO_READ = {
     "read": lambda reader, lazy: reader.read(lazy),
     "fill": filled,
     "pieces": lambda reader, lazy: next(piece for (piece,) in [*reader.pieces(lazy)]),
-    "rows": lambda reader, lazy: torch.cat([row.flatten() for row in reader.rows(lazy)]).view(lazy.shape),
+    "save": lambda _, lazy: pc.load(pc.save(lazy)),
 }
 steps = st.lists(
     st.tuples(st.sampled_from(["cast", "slice", "join"]), st.integers(0, 1), st.integers(0, 99)), max_size=5
@@ -33,8 +32,7 @@ steps = st.lists(
 @given(steps, st.booleans(), st.sampled_from(sorted(WAYS_TO_READ)))
 def test_a_computed_tensor_reads_as_torch_computes_it(steps, transposed, way):
     real = torch.randn(4, 5).t() if transposed else torch.randn(5, 4)
-    with open_checkpoint(pc.save(real)) as checkpoint, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reading, "_ROWS", 16)
+    with open_checkpoint(pc.save(real)) as checkpoint:
         lazy = checkpoint.root
         for step, dim, number in steps:
             start = number % real.shape[dim]
@@ -56,6 +54,12 @@ def test_every_way_to_read_verifies_all_that_a_tensor_comes_from(way):
         joined = concatenate(list(checkpoint.root.values()), 0)
         assert WAYS_TO_READ[way](checkpoint.reader, joined.narrow(0, 0, 4)).tolist() == [1] * 4
         WAYS_TO_READ[way](checkpoint.reader, cast(joined, torch.half).narrow(0, 3, 2))
+
+
+def test_a_large_lazy_tensor_is_saved_in_row_major_order():
+    real = torch.randn(3000, 1500).t()  # more than a writer takes at a time
+    with open_checkpoint(pc.save(real)) as checkpoint:
+        assert_same(pc.load(pc.save(cast(checkpoint.root, torch.double))), real.double())
 
 
 def test_parts_that_do_not_line_up_are_not_joined():

@@ -1,9 +1,13 @@
-"""Opening a file or a folder: taking off its containers, and telling its format from its content."""
+"""Opening a file or a folder: taking off its containers, and telling its format from its content.
+
+Only torch's zip format is imported with this module. Each other format is imported when a file turns out to have it.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,17 +18,17 @@ from .._core.nests import members as members_of
 from .._core.tree import Ref, Source, walk
 from .._storage.opening import is_url, path_of
 from .._storage.sources import BytesSource
-from . import diagnosis, parts, table
-from .containers import compression, tar_index, zip_index
+from . import diagnosis, parts
+from .containers import compression, zip_index
 from .opened import Contents, Kind, Members, ReadState, check_structure
-from .torch import plain_pickle, torch_stream, torch_zip
+from .torch import torch_zip
 
 
 def open_file(f: Any, context: ReadState) -> Contents:
     path = path_of(f)
     names = context.files.names_at(path) if path and is_url(path) else None
     if path and (names is not None or os.path.isdir(path)):
-        from . import detect_folder  # it imports every format of folder
+        from . import detect_folder
 
         return detect_folder.open_folder(path, names, context, _opener(context))
     source, name = context.open_beside(f), os.path.basename(path or "")
@@ -85,13 +89,12 @@ def _recognise(
 ) -> Contents | None:
     """Open a source, or give None if it is no checkpoint. Only the outermost may be an archive of others."""
     contents: Contents | None = None
-    if format := table.format_of(source, "file"):
-        contents = format.open(source, context)
+    if (open_bare := _bare_format(source)) is not None:
+        contents = open_bare(source, context)
     elif listed := _list_members(source, context):
         kind, members, end = listed
-        if format := table.format_of(members, "members"):
-            contents = format.open(members, context)
-        elif outermost:  # a folder may lie at any depth, and beside other checkpoints
+        contents = _open_torch_archive(members, context)
+        if contents is None and outermost:  # a folder may lie at any depth, and beside other checkpoints
             contents = _open_archive(kind, members, context)
         if contents is not None:
             contents.end = end
@@ -108,6 +111,38 @@ def _recognise(
     return contents
 
 
+def _bare_format(source: Source) -> Callable[[Source, ReadState], Contents] | None:
+    """The function that opens a file which is no zip or tar, and is not compressed."""
+    if parts.is_safetensors(source):  # it starts with a length, which may look like any other signature
+        from .safetensors import open_safetensors
+
+        return open_safetensors
+    if parts.is_torch_stream(source):
+        from .torch.torch_stream import open_stream
+
+        return open_stream
+    if parts.is_pickle(source):
+        from .torch.plain_pickle import open_pickle
+
+        return open_pickle
+    return None
+
+
+def _open_torch_archive(members: Members, context: ReadState) -> Contents | None:
+    """Open a zip or a tar that torch wrote."""
+    if parts.is_torch_tar(members):
+        from .torch.torch_tar import open_tar
+
+        return open_tar(members, context)
+    if (top := torch_zip.archive_folder(members)) is not None:
+        return torch_zip.open_archive(members, top, context)
+    if parts.is_exported(members):
+        from .torch.exported import open_archive
+
+        return open_archive(members, context)
+    return None
+
+
 def _list_members(source: Source, context: ReadState) -> tuple[str, Members, int] | None:
     """For a zip or a tar: which of the two it is, its members, and where it ends."""
     head = source.read(0, 1024)
@@ -116,18 +151,22 @@ def _list_members(source: Source, context: ReadState) -> tuple[str, Members, int
             return "zip", *zip_index.read_directory(source, context)
         except zip_index.NoDirectory as error:
             raise torch_zip.shortfall(source, context) or error from None
-    return ("tar", *tar_index.read_directory(source, context)) if tar_index.matches(head) else None
+    if parts.is_tar(head):
+        from .containers import tar_index
+
+        return "tar", *tar_index.read_directory(source, context)
+    return None
 
 
 def _open_archive(kind: str, members: Members, context: ReadState) -> Contents:
-    from . import archive  # it imports every format of folder
+    from . import archive
 
     def open_member(source: Source) -> Contents | None:
         try:
             contents = _recognise(source, context, outermost=False)
         except FormatError as error:
-            general = plain_pickle.matches(source) or compression.kind_of(source.read(0, 16))
-            if general and not torch_stream.matches(source) and not isinstance(error, OverLimit):
+            general = parts.is_pickle(source) or compression.kind_of(source.read(0, 16))
+            if general and not parts.is_torch_stream(source) and not isinstance(error, OverLimit):
                 raise archive.Unreadable(str(error)) from error
             raise
         # A pickle in an archive counts only if it holds tensors or arrays.

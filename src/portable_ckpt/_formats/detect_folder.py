@@ -5,19 +5,18 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable
+from types import ModuleType
 
 from .._core.errors import FormatError, listing
 from .._core.tree import Source
 from .._storage.opening import is_url
 from .._storage.sources import ClosedFile
-from . import table
-from .containers import compression, tar_index, zip_index
+from . import parts
+from .containers import compression, zip_index
 from .containers.directory import Directory
-from .draft import Draft, Output
 from .folder import Folder
 from .opened import Contents, ReadState
-from .table import Format
-from .torch import dcp, dcp_shards, torch_archive, unzipped
+from .torch import dcp, dcp_shards, torch_zip, unzipped
 from .trainers import diffusers, huggingface, lightning, per_rank, trainer, zero
 
 Opener = Callable[[Source], Contents]  # opens one file
@@ -25,40 +24,24 @@ Opener = Callable[[Source], Contents]  # opens one file
 _MOST_LISTED = 200
 
 
-def _lay_out_folder(draft: Draft) -> Output:
-    from .torch import dcp_writer  # imports torch.distributed.checkpoint, which is slow
-
-    return dcp_writer.lay_out(draft)
-
-
-SHARDED = Format("folder", dcp.matches, dcp.open_folder, _lay_out_folder)
-
-# In the order in which they are tried.
-_FORMATS = [
-    Format("folder", lightning.matches, lightning.open_folder),
-    SHARDED,
-    Format("folder", trainer.matches, trainer.open_folder),
-    Format("folder", huggingface.matches_folder, huggingface.open_folder),
-    Format("folder", dcp_shards.matches, dcp_shards.open_folder),
-    Format("folder", zero.matches, zero.open_folder),
-    Format("folder", per_rank.matches, per_rank.open_folder),
-    Format("folder", diffusers.matches, diffusers.open_folder),
-]
+# In the order in which they are tried. Each module has the functions `matches` and `open_folder`.
+_FORMATS = [lightning, dcp, trainer, huggingface, dcp_shards, zero, per_rank, diffusers]
 
 
 def open_folder(path: str, names: list[str] | None, context: ReadState, opener: Opener) -> Contents:
     """Open a local folder, or one behind a URL, which holds `names`."""
     folder = _folder(path, names, context, opener)
     if format := _format_of(folder):
-        contents = format.open(folder)
+        contents: Contents = format.open_folder(folder)
         in_archive = contents.unread
         contents.unread = lambda: [*in_archive(), *folder.unread()]
         return contents
     if is_url(path):
         raise FormatError(f"it is a folder. Pass one of the files in it: {listing(list(folder), 12)}.")
-    if not torch_archive.matches(members := unzipped.unzipped_members(path, context)):
+    members = unzipped.unzipped_members(path, context)
+    if (top := torch_zip.archive_folder(members)) is None:
         raise _refusal(path, folder)
-    contents = torch_archive.open_archive(members, context)
+    contents = torch_zip.open_archive(members, top, context)
     contents.description += ", unzipped"
     return contents
 
@@ -69,7 +52,7 @@ def open_index(index: Source, path: str, context: ReadState, opener: Opener) -> 
     return huggingface.open_index(index, context, lambda name: home.recognise(home.source(name)))
 
 
-def _format_of(folder: Folder) -> Format | None:
+def _format_of(folder: Folder) -> ModuleType | None:
     return next((each for each in _FORMATS if each.matches(folder)), None)
 
 
@@ -110,9 +93,9 @@ def _looks_loadable(path: str) -> bool:
         return False
     try:
         head = (source := ClosedFile(path)).read(0, 1024)
-        packed = (
-            head.startswith(zip_index.LOCAL_MAGIC) or tar_index.matches(head) or compression.kind_of(head)
+        packed = head.startswith(zip_index.LOCAL_MAGIC) or parts.is_tar(head) or compression.kind_of(head)
+        return bool(
+            packed or parts.is_safetensors(source) or parts.is_pickle(source) or parts.is_torch_stream(source)
         )
-        return bool(packed or table.format_of(source, "file"))
     except (OSError, FormatError):
         return False

@@ -1,14 +1,20 @@
-"""Telling the files that are only a part of a checkpoint.
+"""Telling formats apart by their first bytes or their members, and telling the files that are parts of a checkpoint.
 
-Every load asks this, so it lies apart from the code that opens folders.
+Every load asks this, so it lies apart from the code that opens each format, which is imported when it is needed.
 """
 
 from __future__ import annotations
 
+import pickle
 import posixpath
 import re
+from collections.abc import Collection
 
 from .._core.tree import Source
+
+STREAM_MAGIC = 0x1950A86A20F9469CFC6C  # the first value in torch's format before 1.6
+# Pickle's protocols 0 and 1 have no signature, but start with a container or a class.
+_TEXT_PICKLE = re.compile(rb"\(*([dl]p\d|[}\]]q|c[\w.]+\n[\w.]+\n)")
 
 # The files of a sharded folder.
 METADATA = ".metadata"
@@ -20,6 +26,37 @@ OUR_FILE = re.compile(r"([0-9a-f]{12})(_\d+\.distcp|\.outline\.pt)")  # the id m
 # One rank's file, as torch writes it for Hugging Face, and as verl does.
 SAFETENSORS_SHARD = re.compile(r"shard-\d+-model-(\d{1,5})-of-(\d{1,5})\.safetensors")
 PER_RANK_FILE = re.compile(r"(model|optim|extra_state)_world_size_(\d{1,6})_rank_\d+\.pt")
+
+
+def is_safetensors(source: Source) -> bool:
+    head = source.read(0, 1024)
+    return head[5:8] == b"\0\0\0" and head[8:].lstrip()[:2] in (b"{", b'{"', b"{}", b"{ ", b"{\n")
+
+
+def is_torch_stream(source: Source) -> bool:
+    head = source.read(0, 32)
+    return pickle.encode_long(STREAM_MAGIC) in head[:24] or str(STREAM_MAGIC).encode() in head
+
+
+def is_pickle(source: Source) -> bool:
+    head = source.read(0, 1024)
+    binary = len(head) > 1 and head[0] == 0x80 and 2 <= head[1] <= 5
+    return binary or (_TEXT_PICKLE.match(head) is not None and source.read(source.size - 1, 1) == b".")
+
+
+def is_tar(head: bytes) -> bool:
+    return head[257:262] == b"ustar"
+
+
+def is_torch_tar(members: Collection[str]) -> bool:
+    return all(name in members for name in ("storages", "tensors", "pickle"))
+
+
+def is_exported(members: Collection[str]) -> bool:
+    """Whether an archive is of `torch.export`."""
+    return "serialized_exported_program.json" in members or any(
+        name.partition("/")[2] == "archive_format" for name in members
+    )
 
 
 def is_of_sharded_folder(name: str) -> bool:

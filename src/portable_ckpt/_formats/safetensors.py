@@ -30,6 +30,7 @@ from .._storage.sources import Window
 from .._transfer.layout import Layout, Record
 from .._transfer.lazy import Values, home_of
 from .._transfer.views import storage_key, view_key
+from . import parts
 from .draft import Draft, Output
 from .manifest import Manifest
 from .opened import Contents, Kind, ReadState
@@ -50,11 +51,6 @@ _CHECKSUMS = "portable_ckpt.crc32"
 RESERVED = (_OURS, _CHECKSUMS)
 _OUR_START = b'{"__metadata__"   :{'
 _CHECKSUMS_AT = len(_OUR_START + f'"{_CHECKSUMS}":"'.encode())
-
-
-def matches(source: Source) -> bool:
-    head = source.read(0, 1024)
-    return head[5:8] == b"\0\0\0" and head[8:].lstrip()[:2] in (b"{", b'{"', b"{}", b"{ ", b"{\n")
 
 
 def open_safetensors(source: Source, context: ReadState) -> Contents:
@@ -89,7 +85,7 @@ def open_safetensors(source: Source, context: ReadState) -> Contents:
         end += blob.nbytes
     if end > source.size:
         raise truncated(end - source.size)
-    if end < source.size and not matches(
+    if end < source.size and not parts.is_safetensors(
         Window(source, end, source.size - end)
     ):  # with no checksum, this is the only sign
         raise damaged(

@@ -27,7 +27,7 @@ from .planning.plan import Plan
 def preload(plan: Plan, device: torch.device | None) -> None:
     if any(job.on_meta for job in plan.modules.values()):
         try:
-            plan.loader.reader.fill_new(list(_pairs(plan, device)))
+            plan.loader.reader.fill(list(_pairs(plan, device)), are_new=True)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold a model's worth of memory
             if isinstance(error, RuntimeError) and not isinstance(error, CheckpointError):  # a device is full

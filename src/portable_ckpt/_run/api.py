@@ -14,15 +14,15 @@ from .._building.trust import with_classes
 from .._core.errors import CheckpointError, log, public, warn_from_here
 from .._core.tree import KeyPath
 from .._formats.manifest import StepRecord
-from .._formats.table import format_for
+from .._formats.writers import format_for
 from .._load_into.api import LoadOptions, load_for
 from .._load_into.planning.report_text import shown_options
 from .._matching.fix import Call
 from .._matching.report import Report
 from .._ranks.group import Ranks
+from .._save import pipeline
 from .._save.frozen import Bases
-from .._save.options import Options, RunOptions
-from .._save.saving import Saving
+from .._save.options import Options, RunOptions, request_for
 from .._state import plain_values
 from .._state.capture import modules_in
 from .._storage.opening import PathLike, is_url, path_of
@@ -189,13 +189,15 @@ class Run:
             return {id(tensor): label for tensor, label in reversed(watched)}
 
         extras = RunOptions(StepRecord(step, new.metrics), self._bases, self._trusted, watch)
-        saving = Saving(state, self._folder.folder.path_of(new.name), ranks, self._options, run=extras)
+        request = request_for(self._folder.folder.path_of(new.name), ranks, self._options, run=extras)
+        draft = pipeline.rewrite(pipeline.capture(state, request), request)
         overtakes = (
             self.stopping and self._pending and not any(ranks.gather(divergence.has_flaws_now(watched)))
         )
         self._writer.final_save = new if overtakes else None
         try:
-            future = saving.in_background(partial(self._writer.write, new=new, warn=warn_from_here()))
+            write = partial(self._writer.write, new=new, warn=warn_from_here())
+            future = pipeline.publish_later(draft, request, write)
         except BaseException:
             self._writer.final_save = None
             raise

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from .._core.errors import CheckpointError, FormatError, listing, log, quoted
 from .._formats.manifest import StepRecord
-from .._save.saving import CopiedSave
+from .._save.pipeline import CopiedSave
 from .._transfer import background
 from . import divergence
 from .claim import Claim
@@ -97,7 +98,7 @@ class Writer:
 
     def write(self, save: CopiedSave, *, new: SavedStep, warn: Warn) -> None:
         """Collective. Examine the copy, write it, and prune."""
-        ranks = save.ranks
+        ranks = save.request.ranks
         with ranks.together(slow=True):
             own = save.own_copy.records if save.own_copy else ()
             flaws = divergence.flaws_in_copy([*save.layout.records, *own])
@@ -109,7 +110,7 @@ class Writer:
                 save.layout.amend(milestone=StepRecord(*planned[1:]))
         if (planned := ranks.from_first(planned)) is None:
             return
-        save.f = self._folder.folder.path_of(planned.name)
+        save.request = replace(save.request, f=self._folder.folder.path_of(planned.name))
         save.publish()
         if planned.name == new.name:
             self._newest = new.step
@@ -121,7 +122,7 @@ class Writer:
                     "and take the newest finite checkpoint."
                 )
             if ranks.is_first and planned.name == new.name:
-                self._tidy_up(planned, warn, is_durable=save.options.sync)
+                self._tidy_up(planned, warn, is_durable=save.request.options.sync)
 
     def _make_way(self, new: SavedStep, flaws: list[Flaw]) -> SavedStep | None:
         """Free the new checkpoint's name. Returns what to write, or None if it is needless."""

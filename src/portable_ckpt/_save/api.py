@@ -13,8 +13,8 @@ from .._storage.progress import ProgressOption
 from .._storage.remote import StorageOptions
 from .._transfer.publishing import Writable
 from . import by_torch
-from .options import Options
-from .saving import Saving
+from .options import Options, request_for
+from .pipeline import capture, lay_out, publish, publish_later, rewrite
 
 if TYPE_CHECKING:
     import torch
@@ -137,7 +137,10 @@ def save(
         arguments = pickle_module or pickle, pickle_protocol, *layout
         by_torch.save(obj, destination, options, reason, *arguments, in_group=group is not None)
     else:
-        Saving(obj, destination, ranks, options, protocol=pickle_protocol).now()
+        request = request_for(destination, ranks, options, pickle_protocol)
+        state = capture(obj, request)
+        draft = rewrite(state, request)
+        publish(lay_out(draft, request), request)
     return destination.getvalue() if f is _AS_BYTES else None  # type: ignore[union-attr]
 
 
@@ -182,4 +185,6 @@ def save_async(
             progress=progress,
             storage_options=storage_options,
         )
-    return Saving(obj, f, ranks, options).in_background()
+    request = request_for(f, ranks, options)
+    state = capture(obj, request)
+    return publish_later(rewrite(state, request), request)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from .._core import torch_settings
 from .._core.errors import listing, warn
 from .._core.nests import map_nest
-from .._formats.table import TORCH_ZIP, format_for
+from .._formats.opened import Kind
+from .._formats.writers import format_for
 from .._state import wrappers
 from .._state.capture import Capture
 from .._storage.opening import label_of
@@ -19,8 +20,7 @@ from .._storage.progress import reporting
 from .._storage.threads import others_may_be_training
 from .._transfer import background
 from .._transfer.publishing import check_writable, publish_stream
-from . import pipeline
-from .options import Options
+from .options import Options, refusals
 
 _KNOWN = ("torch", "portable_ckpt")  # nobody expects their optimizers and the like as objects
 
@@ -42,12 +42,12 @@ def save(obj: Any, f: Any, options: Options, reason: str, *arguments: Any, in_gr
     """`arguments` are those of `torch.save` after the file."""
     ours = {name: getattr(options, name) for name in ("sharded", "trainable_only", "dtype", "metadata")}
     check_writable(f)
-    ours |= {"group": in_group, "a path of another format": format_for(f) is not TORCH_ZIP}
+    ours |= {"group": in_group, "a path of another format": format_for(f) is not Kind.TORCH_ZIP}
     if other := next(filter(ours.get, ours), None):
         raise ValueError(
             f"{reason} leaves the encoding to torch, so it cannot go with {other}. Leave one out."
         )
-    with pipeline.refusals(f):
+    with refusals(f):
         captured = Capture(obj, whole=options.whole)
     state = map_nest(lambda _, x: wrappers.peel(x) if isinstance(x, nn.Module) else x, captured.root)
     # Such a file has no record of ours, from which a load could tell that it returns a state and no object.

@@ -1,8 +1,10 @@
-"""State that is sharded over a process group: describing each tensor whole, without gathering it yet."""
+"""State that is sharded over a process group: describing each tensor whole, and later gathering it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import contextlib
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,7 +24,8 @@ from .._ranks.group import Ranks, digest
 from .._state import optimizers
 from .._state.capture import Capture
 from .._transfer.fitting import unplaceable
-from .._transfer.lazy import Gathered
+from .._transfer.layout import FolderLayout, Layout
+from .._transfer.lazy import Gathered, computed
 from .._transfer.views import view_key
 
 
@@ -57,6 +60,30 @@ def with_sharded_tensors(capture: Capture, manifest: Manifest, ranks: Ranks, *, 
         for optimizer, *by_rank in zip(zeros.values(), *ranks.gather(shares)):
             capture.state_of(optimizer)["state"] = _zero_state(optimizer, by_rank, ranks)
     return root
+
+
+@contextlib.contextmanager
+def one_at_a_time(layout: Layout | FolderLayout) -> Iterator[None]:
+    """Collective. Gather the sharded tensors of a layout, in the order of the file.
+
+    The rank that writes in the block gathers each tensor when it reaches that tensor, and so holds only one at a time.
+    Every rank gathers the rest after the block. It does so after a failure too, or the others would wait for ever.
+    """
+    waiting: deque[Gathered] = deque()
+
+    def gather_next(expected: Gathered) -> Tensor:
+        assert waiting[0] is expected
+        return waiting.popleft().gather()
+
+    for record in layout.records:
+        if isinstance(tensor := record.payload, Gathered):
+            waiting.append(tensor)
+            record.payload = computed(partial(gather_next, tensor), [], tensor.shape, tensor.dtype)
+    try:
+        yield
+    finally:
+        while waiting:
+            waiting.popleft().gather()
 
 
 def _outline(capture: Capture, manifest: Manifest) -> list[Any]:

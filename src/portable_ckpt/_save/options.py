@@ -1,18 +1,28 @@
-"""What a save is asked to do."""
+"""What a save is asked to do, and the checks on that request."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .._core import torch_settings
+from .._core.errors import CheckpointError
 from .._core.tree import KeyPath
 from .._formats.manifest import StepRecord
+from .._formats.opened import Kind
+from .._formats.writers import format_for
+from .._ranks.group import Ranks
+from .._storage.opening import label_of, path_of
 from .._storage.progress import ProgressOption
 from .._storage.remote import StorageOptions
-from .frozen import Bases
+from .._transfer.publishing import check_writable
+
+if TYPE_CHECKING:
+    from .frozen import Bases
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,3 +90,69 @@ class RunOptions:
     bases: Bases
     trusted: Collection[str]
     watch: Callable[[Any, Mapping[KeyPath, Any]], Mapping[int, Any]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One save: where it goes, in which format, with which options, and which ranks take part.
+
+    Attributes:
+        stray_rank: A rank that was given another path than the first rank, which is the one that counts.
+    """
+
+    f: Any
+    ranks: Ranks
+    options: Options
+    format: Kind
+    protocol: int = 2
+    run: RunOptions | None = None
+    stray_rank: int | None = None
+
+    @property
+    def writes(self) -> bool:
+        """Whether this rank writes any bytes."""
+        return self.ranks.is_first or self.format is Kind.SHARDED
+
+
+def request_for(
+    f: Any, ranks: Ranks, options: Options, protocol: int = 2, run: RunOptions | None = None
+) -> Request:
+    """Collective. Refuses a destination or a setting of torch's that no save can go with."""
+    with refusals(f):
+        with ranks.together():
+            check_writable(f)
+            if torch_settings.skips_data():
+                raise CheckpointError("skip_data is honoured only by a plain save, without other options.")
+            if not 0 < torch_settings.alignment() <= 1 << 15:
+                raise CheckpointError(
+                    "torch's storage_alignment must be at most 32,768, to fit a zip's header."
+                )
+            format = format_for(f, sharded=options.sharded)
+        return Request(f, ranks, options, format, protocol, run, _compare_requests(ranks, format, options, f))
+
+
+def _compare_requests(ranks: Ranks, format: Kind, options: Options, f: Any) -> int | None:
+    """Refuse ranks that were asked for different things. Returns a rank that was given another path."""
+    if ranks.size == 1:
+        return None
+    asked = format.value + str(options)
+    requests = dict(zip(ranks.members, ranks.gather((asked, path_of(f)))))
+    first_asked, first_path = requests[first := ranks.members[0]]
+    for rank, (other, _) in requests.items():
+        if other != first_asked:
+            raise CheckpointError(
+                f"Rank {rank} was asked for {other}, and rank {first} for {first_asked}. Pass every rank the "
+                "same path and options."
+            )
+    return next((rank for rank, (_, path) in requests.items() if path and path != first_path), None)
+
+
+@contextlib.contextmanager
+def refusals(f: Any) -> Iterator[None]:
+    """Add the file's name to what the block refuses."""
+    try:
+        yield
+    except CheckpointError as error:
+        if type(error) is not CheckpointError:  # such as damage in the file that is being converted
+            raise
+        raise CheckpointError(f"Cannot save {label_of(f)}: {error} Nothing was written.") from error.__cause__

@@ -1,69 +1,141 @@
-"""The steps of every save: capture, then `rewrite` if anything is to change, lay out, and publish.
+"""The steps of every save: `capture`, `rewrite`, `lay_out` and `publish`. Each step is collective.
 
-`Saving` takes them for live objects, and `convert` starts with a draft that it has read from a file.
+`publish_later` takes the last two steps for a save in the background.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
 
-from .._core.errors import CheckpointError, log
+from .._core import torch_settings
+from .._core.errors import listing, log, warn
+from .._core.opaque import runs_anything
+from .._formats import writers
 from .._formats.draft import Draft, Output
 from .._formats.manifest import Manifest
-from .._formats.table import Format
-from .._ranks.group import Ranks
+from .._formats.opened import Kind
 from .._state import optimizers, wrappers
 from .._state.capture import Capture
 from .._storage.opening import label_of, path_of
-from .._storage.progress import ProgressOption, reporting
-from .._storage.remote import StorageOptions
+from .._storage.progress import reporting
 from .._transfer import background
+from .._transfer.detaching import StagingMemory, detached
 from .._transfer.layout import FolderLayout, Layout
-from .._transfer.lazy import Gathered
-from .._transfer.publishing import publish_file, publish_folder
-from . import by_rank, frozen, gathering
-from .options import Options, RunOptions
+from .._transfer.publishing import pinned, publish_file, publish_folder
+from . import by_rank, gathering
+from .options import Request, refusals
 
 
-@contextlib.contextmanager
-def refusals(f: Any) -> Iterator[None]:
-    """Add the file's name to what the block refuses."""
-    try:
-        yield
-    except CheckpointError as error:
-        if type(error) is not CheckpointError:  # such as damage in the file that is being converted
-            raise
-        raise CheckpointError(f"Cannot save {label_of(f)}: {error} Nothing was written.") from error.__cause__
+def capture(obj: Any, request: Request) -> Capture:
+    """Replace each live object by its state, without copying a tensor."""
+    with refusals(request.f), request.ranks.together():
+        return Capture(obj, whole=request.options.whole, in_group=request.ranks.group is not None)
 
 
-def capture(
-    obj: Any, ranks: Ranks, format: Format, options: Options, protocol: int, run: RunOptions | None
-) -> Draft:
-    """Take the state of live objects, without copying a tensor. Collective."""
-    with ranks.together():
-        state = Capture(obj, whole=options.whole, in_group=ranks.group is not None)
-        manifest = _manifest_of(state)
-    manifest.metadata = dict(options.metadata or {})
-    if options.trainable_only:
-        manifest.frozen = frozen.leave_out(state, ranks, run.bases if run else frozen.Bases())
-    draft = Draft(state.root, manifest, protocol, wrappers.peel, ranks)
-    if ranks.group is not None:
-        draft.root = gathering.with_sharded_tensors(state, manifest, ranks, gathered=not format.folder)
-    if options.dtype is not None:
-        from .casting import with_cast_weights  # it imports the readers, which a plain save does without
-
+def rewrite(state: Capture, request: Request) -> Draft:
+    """The draft of the checkpoint: the state as the options ask for it, with the other ranks' parts."""
+    ranks, options, run = request.ranks, request.options, request.run
+    with refusals(request.f):
         with ranks.together():
-            draft = with_cast_weights(draft, options.dtype)
-    if run is not None:
-        manifest.milestone, draft.watched = run.milestone, run.watch(draft.root, state.stateful)
-    if ranks.group is None:
-        by_rank.note_lone_rank(manifest, state)
-        return draft
-    return by_rank.with_own_states(draft, state)
+            manifest = _manifest_of(state)
+        manifest.metadata = dict(options.metadata or {})
+        if options.trainable_only:
+            from .frozen import Bases, leave_out
+
+            manifest.frozen = leave_out(state, ranks, run.bases if run else Bases())
+        draft = Draft(state.root, manifest, request.protocol, wrappers.peel, ranks)
+        draft.alignment = torch_settings.alignment()
+        draft.checksums = run is not None or torch_settings.wants_checksums()  # a run depends on them
+        if ranks.group is not None:
+            is_one_file = request.format is not Kind.SHARDED
+            draft.root = gathering.with_sharded_tensors(state, manifest, ranks, gathered=is_one_file)
+        if options.dtype is not None:
+            from .casting import with_cast_weights
+
+            with ranks.together():
+                draft = with_cast_weights(draft, options.dtype)
+        if run is not None:
+            manifest.milestone, draft.watched = run.milestone, run.watch(draft.root, state.stateful)
+        if ranks.group is None:
+            by_rank.note_lone_rank(manifest, state)
+            return draft
+        return by_rank.with_own_states(draft, state)
+
+
+def lay_out(draft: Draft, request: Request) -> Layout | FolderLayout:
+    """Give every byte its place. Every refusal and every warning comes before the first byte is written."""
+    with refusals(request.f):
+        output = writers.lay_out(draft, request.format)
+    with request.ranks.together():  # a warning may have been made an error
+        if request.ranks.is_first:
+            _warn_of_losses(output, request)
+    return output.layout
+
+
+def publish(
+    layout: Layout | FolderLayout, request: Request, *, label: str = "saving", after_pending: bool = True
+) -> None:
+    """Write the bytes and put them in place, after any earlier saves to the same place."""
+    f, ranks, options = request.f, request.ranks, request.options
+    with contextlib.ExitStack() as stack:
+        with ranks.together(slow=True):
+            if after_pending:
+                background.wait_for(f)
+            counter = stack.enter_context(reporting(options.progress if request.writes else None, label))
+        if isinstance(layout, FolderLayout):
+            publish_folder(layout, path_of(f) or "", counter, ranks, sync=options.sync)
+        else:
+            with ranks.together(slow=True), gathering.one_at_a_time(layout):
+                if request.writes:
+                    publish_file(layout, f, counter, options.storage_options, sync=options.sync)
+    log.debug("saved %s", label_of(f))
+
+
+@dataclass
+class CopiedSave:
+    """A save whose tensors have been copied. It holds no live tensor, and talks over connections of its own.
+
+    Attributes:
+        layout: What this rank will write.
+        own_copy: The values of this rank's own, which the first rank will write for it.
+    """
+
+    layout: Layout | FolderLayout
+    own_copy: Layout | None
+    request: Request
+
+    def publish(self) -> None:
+        publish(self.layout, self.request, after_pending=False)
+
+
+def publish_later(
+    draft: Draft, request: Request, write: Callable[[CopiedSave], None] = CopiedSave.publish
+) -> Future[None]:
+    """Copy the state now, and call `write` with the copy on another thread, when its turn comes."""
+    later = replace(request, f=pinned(request.f), ranks=request.ranks.aside(), run=None)
+
+    def prepare(room: StagingMemory) -> Callable[[], None]:
+        return partial(write, CopiedSave(_copied(draft, request, room), draft.own_copy, later))
+
+    return background.submit(request.f, prepare)
+
+
+def _copied(draft: Draft, request: Request, room: StagingMemory) -> Layout | FolderLayout:
+    """The layout, with copies of the tensors that this rank will write."""
+    if request.ranks.group is None:
+        return detached(draft.root, partial(lay_out, draft, request), room)
+    layout = lay_out(draft, request)
+    with request.ranks.together(slow=True), gathering.one_at_a_time(layout):
+        if request.writes:
+            detached(None, lambda: layout, room)
+    return layout if request.writes else Layout([])
 
 
 def _manifest_of(state: Capture) -> Manifest:
@@ -83,49 +155,27 @@ def _manifest_of(state: Capture) -> Manifest:
     return manifest
 
 
-def lay_out(draft: Draft, format: Format) -> Output:
-    """Give every byte its place. All that a format refuses is refused here. Collective."""
-    assert format.lay_out is not None
-    with contextlib.nullcontext() if format.folder else draft.ranks.together():
-        return format.lay_out(draft)
-
-
-def publish(
-    layout: Layout | FolderLayout,
-    f: Any,
-    ranks: Ranks,
-    progress: ProgressOption,
-    storage_options: StorageOptions,
-    *,
-    label: str = "saving",
-    after_pending: bool = True,
-    sync: bool = True,
-) -> None:
-    """Write the bytes and put them in place, after any earlier saves to the same place. Collective."""
-    with contextlib.ExitStack() as stack:
-        with ranks.together(slow=True):
-            if after_pending:
-                background.wait_for(f)
-            writes = ranks.is_first or isinstance(layout, FolderLayout)
-            counter = stack.enter_context(reporting(progress if writes else None, label))
-        if isinstance(layout, FolderLayout):
-            publish_folder(layout, path_of(f) or "", counter, ranks, sync=sync)
-        else:
-            with ranks.together(slow=True), gathering_for(layout):
-                if ranks.is_first:
-                    publish_file(layout, f, counter, storage_options, sync=sync)
-    log.debug("saved %s", label_of(f))
-
-
-@contextlib.contextmanager
-def gathering_for(layout: Layout | FolderLayout) -> Iterator[None]:
-    """The writer gathers each sharded tensor as it comes to it, and the other ranks take part here.
-
-    So does the writer after a failure, or the others would wait for ever.
-    """
-    try:
-        yield
-    finally:
-        for record in layout.records:
-            if isinstance(record.payload, Gathered) and not record.payload.taken:
-                record.payload.take()
+def _warn_of_losses(output: Output, request: Request) -> None:
+    f, options, trusted = request.f, request.options, request.run.trusted if request.run else ()
+    foreign = [
+        name
+        for name, outer in output.foreign.items()
+        if not any(issubclass(cls, options.whole) for cls in outer)
+        and name not in trusted
+        and name not in torch_settings.safe_globals()
+    ]
+    way = "weights_only=False" if any(map(runs_anything, foreign)) else "classes=[...]"
+    if foreign and not options.pickle_modules:  # with it, the caller knows that loading will need classes
+        warn(
+            f"{label_of(f)} holds objects that a default load will not bring back: {listing(foreign)}. "
+            f"Save plain data instead, or load with {way}."
+        )
+    if output.separated:
+        warn(
+            f"{listing(output.separated)} in {label_of(f)} will no longer share memory with another tensor: the format "
+            "cannot express how they do, so they are stored apart."
+        )
+    if request.stray_rank is not None:
+        warn(
+            f"A group saves one checkpoint, to {label_of(f)}. Rank {request.stray_rank}'s path is not written to."
+        )

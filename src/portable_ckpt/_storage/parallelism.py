@@ -45,7 +45,10 @@ def requests_in_flight(
 
 @contextlib.contextmanager
 def in_this_thread() -> Iterator[None]:
-    """Keep torch's operators from starting a team of threads for each of ours. It has no effect on other threads."""
+    """Keep torch's operators in the calling thread. Other threads are not affected.
+
+    Otherwise each of our threads would start a team of OpenMP's threads, which can also hang after a fork.
+    """
     before = torch.get_num_threads()
     _set_team_size()(1)
     try:

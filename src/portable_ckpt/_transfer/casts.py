@@ -31,7 +31,7 @@ def cast_problems(
         for at, (values, new, device) in enumerate(casts)
         if isinstance(values, Lazy) and converts(device, values, new) and is_narrower(new, values.dtype)
     }
-    peaks = reader.peaks(list(narrowed.values()))
+    peaks = reader.find_peaks(list(narrowed.values())) if narrowed else []
     fitting = {at for at, peak in zip(narrowed, peaks) if peak <= torch.finfo(casts[at][1]).max}
     return [
         None if at in fitting else cast_problem(values, new, reader)

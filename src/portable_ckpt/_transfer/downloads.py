@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._core import compat
+from .._storage.parallelism import in_this_thread
 from .._storage.threads import run_all
 from . import pieces
 from .bus import BUFFER, BUFFERS, SMALL, THREADS, Bus, Wait, padded
@@ -37,8 +38,8 @@ def fetch(part: Part) -> memoryview:
         return as_buffer(part, part.nbytes)
     flat = torch.empty(part.shape, dtype=part.dtype, device="cpu")
     if part.is_cpu:
-        for target, source in pieces.serial(flat, part):
-            target.copy_(source)
+        with in_this_thread():
+            flat.copy_(part)
     elif part.numel():
         flat.copy_(part.cpu())
     return as_buffer(flat, flat.nbytes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,8 +13,14 @@ from .._core.tree import Lazy, Shape
 from .._storage.atomic_folder import Naming
 from .._storage.checksums import combine, crc32
 from .._storage.parallelism import thread_count
+from .._storage.progress import Progress
+from . import pieces
+from .bus import BUFFER
 from .downloads import Downloads, Part
+from .lazy import Computed, LiveCast
 from .reading import Reader
+
+_ROWS = 16 << 20  # bytes of a lazy tensor that a writer is given at a time
 
 Payload = Part | Lazy | list[memoryview]  # a list is bytes that lie in several places
 
@@ -80,16 +86,31 @@ class FolderLayout:
 
 def parts(payload: Payload, downloads: Downloads, reader: Reader) -> Iterator[tuple[Part, int]]:
     """Cut a payload into parts for `downloads`, each with its size."""
-    wholes = (
-        reader.rows(payload)
-        if isinstance(payload, Lazy)
-        else payload
-        if isinstance(payload, list)
-        else [payload]
-    )
+    wholes: Iterable[Part]
+    if isinstance(payload, Lazy):
+        wholes = _rows(payload, reader)
+    else:
+        wholes = payload if isinstance(payload, list) else [payload]
     for whole in wholes:
         for part in downloads.cut(whole):
             yield part, len(part) if isinstance(part, bytes) else part.nbytes
+
+
+def _rows(tensor: Lazy, reader: Reader) -> Iterator[torch.Tensor]:
+    """Pieces of a lazy tensor's values, in row-major order."""
+    reader.check_budget(tensor)
+    if isinstance(tensor, Computed):
+        yield reader.read(tensor).contiguous().resolve_conj().resolve_neg()
+    elif isinstance(tensor, LiveCast):
+        for live in pieces.rows(tensor, BUFFER // 2):
+            yield live.tensor.to(tensor.dtype, memory_format=torch.contiguous_format)
+    else:
+        reader.verify(tensor.blobs())
+        for piece in pieces.rows(tensor, _ROWS):
+            memory = torch.empty(piece.shape, dtype=piece.dtype, device="cpu")
+            with reader.reporting(Progress()):  # the writer counts these bytes
+                reader.fill([(memory, piece)])
+            yield memory
 
 
 class Checksum:
@@ -106,15 +127,15 @@ def checksums_of(payloads: Sequence[Payload]) -> list[int]:
     downloads, reader = Downloads(), Reader()
     found: list[list[tuple[int, int]]] = []  # for each payload, the checksum and the size of each part
 
-    def note(pieces: list[tuple[int, int]], position: int, data: memoryview) -> None:
-        pieces[position] = crc32(data), len(data)
+    def note(sums: list[tuple[int, int]], position: int, data: memoryview) -> None:
+        sums[position] = crc32(data), len(data)
 
     for payload in payloads:
-        found.append(pieces := list[tuple[int, int]]())
+        found.append(sums := list[tuple[int, int]]())
         for part, size in parts(payload, downloads, reader):
-            downloads.add(partial(note, pieces, len(pieces)), part)
-            pieces.append((0, size))
+            downloads.add(partial(note, sums, len(sums)), part)
+            sums.append((0, size))
             if isinstance(payload, Lazy):  # the part has just been cast, and such parts should not pile up
                 downloads.run()
-    downloads.run(thread_count(sum(size for pieces in found for _, size in pieces)))
+    downloads.run(thread_count(sum(size for sums in found for _, size in sums)))
     return list(map(combine, found))

@@ -98,20 +98,11 @@ def concatenate(parts: Sequence[Lazy], dim: int) -> TiledRef:
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Gathered(Lazy):
-    """A tensor that no rank has whole.
-
-    Taking it is a collective call, so it cannot be sliced, and every rank must take it exactly once, in the
-    order of the file.
-    """
+    """The description of a tensor that no rank has whole. Every rank must call `gather` to get its values."""
 
     gather: Callable[[], Tensor]
     local: Tensor | None  # this rank's part, if it has one
     home: torch.device  # where its parts are
-    taken: bool = False
-
-    def take(self) -> Tensor:
-        self.taken = True
-        return self.gather()
 
     def blobs(self) -> Iterable[Blob]:
         return ()

@@ -7,8 +7,6 @@ import math
 import torch
 from torch import Tensor
 
-from . import pieces
-
 
 def is_narrower(new: torch.dtype, old: torch.dtype) -> bool:
     return new != old and torch.finfo(new).max < torch.finfo(old).max
@@ -23,9 +21,7 @@ class Peak:
 
     def note(self, piece: Tensor) -> None:
         if piece.is_cpu:
-            self._on_host += [
-                _worst([float(x) for (part,) in pieces.serial(piece) for x in torch.aminmax(part)])
-            ]
+            self._on_host += map(float, torch.aminmax(piece))
         else:
             self._on_device.append(piece.abs().max())
 

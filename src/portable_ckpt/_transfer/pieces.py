@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +18,6 @@ V = TypeVar("V", bound=Values)
 L = TypeVar("L", bound=Lazy)
 
 PIECE = 2 << 20  # bytes: small enough that a few temporaries of a wider dtype stay small too
-_SERIAL = 32_767  # elements; for more, torch uses OpenMP
 
 
 def needs_swap(blob: Blob) -> bool:
@@ -66,18 +65,6 @@ def split(*tensors: V, limit: int = PIECE) -> Iterator[tuple[V, ...]]:
         return
     for pieces in _cut(tensors, dim, shape[dim] * limit // nbytes):
         yield from split(*pieces, limit=limit)
-
-
-def serial(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
-    """Pieces that torch works on in the calling thread alone.
-
-    Otherwise each of our threads would start a team of OpenMP's, which can also hang after a fork.
-    """
-    if tensors[0].numel() <= _SERIAL or torch.get_num_threads() == 1:
-        return [tensors]
-    if all(tensor.is_contiguous() for tensor in tensors):
-        return zip(*(tensor.view(-1).split(_SERIAL) for tensor in tensors))
-    return split(*tensors, limit=_SERIAL * max(tensor.itemsize for tensor in tensors))
 
 
 def rows(tensor: L, limit: int) -> Iterator[L]:

@@ -1,12 +1,13 @@
-"""Reading runs of bytes from files into memory on any device, in parallel, with their checksums."""
+"""Reading ranges of bytes from files into memory on any device, in parallel, with their checksums."""
 
 from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 
 import torch
 
@@ -69,64 +70,64 @@ class ReadRequest:
 
 
 class Runner:
-    """Performs runs. It keeps each thread's scratch memory from one time to the next."""
+    """The object that carries out read requests. It keeps each thread's scratch memory from one pass to the next."""
 
     def __init__(self) -> None:
         self._local = threading.local()
 
-    def perform(self, runs: Sequence[ReadRequest], progress: Progress) -> None:
-        """Afterwards each run's bytes have arrived, and its `crc`, if wanted, is set."""
-        if not runs:
+    def perform(self, requests: Sequence[ReadRequest], progress: Progress) -> None:
+        """Afterwards each request's bytes have arrived, and its `crc`, if wanted, is set."""
+        if not requests:
             return
-        requests = _requests_in_flight(runs)
-        size = _CHUNK if requests == 1 else _fair_chunk(runs, requests)
-        large = {run: run.chunks(size) for run in runs if run.nbytes >= _SMALL}
-        to_host = partial(self._to_host, progress, min(_STEP, _SCRATCH // requests))
+        in_flight = _requests_in_flight(requests)
+        size = _CHUNK if in_flight == 1 else _fair_chunk(requests, in_flight)
+        large = {request: request.chunks(size) for request in requests if request.nbytes >= _SMALL}
+        to_host = partial(self._to_host, progress, min(_STEP, _SCRATCH // in_flight))
         small: list[ReadRequest] = []
         tasks: list[Callable[[], None]] = []
         by_device: dict[torch.device, list[ReadRequest]] = defaultdict(list)
         used: list[ReadRequest] = []
-        for run in runs:
-            if not run.nbytes:
+        for request in requests:
+            if not request.nbytes:
                 continue
-            if run.memory is not None and (device := run.memory.device).type != "cpu":
-                by_device[device] += large.get(run) or [run]
-            elif run in large and isinstance(run.memory, OnArrival):
-                used.append(run)
-            elif run in large:
-                tasks += (partial(to_host, [chunk]) for chunk in large[run])
+            if request.memory is not None and (device := request.memory.device).type != "cpu":
+                by_device[device] += large.get(request) or [request]
+            elif request in large and isinstance(request.memory, OnArrival):
+                used.append(request)
+            elif request in large:
+                tasks += (partial(to_host, [chunk]) for chunk in large[request])
             else:
-                small.append(run)
+                small.append(request)
         tasks += (partial(to_host, load) for load in in_loads(used))
-        threads = max(requests, thread_count(sum(run.nbytes for run in large)))
+        threads = max(in_flight, thread_count(sum(request.nbytes for request in large)))
         threads = min(threads, THREADS if by_device else _SCRATCH // PIECE if used else threads)
         with Bus(by_device) as bus:
             uploads = Uploads(bus)
             for device, chunks in by_device.items():
                 tasks += (partial(_to_device, uploads, device, load, progress) for load in in_loads(chunks))
             tasks = _in_turns(tasks, threads)
-            tasks += (partial(to_host, small[at::requests]) for at in range(requests))
+            tasks += (partial(to_host, small[at::in_flight]) for at in range(in_flight))
             run_all(lambda task: task(), tasks, threads)
-        for run, chunks in large.items():
-            if run.crc is not None:
-                run.crc = combine([(chunk.crc or 0, chunk.nbytes) for chunk in chunks])
+        for request, chunks in large.items():
+            if request.crc is not None:
+                request.crc = combine([(chunk.crc or 0, chunk.nbytes) for chunk in chunks])
 
-    def _to_host(self, progress: Progress, step: int, runs: Sequence[ReadRequest]) -> None:
-        for run in runs:
-            if isinstance(run.memory, torch.UntypedStorage):
-                run.read_into(as_buffer(run.memory, run.at + run.nbytes)[run.at :])
-            elif isinstance(run.memory, OnArrival):
+    def _to_host(self, progress: Progress, step: int, requests: Sequence[ReadRequest]) -> None:
+        for request in requests:
+            if isinstance(request.memory, torch.UntypedStorage):
+                request.read_into(as_buffer(request.memory, request.at + request.nbytes)[request.at :])
+            elif isinstance(request.memory, OnArrival):
                 storage, buffer = self._scratch()
-                run.read_into(buffer[: run.nbytes])
+                request.read_into(buffer[: request.nbytes])
                 with torch.inference_mode(), in_this_thread():
-                    run.memory.function(as_bytes(storage, 0, run.nbytes))
-            elif run.nbytes < _SMALL:
-                run.crc = crc32(run.source.read(run.start, run.nbytes))
+                    request.memory.function(as_bytes(storage, 0, request.nbytes))
+            elif request.nbytes < _SMALL:
+                request.crc = crc32(request.source.read(request.start, request.nbytes))
             else:
                 _, buffer = self._scratch()
-                for done in range(0, run.nbytes, step):
-                    run.read_step(buffer[: min(step, run.nbytes - done)], done)
-            progress.advance(run.nbytes * run.passes)
+                for done in range(0, request.nbytes, step):
+                    request.read_step(buffer[: min(step, request.nbytes - done)], done)
+            progress.advance(request.nbytes * request.passes)
 
     def _scratch(self) -> tuple[torch.UntypedStorage, memoryview]:
         if not hasattr(self._local, "storage"):
@@ -135,43 +136,51 @@ class Runner:
         return self._local.storage, self._local.buffer
 
 
-def with_checks(blob: Blob, runs: Iterable[ReadRequest]) -> list[ReadRequest]:
-    """Runs that cover a blob once, in order, and take its checksum: these wherever they can, and others between."""
+def with_checks(blob: Blob, requests: Sequence[ReadRequest]) -> list[ReadRequest]:
+    """Requests that cover a blob once, in order, and take its checksum: the given ones, and new ones in the gaps."""
     source, position = blob.locate()
     chain, end = [], position + blob.nbytes
-    for run in sorted((run for run in runs if run.nbytes), key=lambda run: run.start):
-        if run.start > position:
-            chain.append(ReadRequest(source, position, run.start - position, None, 0, 0))
-        if run.start >= position:
-            run.crc, run.passes, position = 0, run.passes + 1, run.start + run.nbytes
-            chain.append(run)
-    return [*chain, ReadRequest(source, position, end - position, None, 0, 0)] if position < end else chain
+    for request in sorted(requests, key=attrgetter("start")):
+        if request.nbytes and request.start >= position:
+            if request.start > position:
+                chain.append(ReadRequest(source, position, request.start - position, None, 0, 0))
+            request.crc, request.passes, position = 0, request.passes + 1, request.start + request.nbytes
+            chain.append(request)
+    if position < end:
+        chain.append(ReadRequest(source, position, end - position, None, 0, 0))
+    return chain
 
 
-def _requests_in_flight(runs: Sequence[ReadRequest]) -> int:
+def _requests_in_flight(requests: Sequence[ReadRequest]) -> int:
     """One file stands for all, as they lie side by side."""
-    middle = runs[len(runs) // 2]
+    middle = requests[len(requests) // 2]
     source, shift = outermost(middle.source, 0)
-    if type(source) is not FileSource or (len(runs) < FEW and sum(run.nbytes for run in runs) <= _CHUNK):
+    if type(source) is not FileSource or (
+        len(requests) < FEW and sum(request.nbytes for request in requests) <= _CHUNK
+    ):
         return 1
-    sample = [run for run in runs[:: -(-len(runs) // FEW)] if run.source is middle.source] or [middle]
+    sample = [
+        request for request in requests[:: -(-len(requests) // FEW)] if request.source is middle.source
+    ] or [middle]
     return source.requests_in_flight(
-        [shift + run.start + run.nbytes * n // 4 for n in (1, 2, 3) for run in sample]
+        [shift + request.start + request.nbytes * n // 4 for n in (1, 2, 3) for request in sample]
     )
 
 
-def _fair_chunk(runs: Sequence[ReadRequest], threads: int) -> int:
+def _fair_chunk(requests: Sequence[ReadRequest], threads: int) -> int:
     """A size that gives each thread a few turns, so that at the end none waits long for the others."""
-    return max(PIECE, min(_CHUNK, sum(run.nbytes for run in runs) // (4 * threads) // _STEP * _STEP))
+    return max(
+        PIECE, min(_CHUNK, sum(request.nbytes for request in requests) // (4 * threads) // _STEP * _STEP)
+    )
 
 
 def _to_device(
     uploads: Uploads, device: torch.device, load: Sequence[ReadRequest], progress: Progress
 ) -> None:
     with uploads.sending(device, load) as places:
-        for run, buffer in places:
-            run.read_into(buffer)
-    progress.advance(sum(run.nbytes * run.passes for run in load))
+        for request, buffer in places:
+            request.read_into(buffer)
+    progress.advance(sum(request.nbytes * request.passes for request in load))
 
 
 def _in_turns(tasks: list[Callable[[], None]], threads: int) -> list[Callable[[], None]]:

@@ -6,6 +6,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -22,14 +23,13 @@ from .._storage.progress import Progress
 from .._storage.sources import FileSource
 from . import pieces
 from .bus import BUFFER
-from .lazy import Cast, Computed, Gathered, LiveCast, Values
+from .lazy import Cast, Computed, Values
 from .memory import allocate, as_buffer
 from .peaks import Peak, is_narrower
 from .read_requests import ReadRequest, Runner, with_checks
 from .uploads import OnArrival
 from .views import view_key
 
-_ROWS = 16 << 20  # what a writer is given at a time
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -46,8 +46,11 @@ class ChecksumError(FormatError):
 class Reader:
     """The only way to the values of lazy tensors, for one call.
 
-    Whatever it gives or fills has passed its checksum, fits the file's budget, and came from a file that did
-    not change meanwhile. Each blob is checked at most once.
+    `scan` is the one pass over a file's bytes. `verify`, `load` and `fill` say what that pass should do with them.
+    `read` and `pieces` give small tensors to compute with.
+
+    Every value has passed its checksum, fits the file's budget, and came from a file that did not change meanwhile.
+    Each blob is checked at most once.
     """
 
     def __init__(self, budget: Budget | None = None, *, verify: bool = True) -> None:
@@ -55,7 +58,7 @@ class Reader:
         self._budget = budget
         self._ready: set[Blob] = set()  # fetched, located and, if that is wanted, verified
         self._located: set[Blob] = set()
-        self._peaks: dict[Hashable, float] = {}  # by `view_key`
+        self._peaks: dict[Hashable, Peak] = {}  # by `view_key`
         self._runner = Runner()
 
     @contextlib.contextmanager
@@ -86,12 +89,23 @@ class Reader:
         if len(blobs) > prefetching.FEW and not _lie_near(blobs):
             prefetching.read_headers([header for blob in blobs if (header := blob.header())])
 
+    def scan(self, requests: Mapping[Blob, Sequence[ReadRequest]]) -> None:
+        """Carry out each blob's requests, in parallel. The same pass checks each blob that is not verified yet."""
+        blobs = sorted(requests, key=attrgetter("offset"))
+        chains = {blob: with_checks(blob, requests[blob]) for blob in self.unverified(blobs)}
+        every = dict.fromkeys(each for blob in blobs for each in (*chains.get(blob, ()), *requests[blob]))
+        self._runner.perform(list(every), self.progress)
+        _check_unchanged(blobs)
+        for blob, chain in chains.items():
+            if combine([(each.crc or 0, each.nbytes) for each in chain]) != blob.crc:
+                raise ChecksumError(blob)
+        self._ready.update(blobs)
+
     def verify(self, blobs: Iterable[Blob]) -> None:
-        """Check checksums now, all in one parallel pass, rather than as each tensor is read."""
+        """Check checksums now, all in one pass, and not as each tensor is read."""
         if new := [blob for blob in blobs if blob not in self._ready]:
             self.locate(new)
-            self._scan(dict.fromkeys(self.unverified(new)))
-            self._ready.update(new)
+            self.scan(dict.fromkeys(new, ()))
 
     def leave_to_another_rank(self, blobs: Collection[Blob]) -> None:
         """Take blobs for verified. The caller must learn of that rank's failure before it changes anything."""
@@ -102,8 +116,14 @@ class Reader:
         """Read whole blobs into fresh memory, checking them on the way."""
         self.locate(devices)  # which proves that the bytes exist, before memory is allocated for them
         storages = {blob: allocate(blob.nbytes, device) for blob, device in devices.items()}
-        self._scan(storages)
-        self._ready.update(storages)
+        # `scan` counts one pass for a request that takes a checksum.
+        passes = dict.fromkeys(storages, 1) | dict.fromkeys(self.unverified(storages), 0)
+        self.scan(
+            {
+                blob: [ReadRequest(*blob.locate(), blob.nbytes, storage, 0, None, passes[blob])]
+                for blob, storage in storages.items()
+            }
+        )
         return storages
 
     def read(self, values: Values) -> Tensor:
@@ -117,7 +137,7 @@ class Reader:
         """A new tensor that `fill` can put the values in."""
         if isinstance(values, Lazy) and device.type != "meta":
             self.verify(values.blobs())  # which proves that the bytes exist
-            self._check_budget(values)
+            self.check_budget(values)
         return torch.empty(values.shape, dtype=dtype, device=device)
 
     def pieces(self, *tensors: Values) -> Iterator[tuple[Tensor, ...]]:
@@ -126,86 +146,15 @@ class Reader:
             for parts in pieces.split(*map(_whole_if_computed, tensors)):
                 yield tuple(map(_unverified, parts))
 
-    def rows(self, tensor: Lazy) -> Iterator[Tensor]:
-        """Pieces of a tensor in row-major order."""
-        if isinstance(tensor, Gathered):
-            yield tensor.take()
-            return
-        if isinstance(tensor, LiveCast):
-            parts = (piece.tensor for piece in pieces.rows(tensor, BUFFER // 2))
-            yield from (part.to(tensor.dtype, memory_format=torch.contiguous_format) for part in parts)
-            return
-        self.verify(tensor.blobs())
-        self._check_budget(tensor)
-        if isinstance(tensor, Computed):
-            yield self.read(tensor).contiguous().resolve_conj().resolve_neg()
-            return
-        for piece in pieces.rows(tensor, _ROWS):
-            memory = torch.empty(piece.shape, dtype=piece.dtype, device="cpu")
-            with self.reporting(Progress()):  # the writer counts these bytes
-                self.fill([(memory, piece)])
-            yield memory
+    def fill(self, pairs: Sequence[tuple[Tensor, Values]], *, are_new: bool = False) -> None:
+        """Copy values into live tensors of the same shape, with a bounded amount of extra memory.
 
-    def fill(self, pairs: Sequence[tuple[Tensor, Values]]) -> None:
-        """Copy values into live tensors of the same shape, with a bounded amount of extra memory."""
-        blobs = self._verified([values for _, values in pairs])
-        self._fill(pairs, None)
-        _check_unchanged(blobs)
-
-    def fill_new(self, pairs: Sequence[tuple[Tensor, Values]]) -> None:
-        """`fill`, for tensors that nobody would miss. Checksums and peaks are taken on the way, so it reads once."""
-        self.locate(blob for _, values in pairs if isinstance(values, Lazy) for blob in values.blobs())
-        peaks: dict[Hashable, Peak] = {}
-        self._fill(pairs, peaks)
-        self._peaks |= {key: peak.value for key, peak in peaks.items()}
-
-    def peaks(self, tensors: Sequence[tuple[Lazy, torch.device]]) -> list[float]:
-        """The largest magnitude in each tensor, found on a device that `converts` it. It verifies on the way."""
-        if not tensors:
-            return []
-        self.locate(blob for values, _ in tensors for blob in values.blobs())
-        peaks: dict[Hashable, Peak] = {}
-        runs: dict[Blob, list[ReadRequest]] = defaultdict(list)
-        for values, device in tensors:
-            self._check_budget(values)
-            for stored in _stored(values):
-                assert isinstance(stored, TensorRef)
-                if (key := stored.view_key()) not in self._peaks and key not in peaks:
-                    peaks[key] = peak = Peak()
-                    cut = pieces.split(stored, limit=_piece_size(device))
-                    runs[stored.blob] += (_run_for(piece, device, peak.note, passes=0) for (piece,) in cut)
-        self._perform_and_check(runs)
-        self._peaks |= {key: peak.value for key, peak in peaks.items()}
-        return [max((self._peaks[view_key(x)] for x in _stored(values)), default=0) for values, _ in tensors]
-
-    def _verified(self, tensors: Iterable[Values]) -> list[Blob]:
-        """The blobs of these tensors. Those that `verify` has seen before cost only a look-up."""
-        blobs = [blob for tensor in tensors if isinstance(tensor, Lazy) for blob in tensor.blobs()]
-        self.verify(blobs)
-        return blobs
-
-    @contextlib.contextmanager
-    def _reading(self, tensors: Sequence[Values]) -> Iterator[None]:
-        """The checks around a read into new memory, whose size only the file vouches for."""
-        blobs = self._verified(tensors)
-        for tensor in tensors:
-            if isinstance(tensor, Lazy):
-                self._check_budget(tensor)
-        yield
-        _check_unchanged(blobs)
-
-    def _check_budget(self, tensor: Lazy) -> None:
-        """Refuse a tensor that stands for far more bytes than its file has."""
-        if isinstance(tensor, Computed):  # its own size follows from its sources', or from the model's
-            for source in tensor.sources:
-                if isinstance(source, Lazy):
-                    self._check_budget(source)
-        elif self._budget is not None:
-            self._budget.check(tensor.nbytes, "a tensor")
-
-    def _fill(self, pairs: Sequence[tuple[Tensor, Values]], peaks: dict[Hashable, Peak] | None) -> None:
-        """With `peaks`, the blobs are checked here, and those of narrowing casts are added to it."""
-        runs: dict[Blob, list[ReadRequest]] = defaultdict(list)
+        The values are verified before any tensor changes. If the tensors `are_new`, so that nobody would miss what
+        they hold, the file is read only once: the pass that fills them takes the checksums and the peaks.
+        """
+        blobs = _blobs_of(values for _, values in pairs)
+        (self.locate if are_new else self.verify)(blobs)
+        requests: dict[Blob, list[ReadRequest]] = {blob: [] for blob in blobs}
         converted, seen = [], set[Hashable]()  # tied weights are read once
         for target, values in _untiled(pairs):
             if isinstance(values, TensorRef) and _same_bytes(target, values):
@@ -218,61 +167,62 @@ class Reader:
             elif compat.has_memory(target) and converts(target.device, values, target.dtype):
                 assert isinstance(values, TensorRef)
                 key, peak = view_key(target), None
-                if peaks is not None and key not in seen and is_narrower(target.dtype, values.dtype):
-                    peak = peaks.setdefault(values.view_key(), Peak())
+                if are_new and key not in seen and is_narrower(target.dtype, values.dtype):
+                    peak = self._peaks.setdefault(values.view_key(), Peak())
                 cut = pieces.split(target.detach(), values, limit=_piece_size(target.device))
-                new = [_run_for(piece, target.device, partial(_copy, part, peak)) for part, piece in cut]
+                new = [_request(piece, target.device, partial(_copy, part, peak)) for part, piece in cut]
             else:
                 converted.append((target, values))
                 continue
             if key in seen:
                 self.progress.advance(values.nbytes)
             else:
-                runs[values.blob] += new
+                requests[values.blob] += new
                 seen.add(key)
-        if peaks is None:
-            self._runner.perform([run for each in runs.values() for run in each], self.progress)
-        else:
-            others = [blob for _, values in converted if isinstance(values, Lazy) for blob in values.blobs()]
-            self._perform_and_check({blob: [] for blob in others} | runs)
-        for target, values in converted:
-            in_pieces = (
-                isinstance(values, Lazy) and not isinstance(values, Computed) and compat.has_memory(target)
-            )
-            # Only inference mode may write to an inference tensor. Other tensors still count the change.
-            with torch.inference_mode():
-                for part, piece in pieces.split(target, values) if in_pieces else [(target, values)]:
-                    _assign(_unverified(part), _unverified(piece))
-            if isinstance(values, Lazy):
-                self.progress.advance(values.nbytes)
+        self.scan(requests)
+        if converted:
+            for target, values in converted:
+                _fill_by_pieces(target, values)
+                self.progress.advance(values.nbytes if isinstance(values, Lazy) else 0)
+            _check_unchanged(blobs)
 
-    def _perform_and_check(self, runs: Mapping[Blob, list[ReadRequest]]) -> None:
-        """Perform each blob's runs, and check it in the same pass, if that is due."""
-        chains = {blob: with_checks(blob, runs[blob]) for blob in self.unverified(runs)}
-        blobs = sorted(runs, key=lambda blob: blob.offset)
-        every = dict.fromkeys(run for blob in blobs for run in (*chains.get(blob, ()), *runs[blob]))
-        self._runner.perform(list(every), self.progress)
-        _check_unchanged(blobs)
-        for blob, chain in chains.items():
-            if combine((run.crc or 0, run.nbytes) for run in chain) != blob.crc:
-                raise ChecksumError(blob)
-        self._ready.update(chains)
-
-    def _scan(self, memories: Mapping[Blob, torch.UntypedStorage | None]) -> None:
-        """Read each blob into its memory, and check it, if that is due."""
-        if not memories:
-            return
-        due = set(self.unverified(memories))
-        blobs = sorted(memories, key=lambda blob: blob.offset)
-        runs = [
-            ReadRequest(*blob.locate(), blob.nbytes, memories[blob], 0, 0 if blob in due else None)
-            for blob in blobs
+    def find_peaks(self, tensors: Sequence[tuple[Lazy, torch.device]]) -> list[float]:
+        """The largest magnitude in each tensor, found on a device that `converts` it, in the pass that verifies it."""
+        self.locate(_blobs_of(values for values, _ in tensors))
+        requests: dict[Blob, list[ReadRequest]] = defaultdict(list)
+        for values, device in tensors:
+            self.check_budget(values)
+            for stored in _stored(values):
+                assert isinstance(stored, TensorRef)
+                if (key := stored.view_key()) not in self._peaks:
+                    self._peaks[key] = peak = Peak()
+                    cut = pieces.split(stored, limit=_piece_size(device))
+                    requests[stored.blob] += (
+                        _request(piece, device, peak.note, passes=0) for (piece,) in cut
+                    )
+        self.scan(requests)
+        return [
+            max((self._peaks[view_key(x)].value for x in _stored(values)), default=0) for values, _ in tensors
         ]
-        self._runner.perform(runs, self.progress)
+
+    @contextlib.contextmanager
+    def _reading(self, tensors: Sequence[Values]) -> Iterator[None]:
+        """The checks around a read into new memory, whose size only the file vouches for."""
+        self.verify(blobs := _blobs_of(tensors))
+        for tensor in tensors:
+            if isinstance(tensor, Lazy):
+                self.check_budget(tensor)
+        yield
         _check_unchanged(blobs)
-        for blob, run in zip(blobs, runs):
-            if run.crc is not None and run.crc != blob.crc:
-                raise ChecksumError(blob)
+
+    def check_budget(self, tensor: Lazy) -> None:
+        """Refuse a tensor that stands for far more bytes than its file has."""
+        if isinstance(tensor, Computed):  # its own size follows from its sources', or from the model's
+            for source in tensor.sources:
+                if isinstance(source, Lazy):
+                    self.check_budget(source)
+        elif self._budget is not None:
+            self._budget.check(tensor.nbytes, "a tensor")
 
 
 def converts(device: torch.device, values: Values, dtype: torch.dtype) -> bool:
@@ -285,16 +235,20 @@ def converts(device: torch.device, values: Values, dtype: torch.dtype) -> bool:
     )
 
 
+def _blobs_of(tensors: Iterable[Values]) -> list[Blob]:
+    return [blob for tensor in tensors if isinstance(tensor, Lazy) for blob in tensor.blobs()]
+
+
 def _stored(values: Values) -> list[Values]:
     if isinstance(values, TiledRef):
         return [stored for tile in values.tiles for stored in _stored(tile.open())]
     return [values]
 
 
-def _run_for(
+def _request(
     piece: Values, device: torch.device, function: Callable[[Tensor], object], passes: int = 1
 ) -> ReadRequest:
-    """The run that calls a function on a piece of a tensor, once that is on a device."""
+    """The request that calls a function on a piece of a tensor, once that is on a device."""
     assert isinstance(piece, TensorRef)
     span = pieces.part_of_blob(piece)
     use = OnArrival(device, partial(_call_on, piece, function))
@@ -308,8 +262,7 @@ def _piece_size(device: torch.device) -> int:
 def _copy(target: Any, peak: Peak | None, piece: Tensor) -> None:
     if peak is not None:
         peak.note(piece)
-    for part, values in pieces.serial(target, piece) if piece.is_cpu else [(target, piece)]:
-        part.copy_(values)
+    target.copy_(piece)
 
 
 def _call_on(piece: TensorRef, function: Callable[[Tensor], object], data: Tensor) -> None:
@@ -367,9 +320,16 @@ def _untiled(pairs: Iterable[tuple[Tensor, Values]]) -> Iterator[tuple[Tensor, V
             yield target, values
 
 
-def _assign(target: Tensor, values: Tensor) -> None:
-    values = values.cpu() if compat.is_out_of_reach(values) else values
-    target.copy_(values.real if values.is_complex() and not target.is_complex() else values)
+def _fill_by_pieces(target: Tensor, values: Values) -> None:
+    """For values that cannot be read straight into their target. Their blobs are verified already."""
+    can_be_cut = isinstance(values, Lazy) and not isinstance(values, Computed) and compat.has_memory(target)
+    pairs: Iterable[tuple[Values, ...]] = pieces.split(target, values) if can_be_cut else [(target, values)]
+    # Only inference mode may write to an inference tensor. Other tensors still count the change.
+    with torch.inference_mode():
+        for pair in pairs:
+            part, piece = map(_unverified, pair)
+            piece = piece.cpu() if compat.is_out_of_reach(piece) else piece
+            part.copy_(piece.real if piece.is_complex() and not part.is_complex() else piece)
 
 
 def _same_bytes(target: Tensor, ref: TensorRef) -> bool:

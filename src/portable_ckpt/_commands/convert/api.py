@@ -14,10 +14,12 @@ from ..._core.nests import walk_nest
 from ..._core.tree import KeyPath, Lazy
 from ..._formats.checkpoint import as_tensor, open_checkpoint
 from ..._formats.draft import Draft
-from ..._formats.table import format_for
+from ..._formats.opened import Kind
+from ..._formats.writers import format_for, lay_out
 from ..._matching.fix import shell_flag
 from ..._matching.rules import Rules
-from ..._save import pipeline
+from ..._save.options import Options, Request, refusals
+from ..._save.pipeline import publish
 from ..._save.rewrite import Rewrite
 from ..._storage.opening import label_of, path_of
 from ..._storage.progress import ProgressOption
@@ -47,21 +49,21 @@ def convert(
     storage_options: StorageOptions,
 ) -> Converted:
     format = format_for(destination)
+    flat = format is Kind.SAFETENSORS  # it holds one dict of dense tensors, and nothing else
     with open_checkpoint(source, entries=[key], embedded=True, storage_options=storage_options) as checkpoint:
         start = checkpoint.spelled(key)
-        found = Extraction(checkpoint, start, rules, only_weights=format.flat)
+        found = Extraction(checkpoint, start, rules, only_weights=flat)
         done = Converted(0, found.left_out, found.notes)
-        with pipeline.refusals(destination):
+        with refusals(destination):
             rewrite = Rewrite(found.draft, found.weights, rules, dtype)
             if rewrite.notes:
                 _refuse_optimizers(rewrite.draft)
-            _refuse_subclasses(found, rewrite.draft, rules, flat=format.flat)
-            draft = _flat(rewrite.draft, next(iter(found.weights)), done) if format.flat else rewrite.draft
+            _refuse_subclasses(found, rewrite.draft, rules, flat=flat)
+            draft = _flat(rewrite.draft, next(iter(found.weights)), done) if flat else rewrite.draft
             _refuse_empty(draft, source, done.left_out)
-            output = pipeline.lay_out(draft, format)
-        pipeline.publish(
-            output.layout, destination, draft.ranks, progress, storage_options, label="converting"
-        )
+            output = lay_out(draft, format)
+        options = Options(progress=progress, storage_options=storage_options)
+        publish(output.layout, Request(destination, draft.ranks, options, format), label="converting")
 
     def named(path: KeyPath, otherwise: str = "") -> str:
         return dotted((*start, *path)) or otherwise
@@ -83,7 +85,7 @@ def convert(
         where = listing([named(path, "the top level") for path in found.weights]) or "the file"
         done.notes.append(f"cast {counted(rewrite.caster.count, 'dense tensor')} of {where}")
     if (
-        not format.flat
+        not flat
         and os.path.isfile(path_of(destination) or "")
         and (why := inspect(destination).torch_refusal)
     ):

@@ -14,10 +14,6 @@ _BLOCK = tarfile.BLOCKSIZE
 _LONGEST_HEADER = 1 << 16
 
 
-def matches(head: bytes) -> bool:
-    return head[257:262] == b"ustar"
-
-
 class _Headers:
     """A stream for `tarfile`, which would otherwise read a header of any length that the file states."""
 

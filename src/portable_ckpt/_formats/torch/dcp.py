@@ -46,7 +46,7 @@ _MOST_HELD_OPEN = 64  # more would be too many opens for a shared file system, f
 
 def matches(folder: Folder) -> bool:
     has_chunks = any(name.endswith(CHUNKS_SUFFIX) for name in folder)
-    return METADATA in folder or (has_chunks and not huggingface.matches_folder(folder))
+    return METADATA in folder or (has_chunks and not huggingface.matches(folder))
 
 
 def held_open(path: str, directory: Callable[[list[str]], Directory]) -> Directory:

@@ -13,7 +13,7 @@ from ..._core.tree import Source
 from ..._storage.prefetching import read_headers
 from ..._storage.ranges import RangeSet, cut
 from ..._storage.sources import Window
-from .. import safetensors
+from .. import parts, safetensors
 from ..containers import compression
 from ..folder import Folder, reading
 from ..pickling.torch_values import index, require
@@ -83,7 +83,7 @@ class Chunks:
         """Such a file has all its tensors after its other values. Compression leaves an empty frame for each."""
         source = self.file(name)
         for start in (self._last[name], self._last[name] + _EMPTY_FRAME):
-            if safetensors.matches(rest := Window(source, start, max(0, source.size - start))):
+            if parts.is_safetensors(rest := Window(source, start, max(0, source.size - start))):
                 with reading(name):
                     return safetensors.open_safetensors(rest, self._folder.context).root
         return None

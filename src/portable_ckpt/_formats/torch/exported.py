@@ -29,12 +29,6 @@ _DTYPES = {
 }  # fmt: skip
 
 
-def matches(members: Members) -> bool:
-    return "serialized_exported_program.json" in members or any(
-        name.partition("/")[2] == "archive_format" for name in members
-    )
-
-
 def open_archive(members: Members, context: ReadState) -> Contents:
     programs = {}
     for name in members:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from typing import Any
 
 from ..._core.errors import damaged
@@ -15,15 +14,6 @@ from ..pickling.allowed import CONSTRUCTORS, EMBEDDED_STORAGE, Eager
 from ..pickling.stdlib_values import raw_bytes
 from ..pickling.unpickler import Unpickler
 from . import torch_stream
-
-# Protocols 0 and 1 have no signature, but start with a container or a class.
-_TEXT_START = re.compile(rb"\(*([dl]p\d|[}\]]q|c[\w.]+\n[\w.]+\n)")
-
-
-def matches(source: Source) -> bool:
-    head = source.read(0, 1024)
-    binary = len(head) > 1 and head[0] == 0x80 and 2 <= head[1] <= 5
-    return binary or (_TEXT_START.match(head) is not None and source.read(source.size - 1, 1) == b".")
 
 
 class _WithJoblib(Unpickler):

@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import pickle
 from typing import Any
 
 from ..._core.errors import damaged, truncated
 from ..._core.tree import Blob, Source, StorageRef
 from ..._storage.sources import as_stream
 from ..opened import Contents, Kind, ReadState
+from ..parts import STREAM_MAGIC
 from ..pickling import torch_values
 from ..pickling.unpickler import Unpickler
 
-_MAGIC = 0x1950A86A20F9469CFC6C
 _VERSION = 1001
-
-
-def matches(source: Source) -> bool:
-    head = source.read(0, 32)
-    return pickle.encode_long(_MAGIC) in head[:24] or str(_MAGIC).encode() in head
 
 
 def open_stream(source: Source, context: ReadState) -> Contents:
     stream = as_stream(source)
     unpickler = Unpickler(stream, source.size, context)
-    if unpickler.load() != _MAGIC or unpickler.load() != _VERSION:
+    if unpickler.load() != STREAM_MAGIC or unpickler.load() != _VERSION:
         raise damaged("its header is wrong")
     unpickler.load()  # facts about the writer's machine; the data is little-endian regardless
 

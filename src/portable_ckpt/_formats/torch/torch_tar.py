@@ -15,10 +15,6 @@ from ..pickling.unpickler import Unpickler
 from .torch_stream import part_of
 
 
-def matches(members: Members) -> bool:
-    return {"storages", "tensors", "pickle"} <= members.keys()
-
-
 def open_tar(members: Members, context: ReadState) -> Contents:
     def unpickler(name: str) -> tuple[Window, Unpickler]:
         window = Window(*members[name].locate(), members[name].nbytes)

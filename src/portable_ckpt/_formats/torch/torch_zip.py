@@ -6,12 +6,12 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
-from ..._core.errors import FormatError, damaged, quoted, truncated
+from ..._core.errors import FormatError, damaged, listing, quoted, truncated
 from ..._core.torch_settings import default_byte_order
 from ..._core.tree import Blob, Instance, KeyPath, Source, StorageRef
 from ..._devices import rank_and_size
 from ..._storage.sources import Window, as_stream
-from .. import manifest
+from .. import manifest, parts
 from ..containers import zip_index
 from ..containers.zip_index import read_whole
 from ..opened import Contents, Kind, Members, ReadState
@@ -19,6 +19,8 @@ from ..pickling import torch_values
 from ..pickling.unpickler import Unpickler
 
 PICKLE = "data.pkl"
+SCRIPT_CONSTANTS = "constants.pkl"  # only TorchScript has this
+FIRST_SCRIPT_MODEL = "model.json"  # TorchScript from torch 1.0 to 1.2 has this, and no `PICKLE`
 RANKS = "portable_ckpt.ranks"  # for each rank but the first, a torch zip of the (path, value) pairs that are its own
 
 
@@ -84,6 +86,25 @@ def top_folder(members: Members, marker: str = PICKLE) -> str | None:
         if top[-1:] in ("", "/") and (top + "version" in members or top + ".data/version" in members)
     ]
     return tops[0] if len(tops) == 1 else None
+
+
+def archive_folder(members: Members) -> str | None:
+    """The top folder of a checkpoint or of a TorchScript module, if the members hold one."""
+    tops = (top_folder(members, marker) for marker in (PICKLE, FIRST_SCRIPT_MODEL))
+    return next((top for top in tops if top is not None), None)
+
+
+def open_archive(members: Members, top: str, context: ReadState) -> Contents:
+    records = Records(members, top, context)
+    if SCRIPT_CONSTANTS in records or FIRST_SCRIPT_MODEL in records:
+        from .torchscript import open_script
+
+        contents = open_script(records)
+    else:
+        contents = open_records(records)
+    if others := [name for name in members if not name.startswith(top) and not parts.is_junk(name)]:
+        contents.caveats.append(f"the files beside the checkpoint in it are left out: {listing(others)}")
+    return contents
 
 
 def incomplete() -> FormatError:

@@ -14,10 +14,8 @@ from ..._core.limits import exceeded
 from ..._core.tree import Global, Instance, Ref, StorageRef, walk
 from ..opened import Contents, Kind, check_structure
 from ..pickling import pickled_modules, torch_values
-from .torch_zip import PICKLE, Records
+from .torch_zip import FIRST_SCRIPT_MODEL, PICKLE, SCRIPT_CONSTANTS, Records
 
-FIRST_GENERATION = "model.json"  # torch 1.0 to 1.2
-_CONSTANTS = "constants.pkl"
 _DECLARATION = re.compile(
     r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]\n(?:  __buffers__ = \[(.*)\]\n)?", re.MULTILINE
 )
@@ -27,13 +25,9 @@ _DTYPES = {
 }  # fmt: skip
 
 
-def matches(records: Records) -> bool:
-    return _CONSTANTS in records or FIRST_GENERATION in records
-
-
 def open_script(records: Records) -> Contents:
-    first = FIRST_GENERATION in records
-    checksummed = records.blob(FIRST_GENERATION if first else PICKLE).crc is not None
+    first = FIRST_SCRIPT_MODEL in records
+    checksummed = records.blob(FIRST_SCRIPT_MODEL if first else PICKLE).crc is not None
     contents = Contents(Kind.TORCHSCRIPT, {}, 0, checksummed, members=records.members.values(), scripts=[()])
     try:
         contents.root, constants, frozen = (_from_json if first else _from_pickle)(records)
@@ -56,7 +50,7 @@ def _from_pickle(records: Records) -> tuple[Any, int, bool]:
     root = records.unpickle(PICKLE, {})
     check_structure(root, records.context.limits)
     torch_values.require(isinstance(root, Instance), "it holds no module")
-    constants = sum(isinstance(node, Ref) for node in walk(records.unpickle(_CONSTANTS, {})))
+    constants = sum(isinstance(node, Ref) for node in walk(records.unpickle(SCRIPT_CONSTANTS, {})))
     frozen = isinstance(root.state, dict) and "training" not in root.state  # freezing drops the flag
     sources: dict[str, dict[str, tuple[str, str | None]]] = {}
 
@@ -102,7 +96,7 @@ def _from_pickle(records: Records) -> tuple[Any, int, bool]:
 def _from_json(records: Records) -> tuple[Any, int, bool]:
     state: dict[str, Ref] = {}
     used: set[int] = set()
-    text = records.read(FIRST_GENERATION)
+    text = records.read(FIRST_SCRIPT_MODEL)
     records.context.count(text.count(b"{"))
     try:
         model = json.loads(text)
@@ -131,7 +125,7 @@ def _from_json(records: Records) -> tuple[Any, int, bool]:
     except RecursionError as error:
         raise exceeded(records.context.limits, "depth", "it is nested too deeply") from error
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
-        raise damaged(f"its {FIRST_GENERATION} is malformed") from error
+        raise damaged(f"its {FIRST_SCRIPT_MODEL} is malformed") from error
     return state, len(table) - len(used), False
 
 

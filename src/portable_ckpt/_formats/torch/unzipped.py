@@ -8,12 +8,12 @@ from ..._core.tree import Blob
 from ..._storage.folders import contained
 from ..._storage.sources import ClosedFile
 from ..opened import ReadState
-from . import torch_zip, torchscript
+from . import torch_zip
 
 
 def unzipped_members(folder: str, context: ReadState) -> dict[str, Blob]:
     """The files of a torch archive that lies in the folder, or in its only subfolder that has one."""
-    markers = (torch_zip.PICKLE, torchscript.FIRST_GENERATION)
+    markers = (torch_zip.PICKLE, torch_zip.FIRST_SCRIPT_MODEL)
 
     def holds_archive(path: str) -> bool:
         has = {

@@ -21,7 +21,7 @@ def open_folder(folder: Folder) -> Contents:
             continue
         if (inner := folder.inner(name)) is None:
             absent.append(name)
-        elif huggingface.matches_folder(inner):
+        elif huggingface.matches(inner):
             with reading(name, "folder"):
                 part = huggingface.open_folder(inner)
             contents.root[name] = part.root

@@ -46,7 +46,7 @@ def weights_file(names: Iterable[str]) -> str | None:
     return next((found[0] for found in (known, indexes, variants(names)) if len(found) == 1), None)
 
 
-def matches_folder(folder: Folder) -> bool:
+def matches(folder: Folder) -> bool:
     return weights_file(folder) is not None
 
 

@@ -47,7 +47,7 @@ def open_folder(folder: Folder) -> Contents:
 
 
 def _weights(folder: Folder, entries: dict[str, Callable[[], Contents]]) -> Callable[[], Contents] | None:
-    if huggingface.matches_folder(folder):
+    if huggingface.matches(folder):
         return partial(huggingface.open_folder, folder)
     return partial(zero.open_folder, folder) if zero.matches(folder) else entries.get("model")
 
