@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._core.errors import listing, quoted
 from .._core.tree import Shape
+from .._matching.comparison import Comparison
 from .._matching.folding import fold
 from .._matching.keys import Alignment, Cut, Join
 from .._matching.rules import How, Rules, strip
@@ -69,6 +70,21 @@ class RenamedWeights:
         for name, change in self.changed.items():
             by_change[change].append(name)
         return [f"{change}: {', '.join(fold(names, 3))}" for change, names in by_change.items()]
+
+    def start_comparison(self, kind: str) -> Comparison:
+        """A comparison of these weights with the model, which so far lists both sides and the rules that failed."""
+        comparison = Comparison(
+            kind,
+            file={name: shape_of(node) for name, node in self.entries.items()},
+            model={name: shape for name, shape in self._shapes.items() if not self._rules.ignores(name)},
+            changes=self.notes,
+            total=len(self._shapes),
+            names=self.names,
+            made_from=self.made_from,
+        )
+        for name, problem in self.problems.items():
+            comparison.refuse(name, problem, "Correct the rule.")
+        return comparison
 
     def origins(self) -> dict[str, tuple[tuple[str, ...], str]]:
         """For each name, the keys that it comes from, and what was done to them."""

@@ -49,7 +49,9 @@ class CheckpointError(RuntimeError):
         ranks = f"Failed on {self._ranks}: " if self._ranks else ""
         file = f"Cannot read {self._file}: " if self._file else ""
         outcome = f" {self._outcome}" if self._outcome else ""
-        return f"{ranks}{file}{super().__str__()}{outcome}"
+        # A diff has many lines, and ends in its fix, so the outcome goes on the first line.
+        first, newline, rest = super().__str__().partition("\n")
+        return f"{ranks}{file}{first}{outcome}{newline}{rest}"
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self)!r})"

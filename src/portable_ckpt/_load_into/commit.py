@@ -13,13 +13,12 @@ or 3, or if the modules have code of their own and are small. Without one, Ctrl-
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from .._core.errors import CheckpointError, MismatchError, listing, log, summarised
+from .._core.errors import CheckpointError, listing, log, summarised
 from .._core.nests import walk_nest
 from .._core.tree import walk
 from .._formats.opened import Kind
@@ -33,10 +32,9 @@ from .._transfer.reading import Reader
 from .interrupts import HeldInterrupt
 from .own_code.snapshot import CHEAP, CannotUndo, Snapshot
 from .own_code.trial import HookedModule
-from .planning.copy_checks import Copy
-from .planning.job import Job
+from .planning.copies import Copy
+from .planning.job import Job, Steps
 from .planning.module_job import ModuleJob
-from .planning.optimizer_job import OptimizerJob
 from .planning.plan import Plan
 from .planning.refilling import unshared_state
 from .verdict import Verdict
@@ -49,14 +47,10 @@ def commit(
     plan: Plan, device: torch.device | None, progress: Progress, ranks: Ranks, verdict: Verdict
 ) -> None:
     """Collective. If this raises, the error says what became of the target."""
-    jobs, modules, loader = list(plan.present.values()), list(plan.modules.values()), plan.loader
-    others = [job for job in jobs if not isinstance(job, ModuleJob)]
-    untried, has_hooked_modules = (
-        any(job.untried for job in modules),
-        any(job.hooked_modules for job in modules),
-    )
-    has_own_code = has_hooked_modules or any(job.runs_own_code for job in others)
-    early, late = _around_the_weights(others, plan)
+    modules, loader = list(plan.modules.values()), plan.loader
+    untried, has_hooks = any(job.untried for job in modules), any(job.hooked_modules for job in modules)
+    has_own_code = has_hooks or any(job.runs_own_code for job in plan.present.values())
+    late = _after_the_weights(plan)
     undo: Undo = []
     overwritten, interrupt = False, HeldInterrupt()
     try:
@@ -64,24 +58,21 @@ def commit(
             with ranks.together():
                 loader.checkpoint.context.files.check_unchanged()
                 _reuse_optimizer_state(plan, at_once=has_own_code)
-                for job in jobs:
-                    job.prepare(device, undo)
-                    if job in early and not job.runs_own_code:
-                        job.load(device, undo)
-                steps = _batched([step for job in jobs for step in job.overwrites()])
+                steps = {job: job.steps(device, undo) for job in plan.present.values()}
+                early = [job for job in steps if job not in late]
+                _load(steps[job] for job in early if not job.runs_own_code)
+                overwrites = _batched([step for each in steps.values() for step in each.overwrites])
             with ranks.together():
-                for job in early:
-                    if job.runs_own_code:
-                        job.load(device, undo)
+                _load(steps[job] for job in early if job.runs_own_code)
                 needed = untried or bool(late)
-                snapshot = _snapshot(modules, needed) if needed or has_hooked_modules else None
+                snapshot = _snapshot(modules, needed) if needed or has_hooks else None
             with ranks.together():
                 if snapshot is not None:
                     undo.append(snapshot.restore)
-                elif steps:
+                elif overwrites:
                     interrupt.hold()
                     overwritten = True
-                for step in steps:
+                for step in overwrites:
                     if isinstance(step, HookedModule):
                         step.load(loader)
                     else:
@@ -89,16 +80,13 @@ def commit(
                 if untried:
                     verdict.after_untried_code()
             with ranks.together():
-                for job in late:
-                    job.load(device, undo)
+                _load(steps[job] for job in late)
                 if has_own_code:
-                    for job in others:
-                        job.finish()
+                    for finish in itertools.chain.from_iterable(each.last for each in steps.values()):
+                        finish()
     except BaseException as error:
         lost = _roll_back(undo)
-        told = with_target_state(
-            error, loader.checkpoint.label, verdict.unchanged, _MIXED if overwritten else lost
-        )
+        told = with_target_state(error, loader.checkpoint.label, _MIXED if overwritten else lost)
         try:
             if told is error:
                 raise
@@ -109,18 +97,24 @@ def commit(
     try:
         interrupt.deliver()
     except KeyboardInterrupt as error:
-        with_target_state(error, loader.checkpoint.label, verdict.unchanged, "The load was finished first.")
+        with_target_state(error, loader.checkpoint.label, "The load was finished first.")
         raise
 
 
-def _around_the_weights(jobs: Sequence[Job], plan: Plan) -> tuple[dict[Job, None], list[Job]]:
-    """The jobs to load before the weights, and those to load after them. The caller's objects keep their order."""
-    if any(job.sees_others for job in plan.modules.values()):
+def _after_the_weights(plan: Plan) -> dict[Job, None]:
+    """The jobs that must load after the weights, in their order. The caller's objects keep theirs."""
+    jobs = [job for name, job in plan.present.items() if name not in plan.modules]
+    if any(hooked.sees_others for job in plan.modules.values() for hooked in job.hooked_modules):
         # A module's code must find those objects as they were, and must not undo their load.
-        return {}, list(jobs)
-    own = [job for job in jobs if job.runs_own_code]
-    late = list(itertools.dropwhile(lambda job: not (plan.modules and plan.live.is_seen_by(job.obj)), own))
-    return dict.fromkeys(job for job in jobs if job not in late), late
+        return dict.fromkeys(jobs)
+    own = [job for job in jobs if job.runs_own_code and plan.modules]
+    return dict.fromkeys(itertools.dropwhile(lambda job: not plan.live.is_seen_by(job.obj), own))
+
+
+def _load(steps: Iterable[Steps]) -> None:
+    for each in steps:
+        if each.load is not None:
+            each.load()
 
 
 def _fill(pairs: list[tuple[torch.Tensor, Values]], reader: Reader, interrupt: HeldInterrupt) -> None:
@@ -134,8 +128,7 @@ def _fill(pairs: list[tuple[torch.Tensor, Values]], reader: Reader, interrupt: H
 
 
 def _reuse_optimizer_state(plan: Plan, *, at_once: bool) -> None:
-    jobs = [job for job in plan.present.values() if isinstance(job, OptimizerJob)]
-    if jobs:
+    if jobs := plan.optimizers:
         weights = (tensor for job in plan.modules.values() for tensor in all_tensors(job.model_keys.model))
         groups = (value for job in jobs for _, value in walk_nest(job.optimizer.param_groups))
         given = walk(plan.checkpoint.root) if plan.checkpoint.contents.kind is Kind.MEMORY else ()
@@ -164,7 +157,7 @@ def _batched(steps: Sequence[Copy | HookedModule]) -> list[HookedModule | list[t
 
 def _snapshot(modules: Sequence[ModuleJob], needed: bool) -> Snapshot | None:
     """A snapshot of the modules, in the host's memory, if it is needed or cheap."""
-    empty = {id(tensor) for job in modules for tensor in job.on_meta.values()}
+    empty = {id(tensor) for job in modules for tensor in job.given.on_meta.values()}
     tensors = {id(t): t for job in modules for t in all_tensors(job.model_keys.model) if id(t) not in empty}
     if needed or sum(t.numel() * t.itemsize for t in tensors.values() if not is_lazy(t)) <= CHEAP:
         return Snapshot(
@@ -192,15 +185,11 @@ def _roll_back(undo: Undo) -> str | None:
     )
 
 
-def with_target_state(error: BaseException, label: str, assumed: str, harm: str | None) -> BaseException:
-    """The error to raise, saying what became of the target. A diff has `assumed` in it already."""
+def with_target_state(error: BaseException, label: str, harm: str | None) -> BaseException:
+    """The error to raise, with a sentence on what became of the target."""
     verdict = harm or _UNCHANGED
     passes = (OSError, MemoryError, torch.cuda.OutOfMemoryError)
-    if isinstance(error, MismatchError) and assumed in str(error):
-        if harm:
-            error.args = (str(error).replace(assumed, harm),)
-            error.report = replace(error.report, _text=str(error.report).replace(assumed, harm))
-    elif isinstance(error, CheckpointError):
+    if isinstance(error, CheckpointError):
         error._outcome = verdict
     elif isinstance(error, Exception) and not isinstance(error, passes):
         error = CheckpointError(f"Loading {label} failed ({summarised(error)}). {verdict}")

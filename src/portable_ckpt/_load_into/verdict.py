@@ -14,23 +14,18 @@ from .planning.plan import Plan
 
 
 class Verdict:
-    """The decision on one plan. It raises the error if the plan does not fit, and else makes the report.
-
-    Attributes:
-        unchanged: The sentence in a refusal that says what became of the target.
-    """
+    """The decision on one plan. It raises the error if the plan does not fit, and else makes the report."""
 
     def __init__(self, plan: Plan, f: Any, *, strict: bool) -> None:
         self._plan, self._strict, self._file = plan, strict, as_argument(f, "f")
-        subject = "The model" if isinstance(plan.objects.get(()), nn.Module) else "The target"
-        self.unchanged = f"{subject} was not changed."
         self.report = Report()
 
     def refuse_unless_it_fits(self, ranks: Ranks) -> None:
         """Collective. Raise all that can be raised, warnings included, while the target is still as it was."""
         plan = self._plan
         with ranks.together(), plan.checkpoint.naming_errors():
-            self._refuse_mismatch()
+            subject = "The model" if isinstance(plan.objects.get(()), nn.Module) else "The target"
+            self._refuse_mismatch(f"{subject} was not changed.")
             self.report = Report(extra=plan.extra(self._file))
             for text in plan.warnings:
                 warn(text)
@@ -40,12 +35,12 @@ class Verdict:
     def after_untried_code(self) -> None:
         """Decide again, now that the loading code which could not be rehearsed has run."""
         self._plan.review_untried()
-        self._refuse_mismatch()
+        self._refuse_mismatch("")  # only the rollback can tell what became of the target
         self._conclude()
 
-    def _refuse_mismatch(self) -> None:
+    def _refuse_mismatch(self, outcome: str) -> None:
         if not self._plan.allows(strict=self._strict):
-            refusal = self._plan.report(self.unchanged)
+            refusal = self._plan.report(outcome)
             raise MismatchError(str(refusal), refusal)
 
     def _conclude(self) -> None:

@@ -22,9 +22,8 @@ from .._transfer.fitting import localised
 from .._transfer.pieces import part_of_blob
 from .._transfer.sharing import fetch_together
 from . import preloading
-from .planning.copy_checks import Copy
+from .planning.copies import Copy
 from .planning.job import Job
-from .planning.module_job import ModuleJob
 from .planning.plan import Plan
 
 
@@ -62,40 +61,40 @@ class _Verification:
         self._parts: list[Blob] = []
         # By the ranks that hold some sharded tensors, where in the file each of those comes from.
         origins: dict[tuple[int, ...], list[str]] = defaultdict(list)
-        reads = {name: list(job.reads()) for name, job in jobs.items()}
-        copies = (copy for each in reads.values() for copy in each if compat.is_dtensor(copy.target))
-        self._reader.read_headers([copy.values.blob for copy in copies if isinstance(copy.values, TensorRef)])
+        copies = []
         for name, job in jobs.items():
-            self._own.update(job.blobs())
-            sharded = [copy for copy in reads[name] if self._add(copy)]
-            if isinstance(job, ModuleJob):
-                sharded += (copy for copy in job.hooked_copies if compat.is_dtensor(copy.target))
-            if sharded:
-                origin_of = job.arranged.origins() if isinstance(job, ModuleJob) else {}
-                for copy in sharded:
-                    localised(copy.target, copy.values)  # which refuses a placement that cannot be filled
+            for read in job.reads():
+                if isinstance(read, Blob):
+                    self._own.add(read)
+                elif compat.is_dtensor(read.target):
+                    copies.append(read)
                     crc = (
-                        copy.values.blob.crc
-                        if isinstance(copy.values, TensorRef)
+                        read.values.blob.crc
+                        if isinstance(read.values, TensorRef)
                         else checkpoint.contents.index_crc
                     )
-                    origin = name, copy.key, job.path, origin_of.get(copy.key), crc
-                    origins[compat.mesh_ranks(copy.target)].append(repr(origin))
+                    origins[compat.mesh_ranks(read.target)].append(
+                        repr((name, read.key, job.path, read.origin, crc))
+                    )
+                elif isinstance(read.values, Lazy):
+                    self._nbytes += read.values.nbytes
+                    self._own.update(read.values.blobs())
         self._origins = {mesh: digest(sorted(found)) for mesh, found in origins.items()}
+        self._reader.read_headers([copy.values.blob for copy in copies if isinstance(copy.values, TensorRef)])
+        for copy in copies:
+            self._add_sharded(copy)
 
-    def _add(self, copy: Copy) -> bool:
-        """Note the blobs that a copy reads. Returns whether its target is sharded."""
-        sharded = compat.is_dtensor(copy.target)
-        values = localised(copy.target, copy.values)[1] if sharded else copy.values
+    def _add_sharded(self, copy: Copy) -> None:
+        """Note what this rank reads of a sharded tensor. A placement that cannot be filled is refused here."""
+        _, part = localised(copy.target, copy.values)
         if isinstance(copy.values, Lazy):
-            self._nbytes += values.nbytes
-            if sharded and isinstance(copy.values, TensorRef):
-                self._shared[copy.values.blob] = None
-                if isinstance(values, TensorRef):
-                    self._parts.append(part_of_blob(values))
-            elif isinstance(values, Lazy):
-                self._own.update(values.blobs())
-        return sharded
+            self._nbytes += part.nbytes
+        if isinstance(copy.values, TensorRef):
+            self._shared[copy.values.blob] = None
+            if isinstance(part, TensorRef):
+                self._parts.append(part_of_blob(part))
+        elif isinstance(part, Lazy):
+            self._own.update(part.blobs())
 
     def agree(self, ranks: Ranks, *, proceeds: bool) -> None:
         """Collective. Compare what the ranks are about to read. One that will refuse anyway does not `proceed`."""

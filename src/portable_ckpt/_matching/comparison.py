@@ -47,6 +47,12 @@ class Comparison:
     empty: list[str] = field(default_factory=list)  # the keys that would stay on meta if they were ignored
     other_heads: set[str] = field(default_factory=set)  # unexpected keys that are known to be no counterpart
 
+    def refuse(self, name: str, cause: str, advice: str = "") -> None:
+        """Record why a key cannot be loaded. With `advice` on what to do, no fix may simply ignore that key."""
+        self.mismatched.setdefault(name, Mismatch(self.file.get(name), self.model.get(name), cause))
+        if advice:
+            self.firm[name] = advice
+
     @property
     def ok(self) -> bool:
         return not (self.missing or self.unexpected or self.mismatched)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -38,6 +38,13 @@ def all_tensors(root: nn.Module) -> Iterator[Tensor]:
                 value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
             )
             yield from (tensor for tensor in inner if isinstance(tensor, Tensor))
+
+
+def tensors_of(obj: object) -> Iterable[Tensor]:
+    """All the tensors of a module, or a bare tensor. Any other object has none."""
+    if isinstance(obj, nn.Module):
+        return all_tensors(obj)
+    return [obj] if isinstance(obj, Tensor) else []
 
 
 def overrides_loading(module: nn.Module) -> bool:

@@ -150,8 +150,8 @@ def _from_target(plan: Plan) -> Differences:
             name, state, plan.checkpoint.select(plan.jobs[name].path), tensors=True, one_sided=False
         )
     for name, job in plan.modules.items():
-        model_keys, entries = job.model_keys, job.arranged.entries
-        copies = {copy.key: localised(copy.target, copy.values) for copy in job.sound_copies()}
+        model_keys, entries = job.model_keys, job.given.arranged.entries
+        copies = {copy.key: localised(copy.target, copy.values) for copy in job.copies.sound()}
         for key, (target, values) in copies.items():
             comparer.tensors(dotted((*name, key)), target, values)
         own = {

@@ -12,7 +12,7 @@ from ..._formats.checkpoint import Checkpoint, as_path, as_tensor, names_of
 from ..._load_into.planning import find_weights, subclasses
 from ..._matching import keys
 from ..._matching.advice import Advice
-from ..._matching.comparison import Comparison, Hints, Mismatch
+from ..._matching.comparison import Comparison, Hints
 from ..._matching.rules import Rules, strip
 from ..._state.model_keys import shape_of
 from ..._transfer.views import ties_in
@@ -84,32 +84,26 @@ class TableMatch:
             arranged.adapt({})
         self.ours = {name: node for name, node in whole.items() if not rules.ignores(name)}
         self.theirs, self.padded = arranged.entries, arranged.padded
-        self.comparison = c = Comparison(
-            "", total=len(whole), names=arranged.names, made_from=arranged.made_from
-        )
+        self.comparison = c = arranged.start_comparison("")
         c.ignored = {name: shape for name, shape in shapes.items() if name not in self.ours}
-        self._compare(arranged)
+        c.missing = [name for name in self.ours if name not in self.theirs and name not in c.mismatched]
+        c.unexpected = [name for name in self.theirs if name not in self.ours]
+        c.renamed = {key: name for key, name in arranged.names.items() if key != name and name in self.ours}
+        self._compare_common()
 
-    def _compare(self, arranged: RenamedWeights) -> None:
+    def _compare_common(self) -> None:
         c, ours, theirs = self.comparison, self.ours, self.theirs
-        c.file, c.model = ({name: shape_of(node) for name, node in table.items()} for table in (theirs, ours))
-        c.missing = [name for name in ours if name not in theirs and name not in arranged.problems]
-        c.unexpected = [name for name in theirs if name not in ours]
         both = [name for name in theirs if name in ours]
-        c.mismatched = {
-            name: Mismatch(c.file[name], c.model[name]) for name in both if c.file[name] != c.model[name]
-        }
         for name in both:
-            if (one := subclasses.scheme_of(ours[name])) != (other := subclasses.scheme_of(theirs[name])):
-                cause = f"is {one} in the first, and {other} in the second"
-                c.mismatched.setdefault(name, Mismatch(c.file[name], c.model[name], cause))
-        schemes = [name for name, mismatch in c.mismatched.items() if mismatch.cause != "shape"]
-        c.mismatched |= {name: Mismatch(None, None, problem) for name, problem in arranged.problems.items()}
-        c.firm = dict.fromkeys(arranged.problems, "Correct the rule.")
-        c.firm |= dict.fromkeys(schemes, "Quantize or convert both alike.")
+            if c.file[name] != c.model[name]:
+                c.refuse(name, "shape")
+            elif (one := subclasses.scheme_of(ours[name])) != (other := subclasses.scheme_of(theirs[name])):
+                c.refuse(
+                    name,
+                    f"is {one} in the first, and {other} in the second",
+                    "Quantize or convert both alike.",
+                )
         c.matched = sum(name not in c.mismatched for name in both)
-        c.renamed = {key: name for key, name in arranged.names.items() if key != name and name in ours}
-        c.changes = arranged.notes
         dtypes = ((getattr(ours[name], "dtype", None), getattr(theirs[name], "dtype", None)) for name in both)
         for first, second in dict.fromkeys(pair for pair in dtypes if pair[0] != pair[1]):
             c.notes.append(

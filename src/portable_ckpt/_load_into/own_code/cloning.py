@@ -38,7 +38,7 @@ def cloned(module: nn.Module, live: LiveTarget, *, on_meta: bool) -> Iterator[tu
     Raises:
         ReachesOutside: There can be no such copy.
     """
-    seen = {id(obj): obj for obj in seen_by_code(module)}
+    seen = {id(obj): obj for obj in live.seen_by(module)}
     if id(ANYTHING) in seen or any(
         _is_unsafe_to_copy(obj) or _cannot_be_watched(obj) for obj in seen.values()
     ):

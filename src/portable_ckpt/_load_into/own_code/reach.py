@@ -183,6 +183,13 @@ class LiveTarget:
     def __init__(self, objects: Collection[Any]) -> None:
         self._models = [obj for obj in objects if isinstance(obj, nn.Module)]
         self._others = [obj for obj in objects if not isinstance(obj, nn.Module)]
+        self._seen: dict[int, list[Any]] = {}  # by the id of a hooked module
+
+    def seen_by(self, hooked: nn.Module) -> list[Any]:
+        """`seen_by_code`, walked once for each hooked module."""
+        if id(hooked) not in self._seen:
+            self._seen[id(hooked)] = list(seen_by_code(hooked))
+        return self._seen[id(hooked)]
 
     @functools.cached_property
     def parts(self) -> dict[int, Any]:
@@ -235,7 +242,7 @@ class LiveTarget:
         """Whether a hooked module of one model leads to another object of the target, such as an optimizer."""
         if len(self._models) == 1 and not self._others:
             return False
-        seen = list(seen_by_code(hooked))
+        seen = self.seen_by(hooked)
         if seen[-1] is ANYTHING:
             return True
         if any(id(obj) in self._of_others and not isinstance(obj, nn.Parameter) for obj in seen):
@@ -243,18 +250,17 @@ class LiveTarget:
         outside = {id(obj) for obj in seen if id(obj) in self._modules} - set(map(id, hooked.modules()))
         return bool(outside) and not outside <= set(map(id, model.modules()))
 
-
-def sees_outside(hooked_modules: Collection[nn.Module], model: nn.Module) -> bool:
-    """Whether the code of any hooked module can see weights outside that module, by a reference or a tie."""
-    owners: dict[Any, set[int]] = {}
-    for module in model.modules():
-        owners[id(module)] = {id(module)}
-        for _, tensor, _ in compat.own_tensors(module):
-            owners.setdefault(storage_key(tensor), set()).add(id(module))
-    for hooked in hooked_modules:
-        inside = {id(module) for module in hooked.modules()}
-        for obj in seen_by_code(hooked):
-            key = storage_key(obj) if isinstance(obj, Tensor) else id(obj)
-            if obj is ANYTHING or (key in owners and not owners[key] <= inside):
-                return True
-    return False
+    def sees_outside(self, hooked_modules: Collection[nn.Module], model: nn.Module) -> bool:
+        """Whether the code of any hooked module can see weights outside that module, by a reference or a tie."""
+        owners: dict[Any, set[int]] = {}
+        for module in model.modules():
+            owners[id(module)] = {id(module)}
+            for _, tensor, _ in compat.own_tensors(module):
+                owners.setdefault(storage_key(tensor), set()).add(id(module))
+        for hooked in hooked_modules:
+            inside = {id(module) for module in hooked.modules()}
+            for obj in self.seen_by(hooked):
+                key = storage_key(obj) if isinstance(obj, Tensor) else id(obj)
+                if obj is ANYTHING or (key in owners and not owners[key] <= inside):
+                    return True
+        return False

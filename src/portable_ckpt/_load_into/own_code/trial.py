@@ -54,6 +54,7 @@ class HookedModule:
     expected: Collection[str]
     ignored: Collection[str]
     override: bool = False
+    sees_others: bool = False  # whether its code can see other objects of the target, such as an optimizer
     trial: Trial | None = None  # None until its code has run, on a copy or for real
 
     def rehearse(self, loader: ValueLoader, live: LiveTarget) -> None:

@@ -1,21 +1,30 @@
-"""The share of a load that concerns one object."""
+"""The share of a load that concerns one object, and the simplest such job: a bare tensor's."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._building.values import ValueLoader
 from ..._core import compat
 from ..._core.tree import Blob, KeyPath, Shape
 from ..._libraries import accelerate
 from ..._matching.advice import Advice
 from ..._matching.comparison import Comparison
+from ..._state import moving
+from ..._state.model_keys import shape_of
 from ..._state.moving import Undo
+from ..._transfer.fitting import collapsed
+from ..own_code.snapshot import Snapshot
 from ..own_code.trial import HookedModule
-from .copy_checks import Copy
+from .copies import Copies, Copy, has_values
 
 
 class Resized(NamedTuple):
@@ -27,52 +36,82 @@ class Resized(NamedTuple):
     is_left_out: bool  # as opposed to adapted
 
 
+@dataclass
+class Steps:
+    """What a job has left to do once its object has room for the values. `commit` puts all jobs' steps in order.
+
+    Attributes:
+        load: Hands the object its state, in a way that can be undone.
+        overwrites: Overwrite live tensors, in torch's order. Only a snapshot can undo these.
+        last: Must come after all of the caller's code.
+    """
+
+    load: Callable[[], None] | None = None
+    overwrites: Sequence[Copy | HookedModule] = ()
+    last: Sequence[Callable[[], None]] = ()
+
+
 class Job:
     """All that one load does to one object of the target: a module, an optimizer or anything else with state.
 
-    Making a job changes nothing. `commit` says in which order its steps are then taken.
+    Making a job compares names and shapes, and changes nothing. A load then calls `reads`, `check` and `steps`.
+    It calls `advise` only on a mismatch.
     """
 
     obj: Any  # the object that it loads
     path: KeyPath  # the entry of the checkpoint that it uses
     comparison: Comparison
     warnings: Sequence[str] = ()
-    runs_own_code = False  # whether `load` runs the caller's code, as opposed to torch's or ours
+    runs_own_code = False  # whether the step `load` runs the caller's code, as opposed to torch's or ours
+    needs_key = False  # whether a fix must name `path`, as another entry could be meant
+    copies: Copies | None = None  # into the tensors of a module, or into a bare tensor
+    side_data: Mapping[str, Any] = MappingProxyType({})  # what lay among the weights, but is not the object's
 
-    def blobs(self) -> Iterable[Blob]:
-        """What it will read whole."""
+    def reads(self) -> Iterable[Copy | Blob]:
+        """What the job will read into tensors, and the blobs that it will read whole."""
         return ()
 
-    def reads(self) -> Iterable[Copy]:
-        """What it will read into tensors. Of a sharded one, each rank reads only its part."""
-        return ()
+    def check(self, device: torch.device | None) -> None:
+        """Add to the comparison what only the values can tell. `device` is where the target will move."""
 
-    def check_values(self, device: torch.device | None = None) -> None:
-        """Add to the comparison what only the data can tell. `device` is where the target will move."""
-
-    def settled(self) -> Comparison:
-        """The comparison without the differences that loading code which has not run yet may bridge."""
-        return self.comparison
-
-    def prepare(self, device: torch.device | None, undo: Undo) -> None:
-        """Make room for the values: move tensors, or make new ones. Record in `undo` how to take that back."""
-
-    def load(self, device: torch.device | None, undo: Undo) -> None:
-        """Hand the object its state, and record in `undo` how to take that back."""
-
-    def overwrites(self) -> Iterable[Copy | HookedModule]:
-        """The steps that overwrite live tensors, in torch's order. These can be undone only from a snapshot."""
-        return ()
-
-    def finish(self) -> None:
-        """Do what must come after all of the caller's code."""
+    def steps(self, device: torch.device | None, undo: Undo) -> Steps:
+        """Make room for the values, by moving tensors or making new ones. Each change adds its way back to `undo`."""
+        return Steps()
 
     def advise(self) -> Advice:
         return Advice(self.comparison, possible=False)
 
-    def leftovers(self) -> dict[str, object]:
-        """Side data that lay among the weights."""
-        return {}
+
+class TensorJob(Job):
+    """The job for a bare tensor or parameter. It is filled in place, and the host keeps its old values meanwhile."""
+
+    copies: Copies
+
+    def __init__(self, tensor: Tensor, path: KeyPath, node: Any, loader: ValueLoader) -> None:
+        self.obj, self.path, self._reader = tensor, path, loader.reader
+        self.comparison = c = Comparison(type(tensor).__name__, {"": shape_of(node)}, {"": shape_of(tensor)})
+        self.copies = Copies(c, loader)
+        if isinstance(node, Tensor) and has_values(node):  # it may be another entry of the target
+            node = loader.materialise(node)
+        self.copies.add("", tensor, node)
+        c.matched = int(c.ok)
+
+    def reads(self) -> Iterable[Copy]:
+        return (*self.copies.plain, *self.copies.inner)
+
+    def check(self, device: torch.device | None) -> None:
+        self.copies.check_values(device)
+
+    def steps(self, device: torch.device | None, undo: Undo) -> Steps:
+        if self.obj.is_meta or not compat.is_dtensor(self.obj):
+            moving.move([self.obj], device, undo)
+        return Steps(partial(self._load, undo))
+
+    def _load(self, undo: Undo) -> None:
+        copies = (*self.copies.plain, *self.copies.into_wrappers())
+        changed = {id(copy.target): copy.target for copy in copies}
+        undo.append(Snapshot(changed.values(), copied=changed, skip=lambda _: False).restore)
+        self._reader.fill([collapsed(copy.target, copy.values) for copy in copies])
 
 
 def is_callers_code(obj: object) -> bool:

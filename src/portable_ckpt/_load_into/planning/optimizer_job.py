@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -30,9 +30,9 @@ from ..._transfer.fitting import collapsed, localised
 from ..._transfer.lazy import Values
 from ..own_code.snapshot import Snapshot
 from . import refilling, settings, subclasses
-from .copy_checks import Copy
-from .job import Job, is_callers_code
-from .optimizer_pairing import Modules, Pairing
+from .copies import Copy
+from .job import Job, Steps, is_callers_code
+from .optimizer_pairing import Pairing, Parameters
 from .stateful_job import class_problem
 
 # Options that tell one algorithm from another, and state that always has its parameter's shape.
@@ -54,13 +54,16 @@ class OptimizerJob(Job):
         self,
         optimizer: Optimizer,
         path: KeyPath,
-        modules: Modules,
+        parameters: Parameters,
         rules: Rules,
         loader: ValueLoader,
         *,
+        mended: Callable[[], Parameters] | None = None,
         scheduled: bool = False,
     ) -> None:
-        self.optimizer, self.path, self.modules, self.loader = optimizer, path, modules, loader
+        """`mended` gives the parameters as they would be with the modules' fixes applied."""
+        self._mended = mended
+        self.optimizer, self.path, self.parameters, self.loader = optimizer, path, parameters, loader
         self.obj, self.rules = optimizer, rules
         self.runs_own_code = is_callers_code(optimizer) or is_callers_code(optimizers.holder(optimizer))
         self.comparison = c = Comparison(optimizers.class_name(optimizer).rpartition(".")[2], file={"": None})
@@ -74,7 +77,7 @@ class OptimizerJob(Job):
         entry = loader.checkpoint.entries(loader.checkpoint.select(path)) or {}
         groups, states = entry.get("param_groups"), loader.checkpoint.entries(entry.get("state", {}))
         if states is None or not isinstance(groups, list) or not all(_is_group(group) for group in groups):
-            self._refuse("", "is no optimizer's state in the file")
+            c.refuse("", "is no optimizer's state in the file")
             return
         try:
             self._options = [
@@ -92,20 +95,15 @@ class OptimizerJob(Job):
             )
             if len(groups) != len(optimizer.param_groups):
                 count = len(optimizer.param_groups)
-                self._refuse(
-                    "param_groups", f"has {counted(len(groups), 'group')} in the file, and {count} here"
-                )
+                c.refuse("param_groups", f"has {counted(len(groups), 'group')} in the file, and {count} here")
             elif problem := class_problem(optimizer, path, loader) or self._options_problem():
-                self._refuse("", problem)
+                c.refuse("", problem)
             else:
                 self._match(groups, states)
                 c.notes += settings.of_optimizer(optimizer, self._options, scheduled=scheduled)
         except Unusable as error:
-            self._refuse("", f"its state {error}")
+            c.refuse("", f"its state {error}")
         c.matched += not c.mismatched and not c.missing
-
-    def _refuse(self, key: str, cause: str) -> None:
-        self.comparison.mismatched[key] = Mismatch(None, None, cause)
 
     def _options_problem(self) -> str | None:
         """torch would load another algorithm's state, and fail, or not, at the next step."""
@@ -124,38 +122,43 @@ class OptimizerJob(Job):
     def _match(self, groups: Sequence[Mapping[str, Any]], states: Mapping[Any, Any]) -> None:
         c, live = self.comparison, self.optimizer.param_groups
         recorded = self.loader.checkpoint.contents.manifest.optimizers.get(self.path, [])
-        pairing = Pairing(self.optimizer, groups, recorded, self.modules, self.rules)
+        pairing = Pairing(self.optimizer, groups, recorded, self.parameters, self.rules)
         for key, cause in pairing.unpaired.items():
-            return self._refuse(key, cause)
+            return c.refuse(key, cause)
         if by_position := sum(not each.named for each in pairing.saved):
             c.notes.append(f"{counted(by_position, 'parameter')} matched by position, not by name")
             if pairing.doubt:
                 self.warnings = [f"The optimizer's parameters are matched by position: {pairing.doubt}."]
         homes = {id(parameter): index for index, group in enumerate(live) for parameter in group["params"]}
-        afresh = {id(p): p for p in optimizers.parameters_of(self.optimizer) if id(p) in self.modules.afresh}
-        self._states |= {at: (parameter, self.modules.labels[at], {}) for at, parameter in afresh.items()}
+        afresh = {
+            id(p): p for p in optimizers.parameters_of(self.optimizer) if id(p) in self.parameters.afresh
+        }
+        self._states |= {at: (parameter, self.parameters.labels[at], {}) for at, parameter in afresh.items()}
         if afresh:
             c.notes.append(
-                f"starts afresh for {', '.join(fold([self.modules.labels[at] for at in afresh], 3))}"
+                f"starts afresh for {', '.join(fold([self.parameters.labels[at] for at in afresh], 3))}"
             )
         for each in pairing.saved:
             parameter = each.parameter
             # A sharded folder of torch's makes keys text.
             state = states.get(each.number, states.get(str(each.number))) or {}
-            if id(parameter) in self.modules.ignored or id(parameter) in afresh:
+            if id(parameter) in self.parameters.ignored or id(parameter) in afresh:
                 continue
             if parameter is None or id(parameter) not in homes:
                 c.unexpected.append(each.label)
             elif (home := homes[id(parameter)]) != each.group:
-                self._refuse(each.label, f"is in group {each.group} in the file, and in group {home} here")
+                c.refuse(each.label, f"is in group {each.group} in the file, and in group {home} here")
             elif problem := self._state_problem(parameter, state, named=each.named):
                 c.mismatched[each.label] = problem
             elif why := self._scheme_problem(parameter, template := self._template(state, parameter)):
-                self._refuse(each.label, why)
+                c.refuse(each.label, why)
             else:
                 self._states[id(parameter)] = parameter, each.label, template
                 c.matched += 1
-        seen, ignored = {id(each.parameter) for each in pairing.saved} | afresh.keys(), self.modules.ignored
+        seen, ignored = (
+            {id(each.parameter) for each in pairing.saved} | afresh.keys(),
+            self.parameters.ignored,
+        )
         for index, group in enumerate(live):
             lacking = (
                 (position, p)
@@ -163,7 +166,8 @@ class OptimizerJob(Job):
                 if id(p) not in seen and id(p) not in ignored
             )
             c.missing += [
-                self.modules.labels.get(id(p), f"param_groups.{index}.{position}") for position, p in lacking
+                self.parameters.labels.get(id(p), f"param_groups.{index}.{position}")
+                for position, p in lacking
             ]
         if c.missing or c.unexpected:
             c.notes.append(
@@ -211,7 +215,7 @@ class OptimizerJob(Job):
 
     def _shape(self, parameter: Tensor) -> Shape | None:
         """The shape that a parameter is about to have. A lazy one, or one that a hook resizes, has another now."""
-        return shape_of(self.modules.saved.get(id(parameter), parameter))
+        return shape_of(self.parameters.values.get(id(parameter), parameter))
 
     # --- The values
 
@@ -249,7 +253,7 @@ class OptimizerJob(Job):
 
     def _dtype(self, parameter: Tensor, path: KeyPath, values: Values) -> torch.dtype:
         """State that had its parameter's dtype follows it if the parameter is cast. Any other keeps its own."""
-        weights = self.modules.saved.get(id(parameter))
+        weights = self.parameters.values.get(id(parameter))
         if weights is None:  # only torch's own optimizers say which state had the parameter's dtype
             ours = optimizers.class_name(self.optimizer).startswith("torch.")
             follows = ours and len(path) == 1 and path[0] in _FULL_SHAPED
@@ -257,7 +261,7 @@ class OptimizerJob(Job):
             follows = path[-1:] != ("step",) and values.dtype == weights.dtype
         return parameter.dtype if follows else values.dtype
 
-    def check_values(self, device: torch.device | None = None) -> None:
+    def check(self, device: torch.device | None) -> None:
         casts, names = [], []
         for parameter, label, path, values in self._tensors:
             if (
@@ -273,17 +277,22 @@ class OptimizerJob(Job):
             if not problem and _SECOND_MOMENT.search(str(name[-1])):
                 problem = underflow_problem(values, dtype, self.loader.reader)
             if problem:
-                self._refuse(dotted(name), problem)
+                self.comparison.refuse(dotted(name), problem)
 
     def reuse(self, tensors: Collection[int], *, at_once: bool) -> None:
         """Have these tensors of its present state filled, and not replaced, unless its own code expects new ones.
 
-        That is among its `overwrites`. `at_once` it is part of `load`, and the host keeps the old values for an undo.
+        They are filled with the weights. `at_once`, they are filled earlier, and the host keeps their old values.
         """
         self._reusable = () if self.runs_own_code else tensors
         self._at_once = at_once or refilling.reads_its_state(self.optimizer)
 
-    def prepare(self, device: torch.device | None, undo: Undo) -> None:
+    def steps(self, device: torch.device | None, undo: Undo) -> Steps:
+        self._make_state()
+        return Steps(partial(self._load, undo), [] if self._at_once else [copy for _, copy in self._refills])
+
+    def _make_state(self) -> None:
+        """Read the saved state into new tensors, except where a tensor of the present state can be filled later."""
         pairs, present = [], optimizers.holder(self.optimizer).state
 
         def make(parameter: Tensor, path: KeyPath, node: Any) -> Any:
@@ -313,12 +322,12 @@ class OptimizerJob(Job):
                 )
             self.loader.reader.fill(pairs)
 
-    def load(self, device: torch.device | None, undo: Undo) -> None:
+    def _load(self, undo: Undo) -> None:
         undo.append(optimizers.remember(self.optimizer))
         if self.runs_own_code:
             # `commit` looks after the modules' weights.
             undo.append(
-                Snapshot([self.optimizer], skip=lambda tensor: id(tensor) in self.modules.labels).restore
+                Snapshot([self.optimizer], skip=lambda tensor: id(tensor) in self.parameters.labels).restore
             )
         if self._at_once and self._refills:
             tensors = {id(copy.target): copy.target for _, copy in self._refills}
@@ -326,16 +335,15 @@ class OptimizerJob(Job):
             self.loader.reader.fill([collapsed(copy.target, copy.values) for _, copy in self._refills])
         with torch.inference_mode(False):
             optimizers.install(self.optimizer, self._made, self._options, self._others)
-        for parameter, copy in () if self._at_once else self._refills:  # torch may have cast the old values
-            optimizers.holder(self.optimizer).state[parameter][copy.key] = copy.target
-
-    def overwrites(self) -> Iterator[Copy]:
-        return (copy for _, copy in self._refills if not self._at_once)
+        if not self._at_once:
+            for parameter, copy in self._refills:  # torch may have cast the old values
+                optimizers.holder(self.optimizer).state[parameter][copy.key] = copy.target
 
     def advise(self) -> Advice:
         """What still differs once the modules' own fixes, which reach the optimizer too, are applied."""
-        mended = OptimizerJob(self.optimizer, self.path, self.modules.mended, self.rules, self.loader)
-        mended.check_values()
+        parameters = self._mended() if self._mended else self.parameters
+        mended = OptimizerJob(self.optimizer, self.path, parameters, self.rules, self.loader)
+        mended.check(None)
         after = mended.comparison
         return Advice(after, lenient=not after.ok, possible=after.tolerable)
 

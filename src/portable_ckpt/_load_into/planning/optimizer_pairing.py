@@ -5,19 +5,17 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._core.errors import counted, dotted
 from ..._core.tree import KeyPath
 from ..._matching.rules import Rules, strip
-from ..._state.model_keys import shape_of
 from ..._transfer.lazy import Values
-from .module_job import ModuleJob
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -33,79 +31,88 @@ class SavedParameter:
     parameter: Tensor | None = None
 
 
-class Modules:
-    """The modules of a target, indexed once for all of its optimizers.
+class Destination(NamedTuple):
+    """Where one key of a file goes in a module."""
+
+    name: str
+    tensor: Tensor | None
+    is_ignored: bool
+    is_unexpected: bool  # False for a key without a tensor that the module's own loading code accepts
+
+
+@dataclass(eq=False)
+class LoadedModule:
+    """What optimizers need to know about the load of one module.
 
     Attributes:
-        labels: By id, what to call each of their tensors.
-        ignored: The ids of the tensors that are ignored under every name.
-        afresh: The ids of the tensors that get other values than were saved, so that no saved state suits them.
-        joined: For each job, the keys that were split or joined.
-        owners: By a tensor's id, the jobs whose modules hold it.
-        spellings: For each job, its file's keys by themselves and by their names without wrappers.
-        by_path: The jobs by the entry that each one loads.
-        by_key: The jobs that have each spelling.
+        path: The module's entry in the checkpoint.
+        tensors: The module's tensors, by name.
+        loaded: The names that are not ignored.
+        changed: The names whose tensors get other values than were saved.
+        destinations: For each key of the file. None for a key that is split or joined.
+        values: By a tensor's id, the values that it is about to get. A lazy parameter gets its shape from them.
+        file_order: The names in the order in which they were saved, if the file keeps that.
     """
 
-    def __init__(self, jobs: Mapping[KeyPath, ModuleJob]) -> None:
-        self.jobs = jobs
-        self._names = {job: name for name, job in jobs.items()}
+    model: nn.Module
+    path: KeyPath
+    tensors: Mapping[str, Tensor]
+    loaded: Collection[str]
+    changed: Collection[str]
+    destinations: Mapping[str, Destination | None]
+    values: Mapping[int, Values]
+    file_order: Collection[str]
+
+    @functools.cached_property
+    def changed_order(self) -> dict[int, int]:
+        """By id, each tensor's place in the file, if the module lists its parameters in another order."""
+        order: dict[int, int] = {}
+        for at, name in enumerate(self.file_order):
+            if name in self.tensors:
+                order.setdefault(id(self.tensors[name]), at)
+        live = [order[id(p)] for p in self.model.parameters() if id(p) in order]
+        return order if live != sorted(live) else {}
+
+
+class Parameters:
+    """The tensors of a target's modules, indexed once for all of its optimizers.
+
+    Attributes:
+        labels: By id, what to call each tensor.
+        owners: By id, the modules that hold each tensor.
+        values: By id, the values that each tensor is about to get.
+        ignored: The ids of the tensors that are ignored under every name.
+        afresh: The ids of the tensors that get other values than were saved, so that no saved state suits them.
+        by_path: The modules, by the entry that each one loads.
+        by_key: For each key of the file, with or without its wrappers: the modules that load it, and where it goes.
+    """
+
+    def __init__(self, modules: Mapping[KeyPath, LoadedModule]) -> None:
+        self.names = {module: name for name, module in modules.items()}
+        self.by_path: dict[KeyPath, list[LoadedModule]] = defaultdict(list)
         self.labels: dict[int, str] = {}
-        self.owners: dict[int, list[ModuleJob]] = defaultdict(list)
-        self.spellings: dict[ModuleJob, dict[str, str]] = {}
-        self.by_path: dict[KeyPath, list[ModuleJob]] = defaultdict(list)
-        self.by_key: dict[str, list[ModuleJob]] = defaultdict(list)
-        self._orders: dict[ModuleJob, dict[int, int]] = {}
+        self.owners: dict[int, list[LoadedModule]] = defaultdict(list)
+        self.values: dict[int, Values] = {}
         self.afresh: set[int] = set()
-        self.joined: dict[ModuleJob, set[str]] = {}
+        self.by_key: dict[str, dict[LoadedModule, Destination | None]] = defaultdict(dict)
         loaded = set()
-        for job in jobs.values():
-            for key, tensor in job.model_keys.tensors.items():
-                self.labels.setdefault(id(tensor), self.label(job, key))
-                self.owners[id(tensor)].append(job)
-                if key in job.comparison.model:
+        for module in modules.values():
+            for name, tensor in module.tensors.items():
+                self.labels.setdefault(id(tensor), self.label(module, name))
+                self.owners[id(tensor)].append(module)
+                if name in module.loaded:
                     loaded.add(id(tensor))
-                if key in job.arranged.changed:
+                if name in module.changed:
                     self.afresh.add(id(tensor))
-            self.joined[job] = {key for keys in job.arranged.made_from.values() for key in keys}
-            table = job.weights.table
-            self.spellings[job] = {strip(key): key for key in table} | {key: key for key in table}
-            self.by_path[job.path].append(job)
-            for key in self.spellings[job]:
-                self.by_key[key].append(job)
+            self.values |= module.values
+            self.by_path[module.path].append(module)
+            bare = {strip(key): destination for key, destination in module.destinations.items()}
+            for key, destination in {**bare, **module.destinations}.items():
+                self.by_key[key][module] = destination
         self.ignored = self.labels.keys() - loaded
 
-    def label(self, job: ModuleJob, key: str) -> str:
-        return dotted((*self._names[job], key)) if len(self.jobs) > 1 else key
-
-    @functools.cached_property
-    def saved(self) -> dict[int, Values]:
-        """By a tensor's id, the values that it is about to get. A lazy one gets its shape from them too."""
-        found: dict[int, Any] = {}
-        for job in self.jobs.values():
-            if job.untried:  # its code may resize these; `Plan.review_untried` finds out
-                for key in job.comparison.mismatched.keys() - job.settled().mismatched.keys():
-                    if key in job.model_keys.tensors and shape_of(values := job.arranged.entries.get(key)):
-                        found[id(job.model_keys.tensors[key])] = values
-            for copy in job.sound_copies():
-                found[id(job.model_keys.tensors.get(copy.key, copy.target))] = copy.values
-        return found
-
-    @functools.cached_property
-    def mended(self) -> Modules:
-        """The same modules, with each one's advice followed."""
-        return Modules({name: job.mended() for name, job in self.jobs.items()})
-
-    def changed_order(self, job: ModuleJob) -> dict[int, int]:
-        """By id, each tensor's place in the file, if the module lists its parameters in another order."""
-        if job not in self._orders:
-            tensors, order = job.model_keys.tensors, dict[int, int]()
-            for at, name in enumerate(job.names.values()):
-                if name in tensors:
-                    order.setdefault(id(tensors[name]), at)
-            live = [order[id(p)] for p in job.model_keys.model.parameters() if id(p) in order]
-            self._orders[job] = order if job.loader.checkpoint.keeps_order and live != sorted(live) else {}
-        return self._orders[job]
+    def label(self, module: LoadedModule, name: str) -> str:
+        return dotted((*self.names[module], name)) if len(self.names) > 1 else name
 
 
 class Pairing:
@@ -122,10 +129,10 @@ class Pairing:
         optimizer: Optimizer,
         groups: Groups,
         recorded: Sequence[Sequence[KeyPath | None]],
-        modules: Modules,
+        parameters: Parameters,
         rules: Rules,
     ) -> None:
-        self._optimizer, self._modules, self._rules = optimizer, modules, rules
+        self._optimizer, self._parameters, self._rules = optimizer, parameters, rules
         self.unpaired: dict[str, str] = {}
         self.saved = list(self._by_name(groups, recorded))
         self._unnamed: dict[int, list[SavedParameter]] = defaultdict(list)  # by group
@@ -144,50 +151,56 @@ class Pairing:
             for group in self._optimizer.param_groups
             for name, parameter in zip(group.get("param_names", ()), group["params"])
         }
-        modules, paths = self._modules, {name[:-1] for names in recorded for name in names if name}
+        paths = {name[:-1] for names in recorded for name in names if name}
         for index, group in enumerate(groups):
             names = dict(enumerate(recorded[index] if index < len(recorded) else ()))
             torchs = group.get("param_names", ())
             for position, number in enumerate(group["params"]):
-                saved, name = (
-                    SavedParameter(number, index, f"param_groups.{index}.{position}"),
-                    names.get(position),
-                )
+                saved = SavedParameter(number, index, f"param_groups.{index}.{position}")
                 text = torchs[position] if position < len(torchs) else number
-                key = name[-1] if name else text
-                jobs = modules.by_path.get(name[:-1], []) if name else []
-                if not jobs and len(paths) <= 1 and type(key) is str:
-                    # The names were recorded for another entry (saved with "model", loading "ema"): match by key.
-                    others = (job for job in modules.by_key.get(key, ()) if job.path not in paths)
-                    jobs = list(itertools.islice(others, 2))
-                if len(jobs) == 1 and key in modules.spellings[jobs[0]]:
-                    if not self._through_module(saved, jobs[0], modules.spellings[jobs[0]][key]):
+                found = self._destinations(names.get(position), text, paths)
+                if len(found) == 1:
+                    if not self._follow(saved, *found[0]):
                         continue
                 elif type(text) is str and own:
                     saved.label, saved.named = strip(self._rules.renamed(text)), True
                     saved.parameter = own.get(saved.label)
                 yield saved
 
-    def _through_module(self, saved: SavedParameter, job: ModuleJob, key: str) -> bool:
-        """Follow a key to the tensor that it fills. Returns False if it is ignored, or is no longer one tensor."""
-        if key in self._modules.joined[job]:
+    def _destinations(
+        self, name: KeyPath | None, text: Any, paths: Collection[KeyPath]
+    ) -> list[tuple[LoadedModule, Destination | None]]:
+        """Where a saved parameter may go. `name` is from our record, which names the entries `paths`."""
+        key = name[-1] if name else text
+        found = self._parameters.by_key.get(key, {}) if type(key) is str else {}
+        if name and name[:-1] in self._parameters.by_path:
+            return [
+                (module, found[module]) for module in self._parameters.by_path[name[:-1]] if module in found
+            ]
+        # The names were recorded for another entry (saved with "model", loading "ema"), so match by key alone.
+        others = (pair for pair in found.items() if pair[0].path not in paths)
+        return list(itertools.islice(others, 2)) if len(paths) <= 1 else []
+
+    def _follow(self, saved: SavedParameter, module: LoadedModule, destination: Destination | None) -> bool:
+        """Pair a saved parameter with the tensor that its key fills. Returns False if it is to be left out."""
+        if destination is None:
             return False
-        name = job.names.get(key) or strip(self._rules.renamed(key))
-        saved.label, saved.parameter = self._modules.label(job, name), job.model_keys.tensors.get(name)
+        saved.label, saved.parameter = self._parameters.label(module, destination.name), destination.tensor
         # A parameter that the module's own loading code renames is matched by its position.
-        saved.named = saved.parameter is not None or name in job.settled().unexpected
-        return key in job.names or (
-            saved.parameter is not None and id(saved.parameter) not in self._modules.ignored
+        saved.named = destination.tensor is not None or destination.is_unexpected
+        is_loaded_by_a_tie = (
+            destination.tensor is not None and id(destination.tensor) not in self._parameters.ignored
         )
+        return not destination.is_ignored or is_loaded_by_a_tie
 
     def _by_position(self) -> None:
-        claimed, labels = {id(each.parameter) for each in self.saved}, self._modules.labels
+        claimed, labels = {id(each.parameter) for each in self.saved}, self._parameters.labels
         for index, group in enumerate(self._optimizer.param_groups):
             unnamed = self._unnamed[index]
             free = [parameter for parameter in group["params"] if id(parameter) not in claimed]
             choices = (
                 free,
-                *([p for p in free if id(p) not in out] for out in (self._modules.ignored, labels)),
+                *([p for p in free if id(p) not in out] for out in (self._parameters.ignored, labels)),
             )
             fitting = next((choice for choice in choices if len(choice) == len(unnamed)), None)
             if unnamed and fitting is None:
@@ -199,12 +212,12 @@ class Pairing:
                 each.parameter, each.label = parameter, labels.get(id(parameter), each.label)
 
     def _doubt(self, has_names: bool) -> str | None:
-        if has_names and any(self._unnamed.values()) and not self._modules.jobs:
+        if has_names and any(self._unnamed.values()) and not self._parameters.names:
             return "the file has their names, but only the model knows them here. Load both in one call"
         for unnamed in self._unnamed.values():
             ids = [id(each.parameter) for each in unnamed]
-            for job in {job: None for at in ids for job in self._modules.owners.get(at, ())}:
-                order = self._modules.changed_order(job)
+            for module in {module: None for at in ids for module in self._parameters.owners.get(at, ())}:
+                order = module.changed_order
                 if (places := [order[at] for at in ids if at in order]) != sorted(places):
                     return "the model's layers are in another order than the file's, so their state may be swapped"
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,47 +23,45 @@ from ..._formats.checkpoint import as_key, names_of
 from ..._formats.opened import Kind
 from ..._libraries import accelerate
 from ..._matching.advice import Advice
-from ..._matching.comparison import Comparison, Mismatch
+from ..._matching.comparison import Comparison
 from ..._matching.fix import Call, source
 from ..._matching.report import Report
 from ..._matching.rules import Rules
 from ..._state import moving
 from ..._state.capture import peek
 from ..._state.generators import Generator
-from ..._state.model_keys import ModelKeys, all_tensors
+from ..._state.model_keys import ModelKeys, tensors_of
 from ..._state.plain_values import PlainValue
 from ..._state.randomness import RandomState
 from ..._state.trained import parameters_in
 from ..._transfer.views import MemoryRanges
 from ..own_code import reach
-from . import arguments, copy_checks, find_weights, report_text
+from . import arguments, find_weights, report_text
 from .arguments import Target
+from .copies import sharing_problems
 from .extras import read_extra
-from .job import Job
+from .job import Job, Resized, TensorJob
 from .module_job import ModuleJob
+from .module_match import arrange
 from .optimizer_job import OptimizerJob
-from .optimizer_pairing import Modules
+from .optimizer_pairing import Parameters
 from .stateful_job import StatefulJob
-from .tensor_job import TensorJob
 
 
 class _Absent(Job):
-    """An object of the target for which the checkpoint has no entry."""
+    """An object of the target for which the checkpoint has no entry. `elsewhere` is another entry that would fit it."""
 
-    def __init__(self, name: KeyPath, obj: Any, path: KeyPath, siblings: Collection[Any]) -> None:
-        self.path = path
-        self.elsewhere: KeyPath | None = None  # an entry of another name that would fit it
+    def __init__(
+        self, name: KeyPath, obj: Any, path: KeyPath, siblings: Collection[Any], elsewhere: KeyPath | None
+    ) -> None:
+        self.path, self.needs_key = path if elsewhere is None else elsewhere, elsewhere is not None
         self.comparison = Comparison(type(obj).__name__, missing=[""])
         how = f"; key={{{source(as_key(name))}: ...}} chooses one" if siblings else ""
         self.comparison.notes.append(f"there is no such entry, only: {listing(siblings) or 'none'}" + how)
-        tensors = all_tensors(obj) if isinstance(obj, nn.Module) else [obj] if isinstance(obj, Tensor) else []
-        self.comparison.required = any(tensor.is_meta for tensor in tensors)
+        self.comparison.required = any(tensor.is_meta for tensor in tensors_of(obj))
 
     def advise(self) -> Advice:
-        return Advice(
-            Comparison("") if self.elsewhere is not None else self.comparison,
-            possible=self.elsewhere is not None,
-        )
+        return Advice(Comparison("") if self.needs_key else self.comparison, possible=self.needs_key)
 
 
 class _Unclaimed(Job):
@@ -85,18 +83,13 @@ def _load_order(obj: Any) -> int:
     return 3 if isinstance(obj, (RandomState, Generator)) else 2
 
 
-def _model_keys(model: nn.Module) -> ModelKeys:
-    """If the code of one hooked module can see other parts of the model, the whole model is rehearsed as one."""
-    model_keys = ModelKeys(model)
-    whole = not model_keys.hooked_modules or model_keys.hooked_modules.get("") is model_keys.root
-    if not whole and reach.sees_outside(model_keys.hooked_modules.values(), model):
-        return ModelKeys(model, as_one=True)
-    return model_keys
+def _parameters_of(modules: Mapping[KeyPath, ModuleJob]) -> Parameters:
+    return Parameters({name: job.for_optimizers() for name, job in modules.items()})
 
 
 def _offloaded(job: ModuleJob) -> dict[str, None]:
     """The keys that would be loaded into placeholders."""
-    keys = accelerate.offloaded(job.model_keys) if job.on_meta else ()
+    keys = accelerate.offloaded(job.model_keys) if job.given.on_meta else ()
     return {key: None for key in keys if key in job.comparison.model}
 
 
@@ -108,6 +101,7 @@ class Plan:
         jobs: By the same names, in the order of loading.
         present: Those for which the checkpoint has an entry.
         modules: Those of them that are for modules.
+        optimizers: Those of them that are for optimizers.
     """
 
     def __init__(self, target: Target, loader: ValueLoader, rules: Rules, call: Call) -> None:
@@ -125,17 +119,18 @@ class Plan:
         wrapped = (getattr(obj, "optimizer", obj) for obj in objects if isinstance(obj, Optimizer))
         self._loaded = set(map(id, (*objects, *wrapped)))
         self._on_plateau = {id(obj.optimizer) for obj in objects if isinstance(obj, ReduceLROnPlateau)}
-        self.jobs: dict[KeyPath, Job] = {}
         self.modules: dict[KeyPath, ModuleJob] = {}
-        for name in sorted(self.objects, key=lambda name: _load_order(self.objects[name])):
-            self.jobs[name] = job = self._job(name, self.objects[name], starts[name])
-            if isinstance(job, ModuleJob):
-                self.modules[name] = job
-        self.present = {name: job for name, job in self.jobs.items() if not isinstance(job, _Absent)}
+        self.optimizers: list[OptimizerJob] = []
+        names = sorted(self.objects, key=lambda name: _load_order(self.objects[name]))
+        self.present = {
+            name: self._job(name, self.objects[name], starts[name])
+            for name in names
+            if self.checkpoint.has(starts[name] or ())
+        }
+        self.jobs = {name: self.present.get(name) or self._absent(name, starts[name] or ()) for name in names}
         self.jobs |= {
             name: _Unclaimed(path) for name, path in unclaimed.items() if not rules.ignores(dotted(name))
         }
-        self._review_shadows()
         self.warnings = [text for job in self.jobs.values() for text in job.warnings]
         # The entries that a dict target leaves come back in `extra`, to be resumed from as well.
         loaded = [job.path for job in self.present.values()] if () in self.objects else [()]
@@ -143,7 +138,7 @@ class Plan:
         if not any(job.comparison.matched for job in self.present.values()):
             for job in self.modules.values():
                 if job.model_keys.shapes and job.comparison.ok:
-                    job.refuse("", "nothing would be loaded: every key is ignored or excused")
+                    job.comparison.refuse("", "nothing would be loaded: every key is ignored or excused")
         contents = self.checkpoint.contents
         self.notes = rules.unused() + contents.caveats
         if any(map(_offloaded, self.modules.values())):
@@ -151,50 +146,60 @@ class Plan:
         if loader.reader.verifies and contents.kind is Kind.TORCH_ZIP and not contents.checksummed:
             self.notes.append("unverified: it was saved without checksums")
 
-    def _review_shadows(self) -> None:
-        """Other objects may keep a tensor for each weight, as a moving average does. Those must follow the weights."""
-        if others := [
-            job for job in self.present.values() if isinstance(job, StatefulJob) and job.runs_own_code
-        ]:
-            resized = [each for job in self.modules.values() for each in job.resized()]
-            if resized:
-                for job in others:
-                    job.follow(resized)
-
     def _job(self, name: KeyPath, obj: Any, start: KeyPath | None) -> Job:
-        checkpoint = self.checkpoint
-        if start and not checkpoint.has(start):
-            parent = next(
-                start[:depth] for depth in range(len(start), -1, -1) if checkpoint.has(start[:depth])
-            )
-            return _Absent(name, obj, start, checkpoint.entries(checkpoint.select(parent)) or ())
         if isinstance(obj, nn.Module):
-            return self._module_job(name, obj, start)
+            self.modules[name] = self._module_job(name, obj, start)
+            return self.modules[name]
+        checkpoint, path = self.checkpoint, start or ()
         if isinstance(obj, Tensor):
-            return TensorJob(obj, start or (), checkpoint.select(start or ()), self.loader)
+            return TensorJob(obj, path, checkpoint.select(path), self.loader)
         if isinstance(obj, Optimizer):
-            found = [
-                path for path, _, entries in checkpoint.descend(start or ()) if "param_groups" in entries
-            ]
-            own_format = type(obj).load_state_dict is not Optimizer.load_state_dict and start not in found
-            if not (own_format and start is not None):
-                path = found[0] if len(found) == 1 else start or ()
-                scheduled = id(obj) in self._on_plateau
-                return OptimizerJob(
-                    obj, path, self._indexed_modules, self.rules, self.loader, scheduled=scheduled
-                )
-        return StatefulJob(
-            obj, start or (), checkpoint.select(start or ()), self.loader, self._loaded, self.live
+            found = [at for at, _, entries in checkpoint.descend(path) if "param_groups" in entries]
+            has_own_format = type(obj).load_state_dict is not Optimizer.load_state_dict and start not in found
+            if not (has_own_format and start is not None):
+                return self._optimizer_job(obj, found[0] if len(found) == 1 else path)
+        job = StatefulJob(obj, path, checkpoint.select(path), self.loader, self._loaded, self.live)
+        # It may keep a tensor for each weight, as a moving average does. Those must follow the weights.
+        if job.runs_own_code and self._resized:
+            job.follow(self._resized)
+        return job
+
+    def _absent(self, name: KeyPath, start: KeyPath) -> Job:
+        checkpoint, obj = self.checkpoint, self.objects[name]
+        parent = next(start[:depth] for depth in range(len(start), -1, -1) if checkpoint.has(start[:depth]))
+        return _Absent(
+            name, obj, start, checkpoint.entries(checkpoint.select(parent)) or (), self._elsewhere(obj)
         )
 
+    def _optimizer_job(self, optimizer: Optimizer, path: KeyPath) -> OptimizerJob:
+        job = OptimizerJob(
+            optimizer,
+            path,
+            self._parameters,
+            self.rules,
+            self.loader,
+            mended=self._mended_parameters,
+            scheduled=id(optimizer) in self._on_plateau,
+        )
+        self.optimizers.append(job)
+        return job
+
+    def _model_keys(self, model: nn.Module) -> ModelKeys:
+        """If the code of one hooked module can see other parts of the model, the whole model is rehearsed as one."""
+        model_keys = ModelKeys(model)
+        whole = not model_keys.hooked_modules or model_keys.hooked_modules.get("") is model_keys.root
+        if not whole and self.live.sees_outside(model_keys.hooked_modules.values(), model):
+            return ModelKeys(model, as_one=True)
+        return model_keys
+
     def _module_job(self, name: KeyPath, model: nn.Module, start: KeyPath | None) -> ModuleJob:
-        model_keys = _model_keys(model)
+        model_keys = self._model_keys(model)
         chosen = find_weights.choose(
             self.checkpoint,
             start,
             model_keys.shapes,
             self.rules,
-            lambda candidate: self._compare(model_keys, candidate),
+            lambda candidate: self._trial(model_keys, candidate).comparison,
             has_hooks=bool(model_keys.hooked_modules),
             entry=name,
             with_frozen=True,
@@ -202,11 +207,11 @@ class Plan:
         )
         if self.checkpoint.contents.kind is Kind.MEMORY:
             chosen.table = map_nest(self._apart_from_target, chosen.table)
-        return ModuleJob(model_keys, chosen, self.rules, self.loader, self.live)
+        return ModuleJob(arrange(model_keys, chosen, self.rules, self.loader, self.live))
 
     def _call_for(self, name: KeyPath, model_keys: ModelKeys, candidate: Weights) -> Call:
         """The caller's call with this entry for one module, and with the rules that the entry needs, if any do."""
-        job = ModuleJob(model_keys, candidate, self.rules.trial(), self.loader, self.live)
+        job = self._trial(model_keys, candidate)
         advice = job.advise() if not job.comparison.ok else None
         if advice is None or not advice.possible or advice.lenient or len(self.objects) > 1:
             advice = Advice.as_given(job.comparison, self.rules)
@@ -215,21 +220,30 @@ class Plan:
             key = {**(self._key if isinstance(self._key, Mapping) else {}), as_key(name): key}
         return replace(self._call, options={"key": key} | self._call.options | advice.options)
 
-    def _compare(self, model_keys: ModelKeys, candidate: Weights) -> Comparison:
-        return ModuleJob(model_keys, candidate, self.rules.trial(), self.loader, self.live).comparison
+    def _trial(self, model_keys: ModelKeys, candidate: Weights) -> ModuleJob:
+        """A job that is made only to see how one set of weights would fit."""
+        return ModuleJob(arrange(model_keys, candidate, self.rules.trial(), self.loader, self.live))
 
     @functools.cached_property
-    def _indexed_modules(self) -> Modules:
-        return Modules(self.modules)
+    def _parameters(self) -> Parameters:
+        return _parameters_of(self.modules)
+
+    @functools.cached_property
+    def _mended_parameters(self) -> Callable[[], Parameters]:
+        """The function holds only the modules' jobs. A cycle through the plan would keep the file's tensors alive."""
+        modules = self.modules
+        return functools.cache(lambda: _parameters_of({name: job.mended() for name, job in modules.items()}))
+
+    @functools.cached_property
+    def _resized(self) -> list[Resized]:
+        return [each for job in self.modules.values() for each in job.resized()]
 
     @functools.cached_property
     def _target_memory(self) -> MemoryRanges:
         tensors: list[Tensor] = []
         for obj in self.objects.values():
-            if isinstance(obj, nn.Module):
-                tensors += all_tensors(obj)
-            elif isinstance(obj, Tensor):
-                tensors.append(obj)
+            if isinstance(obj, (nn.Module, Tensor)):
+                tensors += tensors_of(obj)
             elif not isinstance(obj, (Optimizer, RandomState)):  # these look out for themselves
                 tensors += (value for _, value in walk_nest(peek(obj)) if isinstance(value, Tensor))
         return MemoryRanges(tensors)
@@ -248,7 +262,9 @@ class Plan:
         return value
 
     def allows(self, *, strict: bool) -> bool:
-        comparisons = {name: job.settled() for name, job in self.jobs.items()}
+        """Whether the load may go on. Loading code that could not be rehearsed gets the benefit of the doubt."""
+        comparisons = {name: job.comparison for name, job in self.jobs.items()}
+        comparisons |= {name: job.settled() for name, job in self.modules.items()}
         if strict:
             return all(comparison.ok for comparison in comparisons.values())
         required = any(comparison.required for comparison in comparisons.values())
@@ -271,56 +287,54 @@ class Plan:
 
     def check_values(self, device: torch.device | None = None) -> None:
         for job in self.present.values():
-            job.check_values(device)
+            job.check(device)
         self._check_shared_parts()
 
     def review_untried(self) -> None:
         """Compare again, now that the code which could not be rehearsed has run."""
         for job in self.modules.values():
             job.match()
-            job.check_values()
-        modules = Modules(self.modules)  # the code may have given the parameters other shapes than expected
-        for other in self.present.values():
-            if isinstance(other, OptimizerJob):
-                again = OptimizerJob(other.optimizer, other.path, modules, self.rules, self.loader)
+            job.check(None)
+        if self.optimizers:
+            parameters = _parameters_of(
+                self.modules
+            )  # the code may have given them other shapes than expected
+            for other in self.optimizers:
+                again = OptimizerJob(other.optimizer, other.path, parameters, self.rules, self.loader)
                 other.comparison.mismatched |= again.comparison.mismatched
         self._check_shared_parts()
 
     def _check_shared_parts(self) -> None:
         """Modules may share a part, such as an encoder."""
-        jobs = {name: job for name, job in self.jobs.items() if isinstance(job, (ModuleJob, TensorJob))}
-        if len(jobs) > 1:
-            copies = {(*name, c.key): (job, c) for name, job in jobs.items() for c in job.sound_copies()}
+        planned = {name: job.copies for name, job in self.present.items() if job.copies}
+        if len(planned) > 1:
+            copies = {(*name, c.key): (each, c) for name, each in planned.items() for c in each.sound()}
             named = {name: copies[path] for path, name in names_of(copies).items()}
             renamed = [replace(copy, key=name) for name, (_, copy) in named.items()]
-            for name, problem in copy_checks.sharing_problems(renamed, self.loader.reader).items():
-                job, copy = named[name]
-                job.comparison.mismatched[copy.key] = Mismatch(None, None, problem)
+            for name, problem in sharing_problems(renamed, self.loader.reader).items():
+                each, copy = named[name]
+                each.comparison.refuse(copy.key, problem)
 
     def note_trained(self) -> None:
         """After a load. What a `trainable_only` checkpoint holds is not the base's, so later ones must hold it too."""
         if self.checkpoint.contents.manifest.frozen:
             for job in self.modules.values():
                 for (key,), parameter in parameters_in({(): job.model_keys.model}):
-                    if key in job.comparison.file and type(job.arranged.entries.get(key)) is not Frozen:
+                    if key in job.comparison.file and type(job.given.arranged.entries.get(key)) is not Frozen:
                         parameter.note_trained()
 
     def extra(self, file: str) -> Mapping[Any, Any]:
-        return read_extra(self.loader, {job.path: job.leftovers() for job in self.present.values()}, file)
+        return read_extra(self.loader, {job.path: job.side_data for job in self.present.values()}, file)
 
     def report(self, outcome: str = "", extra: Mapping[Any, Any] | None = None) -> Report:
         """`outcome` is the sentence that says what became of the target."""
         wording = report_text.Wording(self.checkpoint.label, self._call, self._key, outcome)
         parts = []
         for name, job in self.jobs.items():
-            path, needs_key = job.path, isinstance(job, ModuleJob) and job.weights.rivalled
-            if isinstance(job, _Absent) and (found := self._elsewhere(self.objects[name])) is not None:
-                job.elsewhere = path = found
-                needs_key = True
             fine = Advice.as_given(job.comparison, self.rules)
             advice = fine if job.comparison.ok else job.advise()
             kinds = name in self.modules, isinstance(self.objects.get(name), PlainValue)
-            parts.append(report_text.Part(name, job.comparison, advice, path, needs_key, *kinds))
+            parts.append(report_text.Part(name, job.comparison, advice, job.path, job.needs_key, *kinds))
         return report_text.report(parts, self.notes, wording, {} if extra is None else extra)
 
     @functools.cached_property
@@ -336,8 +350,8 @@ class Plan:
         """The only spare entry that fits this module, to suggest as its key, unless another nearly fits."""
         if not isinstance(obj, nn.Module):
             return None
-        model_keys = _model_keys(obj)
-        fitting = [found for found in self._spare if self._compare(model_keys, found).ok]
+        model_keys = self._model_keys(obj)
+        fitting = [found for found in self._spare if self._trial(model_keys, found).comparison.ok]
         return (
             fitting[0].path
             if len(fitting) == 1 and not find_weights.near_rivals(fitting[0], self._spare)

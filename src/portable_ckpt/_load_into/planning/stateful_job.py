@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,7 +33,7 @@ from ..._transfer.fitting import localised
 from ..own_code.reach import LiveTarget
 from ..own_code.snapshot import CannotUndo, Snapshot
 from . import settings
-from .job import Job, Resized, is_callers_code
+from .job import Job, Resized, Steps, is_callers_code
 
 _SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
 # Bookkeeping that comes and goes between torch's releases.
@@ -73,11 +73,11 @@ class StatefulJob(Job):
         try:
             self._state = self._materialise(node, current, ())
         except Unusable as error:
-            c.mismatched[""] = Mismatch(None, None, f"its state {error}")
+            c.refuse("", f"its state {error}")
             return
         self.runs_own_code = is_callers_code(obj) or any(job.runs_own_code for job in self._inner)
         if problem := class_problem(obj, path, loader):
-            c.mismatched[""] = Mismatch(None, None, problem)
+            c.refuse("", problem)
         elif (isinstance(obj, _SCHEDULERS) or "Scheduler" in type(obj).__name__) and isinstance(
             current, Mapping
         ):
@@ -150,7 +150,7 @@ class StatefulJob(Job):
         """A scheduler takes any dict in silence, another scheduler's too."""
         c, state = self.comparison, self._state
         if not isinstance(state, Mapping):
-            c.mismatched[""] = Mismatch(None, None, "is no scheduler's state in the file")
+            c.refuse("", "is no scheduler's state in the file")
             return
         self._check_keys(state, current)
         c.notes += [] if c.mismatched else settings.of_scheduler(self.obj, state)
@@ -174,7 +174,7 @@ class StatefulJob(Job):
             cause = f"was saved by another scheduler: the file lacks {listing(absent, 4)}"
             if unknown:
                 cause += f", and has {listing(unknown, 4)}"
-            c.mismatched[""] = Mismatch(None, None, cause)
+            c.refuse("", cause)
         elif absent or unknown:
             c.notes.append(f"on one side only: {listing([*absent, *unknown])}")
         for key in ("base_lrs", "_schedulers"):
@@ -207,19 +207,29 @@ class StatefulJob(Job):
         if not c.mismatched:
             self._state = map_nest(followed, self._state, enter=_is_data)
 
-    def check_values(self, device: torch.device | None = None) -> None:
+    def check(self, device: torch.device | None) -> None:
         if isinstance(self.obj, randomness.RandomState) and not self.comparison.mismatched:
             if device is not None and device.type == "cpu":
                 self.obj = randomness.StartedGenerators()
             self.comparison.notes += randomness.differences(self._state, self.obj)
         for inner in self._inner:
-            inner.check_values(device)
+            inner.check(device)
 
-    def load(self, device: torch.device | None, undo: Undo) -> None:
+    def steps(self, device: torch.device | None, undo: Undo) -> Steps:
+        return Steps(partial(self._load, device, undo), last=list(self._reseeding()))
+
+    def _reseeding(self) -> Iterator[Callable[[], None]]:
+        """The steps that restore random state again, as the caller's code may have drawn numbers meanwhile."""
+        if isinstance(self.obj, randomness.RandomState):
+            yield partial(self.obj.load_state_dict, self._state)
+        for inner in self._inner:
+            yield from inner._reseeding()
+
+    def _load(self, device: torch.device | None, undo: Undo) -> None:
         if self._skipped:
             return
         for inner in self._inner:
-            inner.load(device, undo)
+            inner._load(device, undo)
         if isinstance(self.obj, PlainValue):
             # It only holds the value, so there is nothing to place or to undo.
             self.obj.load_state_dict(self._state)
@@ -247,12 +257,6 @@ class StatefulJob(Job):
             raise self._refusal(f"refused its state ({summarised(error)})") from error
         if self.runs_own_code:
             self._check_casts(state)
-
-    def finish(self) -> None:
-        if isinstance(self.obj, randomness.RandomState):  # the caller's code may have drawn numbers
-            self.obj.load_state_dict(self._state)
-        for inner in self._inner:
-            inner.finish()
 
     def _check_casts(self, given: Any) -> None:
         """Its code may have copied the values into tensors of another dtype."""

@@ -21,7 +21,6 @@ from ..._formats.opened import ReadState
 from ..._formats.pickling.unpickler import Unpickler
 from ..._formats.tiling import shard_of_subclass
 from ..._storage.opening import Files
-from .copy_checks import Copy
 
 _INCIDENTAL = {"_is_param"}  # whether it is a parameter is the model's business
 
@@ -32,17 +31,18 @@ def is_wrapper(value: Any) -> bool:
     return isinstance(part, Tensor) and compat.has_dispatch(part)
 
 
-def check_takes_plain(target: Tensor, dtype: torch.dtype) -> None:
-    """Some subclasses quantize what is copied into them, and others fail. Try a copy of this one. Raises `Unusable`."""
+def takes_plain(target: Tensor, dtype: torch.dtype) -> bool:
+    """Some subclasses quantize what is copied into them, and others fail. A copy of this one is tried."""
     part = compat.own_part(target).detach()
     try:
         twin = copy.deepcopy(part)
     except Exception:
-        return
+        return True
     try:
         twin.copy_(torch.ones(part.shape, dtype=dtype, device="cpu"))
-    except Exception as error:
-        raise Unusable(f"is a plain tensor in the file, and a {type(part).__name__} in the model") from error
+    except Exception:
+        return False
+    return True
 
 
 def scheme_of(node: Any) -> str:
@@ -75,11 +75,11 @@ def own_shard(target: Tensor, saved: WrapperRef | Tensor) -> WrapperRef | Tensor
     return shard
 
 
-def inner_copies(name: str, target: Tensor, saved: WrapperRef | Tensor) -> list[Copy]:
-    """The copies into the target's inner tensors. Raises `Unusable` if anything else about the two differs."""
+def inner_pairs(target: Tensor, saved: WrapperRef | Tensor) -> list[tuple[KeyPath, Tensor, Lazy | Tensor]]:
+    """Each inner tensor of the target, with its path and its values. Raises `Unusable` if anything else differs."""
     if compat.is_dtensor(target):
         target, saved = compat.local_part(target), own_shard(target, saved)
-    return [Copy(dotted((name, *path)), *pair) for path, *pair in _pairs(target, saved, ())]
+    return list(_pairs(target, saved, ()))
 
 
 def _pairs(target: Tensor, saved: WrapperRef | Tensor, at: KeyPath) -> Iterator[Any]:
