@@ -74,7 +74,8 @@ def entries(seed):
     torch.manual_seed(seed)
     model, temperature = nn.Linear(2, 2), nn.Parameter(torch.rand(()))
     optimizer = torch.optim.Adam([*model.parameters(), temperature])
-    (model(torch.randn(2)) * temperature).sum().backward(), optimizer.step()
+    (model(torch.randn(2)) * temperature).sum().backward()
+    optimizer.step()
     others = {
         "count": torch.tensor(seed),
         "lists": [torch.randn(3)],
@@ -139,7 +140,8 @@ def test_a_rate_that_a_plateau_has_lowered_is_no_setting():
     source, target = (
         scheduled(lambda each: lr_scheduler.ReduceLROnPlateau(each, patience=0)) for _ in range(2)
     )
-    source["scheduler"].step(1), source["scheduler"].step(2)
+    source["scheduler"].step(1)
+    source["scheduler"].step(2)
     assert "replaces" not in str(pc.load_into(target, pc.save(source)))
     assert target["optimizer"].param_groups[0]["lr"] < 1e-3
 
@@ -171,7 +173,8 @@ SCHEDULERS = {
 def test_a_setting_that_the_load_replaces_is_noted_and_progress_is_not(name):
     source = scheduled(SCHEDULERS[name](10), weight_decay=0.01)
     for _ in range(3):
-        source["optimizer"].step(), source["scheduler"].step()
+        source["optimizer"].step()
+        source["scheduler"].step()
     saved = pc.save(source)
     assert "replaces" not in str(pc.load_into(scheduled(SCHEDULERS[name](10), weight_decay=0.01), saved))
     notes = " ".join(pc.load_into(scheduled(SCHEDULERS[name](20), weight_decay=0.5), saved).notes)

@@ -31,8 +31,8 @@ def far_0(function):
     return function()
 """
 HELPER += "".join(f"\ndef far_{n + 1}(function):\n    return far_{n}(function)\n" for n in range(400))
-HELPER += "\ndef far_model():\n    return far_400(lambda: globals()['model'])\n"
-HELPER += "\ndef far_is_first():\n    return far_400(lambda: globals()['is_first']())\n"
+HELPER += "\ndef far_model():\n    return far_400(lambda: model)\n"
+HELPER += "\ndef far_is_first():\n    return far_400(is_first)\n"
 
 
 @pytest.fixture
@@ -68,6 +68,13 @@ class Reader:
         ("", "current().weight", None),
         ("", "helper.far_model().weight", None),  # past the bound on the functions that are followed
         ("", "Context.get().weight", None),
+        ("", "getattr(helper, 'mod' + self.held).weight", lambda _: "el"),
+        ("", "getattr(Context, self.held)().weight", lambda _: "get"),
+        ("", "vars(helper)[self.held].weight", lambda _: "model"),
+        ("", "globals()[self.held]().weight", lambda _: "current"),
+        ("", "eval(self.held).weight", lambda _: "helper.model"),
+        ("import sys", "sys.modules[self.held].model.weight", lambda _: "helper"),
+        ("import importlib", "importlib.import_module(self.held).model.weight", lambda _: "helper"),
         ("from helper import model", "model.weight", None),
         ("", "self.held.get().weight", lambda helper: helper.Context()),
         ("", "next(self.held)", lambda helper: helper.model.parameters()),
@@ -109,6 +116,9 @@ def hook(module, state, *_):
         ("once()", ""),
         ("helper.is_first()", ""),
         ("helper.far_is_first()", ""),
+        ("getattr(helper, 'is_' + 'first')()", ""),
+        ("globals().setdefault('RUNS', []) == []", "globals()['RUNS'] = [1]"),
+        ("helper.legacy", "setattr(helper, 'leg' + 'acy', False)"),
         ("helper.legacy", "helper.legacy = False"),
         ("not hasattr(hook, 'done')", "hook.done = True"),
         ("'DONE' not in globals()", "DONE = True"),

@@ -43,7 +43,8 @@ def moments(state):
 
 def train(start, stop):
     torch.manual_seed(start)  # so that only the checkpoint can carry the streams over
-    random.seed(start), np.random.seed(start)
+    random.seed(start)
+    np.random.seed(start)
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1))
     optimizer = optim.AdamW(model.parameters(), 0.05)
     scheduler = schedulers.OneCycleLR(optimizer, 0.1, total_steps=20)
@@ -53,7 +54,8 @@ def train(start, stop):
         batch = next(iter(torch.utils.data.DataLoader(data, 8, shuffle=True)))
         optimizer.zero_grad()
         (model(batch) - random.gauss(0, 1) - np.random.randn()).pow(2).mean().backward()
-        optimizer.step(), scheduler.step()
+        optimizer.step()
+        scheduler.step()
     pc.save({**state, "step": stop}, f"{stop}.pt")
 
 
@@ -82,7 +84,8 @@ def test_every_optimizer(cls, by_torch):
     data = saved({name: each.state_dict() for name, each in source.items()}) if by_torch else pc.save(source)
     assert ("position" in str(pc.load_into(target, data))) == by_torch
     make(0)["optimizer"].load_state_dict(pc.load(data)["optimizer"])
-    step(source), step(target)
+    step(source)
+    step(target)
     assert_same([target["model"], moments(target)], [source["model"], moments(source)])
 
 
@@ -120,7 +123,10 @@ class WarmUp(schedulers.LRScheduler):
         return [base * (self.last_epoch + 1) / 2 for base in self.base_lrs]
 
     def step(self):
-        super().step() if self.last_epoch < 1 else self.after.step()
+        if self.last_epoch < 1:
+            super().step()
+        else:
+            self.after.step()
 
 
 def test_that_list_is_complete():
@@ -249,7 +255,8 @@ def test_an_optimizer_built_on_meta_and_an_optimizer_alone():
     with pytest.warns(pc.CheckpointWarning, match="Load both in one call"):
         pc.load_into(alone["optimizer"], pc.save(source))
     assert_same(moments(alone), moments(source))
-    step(source), step(target)
+    step(source)
+    step(target)
     assert_same(model, source["model"])
 
 
@@ -269,7 +276,8 @@ class Fussy:
 
 def test_if_the_last_object_refuses_its_state_all_are_as_they_were():
     source, target = (scheduled(SCHEDULERS["StepLR"]) | {"last": Fussy()} for _ in range(2))
-    list(rates(source, 3)), list(rates(target, 1))
+    list(rates(source, 3))
+    list(rates(target, 1))
     source["last"].history.append(2)
     assert 'too long), from the entry "last"' in str(refused(target, pc.save(source)))
     assert not hasattr(target["last"], "broken")
@@ -318,7 +326,8 @@ def test_a_stateful_data_loader_goes_on_where_it_was():
 
     source, target = (StatefulDataLoader(range(20), 2, shuffle=True) for _ in range(2))
     batches = iter(source)
-    next(batches), next(batches)
+    next(batches)
+    next(batches)
     pc.load_into({"data": target}, pc.save({"data": source}))
     assert_same(list(target), list(batches))
 
@@ -381,7 +390,8 @@ def test_a_learning_rate_stays_a_tensor_or_a_number():
     rate = torch.tensor(0.5)
     as_tensor, as_number = run(steps=0, lr=rate), run(steps=0, lr=0.25)
     data = pc.save(as_tensor)
-    pc.load_into(as_tensor, pc.save(as_number)), pc.load_into(as_number, data)
+    pc.load_into(as_tensor, pc.save(as_number))
+    pc.load_into(as_number, data)
     assert as_tensor["optimizer"].param_groups[0]["lr"] is rate
     assert (rate, repr(as_number["optimizer"].param_groups[0]["lr"])) == (0.25, "0.5")
 
@@ -420,7 +430,8 @@ def test_a_fresh_lazy_layer_resumes_with_its_optimizer(by_torch, dtype):
         target,
         saved({name: each.state_dict() for name, each in source.items()}) if by_torch else pc.save(source),
     )
-    step(source), step(target)
+    step(source)
+    step(target)
     torch.testing.assert_close(moments(target), moments(source), check_dtype=False, rtol=1e-5, atol=1e-6)
     assert moments(target)["weight"]["exp_avg"].dtype is dtype
 

@@ -110,7 +110,10 @@ def values_of(model):
 @pytest.mark.parametrize("scheme", ["int8", "int4", "float8", "nf4"])
 def test_torchaos_weights(scheme, how):
     source, model = quantized(scheme, 0), quantized(scheme, 1)
-    torch.save(source.state_dict(), "x") if how == "torch" else pc.save(source, "x", sharded=how == "folder")
+    if how == "torch":
+        torch.save(source.state_dict(), "x")
+    else:
+        pc.save(source, "x", sharded=how == "folder")
     saved = pc.load("x") if how == "mapping" else "x"
     assert pc.load_into(model, saved).ok
     assert_same(values_of(model), values_of(source))
@@ -138,7 +141,8 @@ def test_torchaos_low_bit_optimizers(name):
 
     step(source := make(0))
     pc.load_into(target := make(1), pc.save(source))
-    step(source), step(target)
+    step(source)
+    step(target)
     assert_same(target["model"], source["model"])
 
 
@@ -170,10 +174,8 @@ def test_two_files_differ_by_their_schemes():
 
 
 def test_no_conversion_loses_such_a_weight_unasked(capsys):
-    (
-        pc.save(quantized("int8", 0), "trusted.pt"),
-        pc.save({"a.w": wrapped(0).weight, "a.b": torch.ones(1)}, "untrusted.pt"),
-    )
+    pc.save(quantized("int8", 0), "trusted.pt")
+    pc.save({"a.w": wrapped(0).weight, "a.b": torch.ones(1)}, "untrusted.pt")
     for source, out, key in (("trusted.pt", "a.safetensors", "0.weight"), ("untrusted.pt", "b.pt", "a.w")):
         assert main(["convert", source, out]) == 2
         assert f"--ignore={key}" in capsys.readouterr().err.replace("--ignore ", "--ignore=")

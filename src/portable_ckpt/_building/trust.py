@@ -43,7 +43,9 @@ class Trust:
         self.everything = everything
         self._known = torch_settings.safe_globals()
         given = [classes] if callable(classes) else classes
-        for cls in given.values() if isinstance(given, Mapping) else (given := list(given)):
+        given = given if isinstance(given, Mapping) else list(given)
+        listed = given.values() if isinstance(given, Mapping) else given
+        for cls in listed:
             if not callable(cls) or not hasattr(cls, "__qualname__"):
                 raise TypeError(f'classes takes classes, or {{"old.module.Name": cls}}, not {cls!r}.')
         if isinstance(given, Mapping):

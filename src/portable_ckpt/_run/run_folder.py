@@ -100,7 +100,9 @@ class RunFolder:
 
         One may vanish meanwhile.
         """
-        for entry in self.entries() if entries is None else entries:
+        if entries is None:
+            entries = self.entries()
+        for entry in entries:
             try:
                 found = self.examine(entry)
             except FileNotFoundError:  # a link that leads nowhere, unless it is no longer listed

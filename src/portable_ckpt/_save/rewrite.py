@@ -98,7 +98,8 @@ class Rewrite:
         table: dict[Any, Any] = OrderedDict()
         names = {}
         for key, value in old.items():
-            for name in made[spelled[key]] if key in weights else [key]:
+            new_names = made[spelled[key]] if key in weights else [key]
+            for name in new_names:
                 if name == "" and key in weights:
                     raise CheckpointError(f"--rename leaves nothing of {quoted(key)}.")
                 if name in table:

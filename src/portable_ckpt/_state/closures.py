@@ -64,6 +64,10 @@ def names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*inner)
 
 
+def loaded_globals(function: types.FunctionType) -> frozenset[str]:
+    return _operands(function.__code__, "LOAD_GLOBAL")
+
+
 def assigned_attributes(function: types.FunctionType) -> frozenset[str]:
     return _operands(function.__code__, "STORE_ATTR")
 

@@ -30,6 +30,13 @@ CODE = (types.FunctionType, types.MethodType, functools.partial, weakref.ref)
 _LONGEST = 10_000  # a container of more items is data, such as a vocabulary, and is not looked into
 _MOST_FUNCTIONS = 300  # code that calls into a large library leads to the whole program
 ANYTHING = object()  # stands for all that `reachable` has not followed, and so may be any part of the target
+# Code that uses one of these may take any member of a class or of a Python module, by a name that it computes.
+_TAKES_ANY_MEMBER = frozenset(
+    {"getattr", "vars", "__dict__", "__getattribute__", "attrgetter", "methodcaller"}
+)
+# Code that uses one of these may find any object of the program.
+_FINDS_ANYTHING = frozenset({"import_module", "_getframe", "currentframe", "get_objects", "get_referrers"})
+_BUILTINS_THAT_FIND_ANYTHING = frozenset({"globals", "eval", "exec", "__import__"})
 # These are part of the program, and hold nothing that a load could change.
 _INERT = (
     type, types.ModuleType, types.BuiltinFunctionType, types.CodeType, enum.Enum, logging.Logger,
@@ -43,9 +50,8 @@ def reachable(roots: Iterable[Any], *, through_code: bool = False) -> Iterator[A
     """The roots, and each object that their attributes and items lead to, once, the nearest first.
 
     `through_code` also follows what copying does not copy: weak references, what functions hold on to, and the
-    members of classes and Python modules that those functions name. If that is too much code, the walk ends in
-    `ANYTHING`.
-    A module's empty tables of hooks are left out, for speed.
+    members of classes and Python modules that those functions name. The walk ends in `ANYTHING` if that is too
+    much code, or code that may find any object. A module's empty tables of hooks are left out, for speed.
     """
     queue, seen, members = deque(roots), {}, _NamedMembers()
     followed: set[types.CodeType] = set()
@@ -69,6 +75,9 @@ def reachable(roots: Iterable[Any], *, through_code: bool = False) -> Iterator[A
         elif through_code and kind == "function":
             queue += closures.held_by(obj)
             if not is_torchs(obj):
+                if _may_find_anything(obj):
+                    yield ANYTHING
+                    return
                 followed.add(obj.__code__)
                 queue += (*vars(obj).values(), *closures.used_from_elsewhere(obj), *members.named_by(obj))
         elif kind == "array":  # it may be a view of a tensor
@@ -80,6 +89,14 @@ def reachable(roots: Iterable[Any], *, through_code: bool = False) -> Iterator[A
         yield ANYTHING
 
 
+def _may_find_anything(function: types.FunctionType) -> bool:
+    names = closures.names_in(function.__code__)
+    builtins = _BUILTINS_THAT_FIND_ANYTHING & closures.loaded_globals(
+        function
+    )  # `model.eval()` is no such use
+    return bool(builtins or names & _FINDS_ANYTHING or {"sys", "modules"} <= names)
+
+
 class _NamedMembers:
     """The members of some classes and Python modules that some functions name, such as `Registry.model`.
 
@@ -88,6 +105,7 @@ class _NamedMembers:
 
     def __init__(self) -> None:
         self._names = {"__call__"}
+        self._takes_any = False
         self._spaces: dict[int, Any] = {}
 
     def of(self, space: Any) -> list[Any]:
@@ -97,13 +115,24 @@ class _NamedMembers:
             owner for owner in (space.__mro__ if isinstance(space, type) else [space]) if not is_torchs(owner)
         ]
         self._spaces[id(space)] = owners
-        return [value for owner in owners for name, value in list(vars(owner).items()) if name in self._names]
+        return self._named_in(owners)
 
     def named_by(self, function: types.FunctionType) -> list[Any]:
         new = closures.names_in(function.__code__) - self._names
         self._names |= new
-        tables = (vars(owner) for owners in self._spaces.values() for owner in owners)
-        return [table[name] for table in tables for name in new if name in table]
+        owners = (owner for each in self._spaces.values() for owner in each)
+        if new & _TAKES_ANY_MEMBER:
+            self._takes_any = True
+            return self._named_in(owners)
+        return [table[name] for table in map(vars, owners) for name in new if name in table]
+
+    def _named_in(self, owners: Iterable[Any]) -> list[Any]:
+        return [
+            value
+            for owner in owners
+            for name, value in list(vars(owner).items())
+            if name in self._names or (self._takes_any and not name.startswith("__"))
+        ]
 
 
 def is_torchs(obj: Any) -> bool:
@@ -133,6 +162,12 @@ def _kind(cls: type) -> str | None:
         "proxy": weakref.ProxyTypes,
     }
     return next((kind for kind, bases in kinds.items() if issubclass(cls, bases)), "object")
+
+
+def python_modules_of(function: types.FunctionType) -> list[types.ModuleType]:
+    """The Python modules that a function holds or imports, other than torch's and Python's own."""
+    held = (*closures.held_by(function), *closures.used_from_elsewhere(function))
+    return [obj for obj in held if isinstance(obj, types.ModuleType) and not is_torchs(obj)]
 
 
 def attributes_of(obj: Any) -> dict[str, Any] | None:

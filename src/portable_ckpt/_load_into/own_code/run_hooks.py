@@ -120,8 +120,9 @@ def _run_override(
 
     def listen(_: nn.Module, keys: Any) -> None:
         results.append([list(names) for names in keys])
-        for names in () if lenient else keys:  # it cannot be told strict=False, so hide them from torch
-            names.clear()
+        if not lenient:  # the override cannot be told strict=False, so hide the keys from torch
+            for names in keys:
+                names.clear()
 
     with root.register_load_state_dict_post_hook(listen):
         returned = root.load_state_dict(

@@ -25,7 +25,16 @@ from ..._state import closures
 from ..._state.model_keys import all_tensors
 from ..._transfer.fitting import collapsed
 from ..._transfer.views import view_key
-from .reach import CODE, LOCKS, attributes_of, has_unseen_items, is_numpy_generator, is_torchs, reachable
+from .reach import (
+    CODE,
+    LOCKS,
+    attributes_of,
+    has_unseen_items,
+    is_numpy_generator,
+    is_torchs,
+    python_modules_of,
+    reachable,
+)
 
 CHEAP = 8 << 20  # bytes that are copied without asking whether it is needed
 
@@ -153,9 +162,9 @@ def remember_surroundings(shared: Collection[Any], classes: Collection[type]) ->
         steps.append(partial(_refill, vars(function), dict(vars(function))))
         # The code may assign a global of its own file, or an attribute of a Python module that it holds.
         variables = [(function.__globals__, closures.assigned_globals(function))]
-        for module in (*closures.held_by(function), *closures.used_from_elsewhere(function)):
-            if isinstance(module, types.ModuleType) and not is_torchs(module):
-                variables.append((vars(module), closures.assigned_attributes(function)))
+        variables += (
+            (vars(module), closures.assigned_attributes(function)) for module in python_modules_of(function)
+        )
         for space, names in variables:
             steps += (partial(_set_variable, space, name, space.get(name, _ABSENT)) for name in names)
     snapshot = Snapshot([obj for obj in shared if not is_torchs(obj)], skip=lambda _: False)

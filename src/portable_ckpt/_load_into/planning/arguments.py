@@ -76,7 +76,8 @@ def _leaves(target: Any, name: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     elif is_generator(target):
         yield name, Generator(target)
     elif isinstance(target, (Mapping, list, tuple)) and len(target) and (name or isinstance(target, Mapping)):
-        for key, value in target.items() if isinstance(target, Mapping) else enumerate(target):
+        entries = target.items() if isinstance(target, Mapping) else enumerate(target)
+        for key, value in entries:
             yield from _leaves(value, (*name, key))
     elif name:
         raise TypeError(
