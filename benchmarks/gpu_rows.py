@@ -28,7 +28,9 @@ def rows(kind, *, rehearsal=False):
         return lambda: [a.copy_(b, non_blocking=True) for a, b in pairs]
 
     gc.freeze()  # a collection comes before each turn
-    pc.save(model, "ours"), torch.save(model.state_dict(), "torch"), pc.save(model, "x.safetensors")
+    pc.save(model, "ours")
+    torch.save(model.state_dict(), "torch")
+    pc.save(model, "x.safetensors")
     Path("x.safetensors").rename("safetensors")
     more = {
         "ours, unverified": partial(pc.load_into, target, "ours", verify=False),

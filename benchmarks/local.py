@@ -36,7 +36,8 @@ def cached_load(label, model, target, names, **options):
         else {}
     )
     if floor:
-        remove(BARE_READS), touch_free_memory(model)
+        remove(BARE_READS)
+        touch_free_memory(model)
         floors.write_and_sync(floors.chunks_of(model), BARE_READS)
     return Row(label, loading(model, target, names, **options, **floor), {BARE_READS: 1 / 1.2})
 
@@ -100,7 +101,9 @@ def one_thread():
     }
 
     def before(name):
-        torch.set_num_threads(1 if name == "ours" else usual), remove("new"), touch_free_memory(model)
+        torch.set_num_threads(1 if name == "ours" else usual)
+        remove("new")
+        touch_free_memory(model)
 
     for work, call in calls.items():
         figures = race({"ours": call, "all threads": call}, rounds=15, before=before)

@@ -22,7 +22,10 @@ def file_of(name):
 
 def remove(name):
     path = file_of(name)
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
     if hasattr(os, "sync"):  # or whoever syncs next pays for the removal
         os.sync()
 
@@ -42,7 +45,8 @@ def saving(model, names, rounds=ROUNDS, seconds=60, **more):
 def write_afresh(model, names=LOADERS):
     """The files that these loaders read."""
     for name in dict.fromkeys(LOADERS[name][0] for name in names):
-        remove(name), touch_free_memory(model)
+        remove(name)
+        touch_free_memory(model)
         SAVERS[name](model, file_of(name))
         sync(file_of(name))
 

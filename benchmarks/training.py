@@ -78,7 +78,10 @@ def losses(group=None):
 
     def before(_):
         if is_first:
-            shutil.rmtree("run", ignore_errors=True), os.mkdir("run"), os.sync(), touch_free_memory(model)
+            shutil.rmtree("run", ignore_errors=True)
+            os.mkdir("run")
+            os.sync()
+            touch_free_memory(model)
         if group:
             dist.barrier()
 

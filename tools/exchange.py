@@ -18,7 +18,8 @@ def run(steps):
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3)
     for _ in range(steps):
         sum(parameter.sum() for parameter in model.parameters()).backward()
-        optimizer.step(), scheduler.step()
+        optimizer.step()
+        scheduler.step()
     return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "rng": pc.RandomState()}
 
 

@@ -56,11 +56,9 @@ def test_inspect_folds_repeated_layers(run):
 
 def test_diff(run):
     model = Net()
-    (
-        pc.save(model, "a.pt"),
-        pc.save(nn.DataParallel(model).state_dict(), "b.safetensors"),
-        pc.save(tree(net=model), "c.pt"),
-    )
+    pc.save(model, "a.pt")
+    pc.save(nn.DataParallel(model).state_dict(), "b.safetensors")
+    pc.save(tree(net=model), "c.pt")
     assert "are equal" in run("diff", "a.pt", "b.safetensors", "--values")
     *text, fix = run("diff", "a.pt", "c.pt", status=1).splitlines()
     assert text == str(pc.diff("a.pt", "c.pt")).splitlines()[:-1]

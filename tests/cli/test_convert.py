@@ -152,7 +152,8 @@ def test_a_child_called_module_survives_any_number_of_conversions(run):
 
 
 def test_damage_in_the_source_stops_a_conversion(run):
-    pc.save({"w": torch.ones(3)}, "in.pt"), flip_bit("in.pt")
+    pc.save({"w": torch.ones(3)}, "in.pt")
+    flip_bit("in.pt")
     for options in (["out.pt"], ["out.safetensors"], ["out.pt", "--dtype=fp16"]):
         assert 'checksum of tensor "w"' in run("convert", "in.pt", *options, status=1)
     assert os.listdir() == ["in.pt"]

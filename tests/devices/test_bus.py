@@ -62,7 +62,8 @@ def test_tensors_of_every_size_cross_whole(saver, threads):
 
 
 def test_damage_is_found_on_the_way_to_the_device():
-    pc.save(model := tree(weight=noise(3 * MB)), "x.pt"), flip_bit("x.pt", at=9 * MB)
+    pc.save(model := tree(weight=noise(3 * MB)), "x.pt")
+    flip_bit("x.pt", at=9 * MB)
     with pytest.raises(pc.FormatError, match="weight"):
         pc.load("x.pt")
     refused(model, "x.pt", pc.FormatError)
@@ -188,7 +189,8 @@ def test_small_tensors_travel_together(saver):
     with growth("transfers") as grown:
         SAVERS[saver](model, "x")
         pc.load_into(model, "x")
-        pc.load("x") if saver != "folder" else None
+        if saver != "folder":
+            pc.load("x")
     assert grown["transfers"] <= 3
 
 
@@ -228,6 +230,9 @@ def test_a_cast_on_saving_and_the_fingerprint_of_a_frozen_base(saver):
         weight=nn.Parameter(noise(9 * MB + 1) / 2), base=nn.Parameter(noise(999, torch.bfloat16), False)
     )
     options = {"dtype": torch.half, "trainable_only": True, "sharded": saver == "folder"}
-    pc.save_async(model, "x", **options).result() if saver == "background" else pc.save(model, "x", **options)
+    if saver == "background":
+        pc.save_async(model, "x", **options).result()
+    else:
+        pc.save(model, "x", **options)
     assert_same(pc.load("x"), {"weight": model.weight.half()})
     assert "the same in the model" in str(pc.load_into(model.cpu(), "x"))

@@ -68,7 +68,10 @@ def test_a_move_keeps_gradients_and_their_hooks(move):
     if move == "a load that fails":
         refused(state, pc.save(state), device=LAST)
     else:
-        pc.wrap(model, LAST) if move == "wrap" else pc.load_into(model, pc.save(model), device=LAST)
+        if move == "wrap":
+            pc.wrap(model, LAST)
+        else:
+            pc.load_into(model, pc.save(model), device=LAST)
     assert (
         model.weight.grad.device == model.weight.device == (torch.device("cpu") if "fails" in move else LAST)
     )
@@ -105,7 +108,10 @@ def test_so_does_one_in_a_model(kind, verb):
     saved = pc.save(model)
 
     def move(device):
-        pc.wrap(model, device) if verb == "wrap" else pc.load_into(model, saved, device=device)
+        if verb == "wrap":
+            pc.wrap(model, device)
+        else:
+            pc.load_into(model, saved, device=device)
 
     with pytest.raises(pc.DeviceError, match=f'has no {kind} tensors, such as odd.*"auto"'):
         move(FIRST)

@@ -37,7 +37,9 @@ def train(state, steps):
         with torch.autocast(KIND, torch.float16, enabled=scaler.is_enabled()):
             loss = model(torch.randn(4, 8, device=FIRST)).float().square().mean()
         scaler.scale(loss).backward()
-        scaler.step(optimizer), scaler.update(), state["scheduler"].step()
+        scaler.step(optimizer)
+        scaler.update()
+        state["scheduler"].step()
     return state_of(state)
 
 
@@ -78,7 +80,8 @@ def test_a_captured_step_goes_on_from_what_was_loaded():
         state["optimizer"].step()
     for _ in range(2):
         pc.load_into(state, saved)
-        graph.replay(), graph.replay()
+        graph.replay()
+        graph.replay()
         results.append(state_of(state))
     assert_same(*results)
 

@@ -10,6 +10,7 @@ from torch import nn
 import portable_ckpt as pc
 
 from support import assert_same, paste_fix, python, refused, tree
+from support.renamings import module_of
 
 hf = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore", "error::portable_ckpt.CheckpointWarning")
@@ -219,3 +220,24 @@ def test_a_prompt_is_loaded_with_its_head():
     source.save_pretrained("adapter")
     pc.load_into(model, "adapter")
     assert_same(model, source)
+
+
+@pytest.mark.parametrize(
+    ("saved", "built"),
+    [
+        ("BertForQuestionAnswering", "BertForSequenceClassification"),
+        ("BertForPreTraining", "BertForSequenceClassification"),
+        ("BertForNextSentencePrediction", "BertForQuestionAnswering"),
+        ("BertForMaskedLM", "BertModel"),
+        ("RobertaForMaskedLM", "RobertaForSequenceClassification"),
+        ("RobertaForSequenceClassification", "RobertaModel"),
+        ("RobertaForTokenClassification", "RobertaForQuestionAnswering"),
+        ("LlamaForSequenceClassification", "LlamaForQuestionAnswering"),
+    ],
+)
+def test_a_real_head_for_another_task_gets_no_fix_though_its_shapes_fit(saved, built):
+    file, expected = (
+        getattr(hf, name)(getattr(hf, name).config_class(**TEXT)).state_dict() for name in (saved, built)
+    )
+    report = pc.diff(module_of(expected), dict(file))  # a plain module, so that no library's rule applies
+    assert (report.ok, report.fix) == (False, None)

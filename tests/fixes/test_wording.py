@@ -88,14 +88,16 @@ def test_the_command_line_prints_a_command_that_a_shell_runs(capsys, prefix):
 
 
 def test_json_has_the_fix_as_flags(capsys):
-    pc.save(Net(), "a.pt"), pc.save(tree(net=Net()), "b.pt")
+    pc.save(Net(), "a.pt")
+    pc.save(tree(net=Net()), "b.pt")
     assert main(["diff", "a.pt", "b.pt", "--json"]) == 1
     flags = json.loads(capsys.readouterr().out)["fix"]
     assert flags == ["--rename=net.="] and main(["diff", "a.pt", "b.pt", *flags]) == 0
 
 
 def test_the_command_line_lists_entries_as_flags(capsys):
-    pc.save(Net(), "a.pt"), pc.save({"model": Net(), "the ema": Net()}, "b.pt")
+    pc.save(Net(), "a.pt")
+    pc.save({"model": Net(), "the ema": Net()}, "b.pt")
     assert main(["diff", "a.pt", "b.pt"]) == 2
     assert "--key 'the ema'" in capsys.readouterr().err
 

@@ -51,7 +51,9 @@ def test_every_verb_sees_what_it_sees_outside(order, container, sharded):
 
 def test_names_survive_beside_other_members_and_through_convert():
     source = run("ab", steps=1)
-    pc.save(source, "all/last.pt"), pc.save(source, "all/ck", sharded=True), pc.save({"n": 1}, "all/other.pt")
+    pc.save(source, "all/last.pt")
+    pc.save(source, "all/ck", sharded=True)
+    pc.save({"n": 1}, "all/other.pt")
     convert(packed := shutil.make_archive("all", "tar", "all"), "converted.pt", "--key=last.pt")
     for f, key in ((packed, "last.pt"), (packed, "ck"), ("converted.pt", None)):
         pc.load_into(target := run("ba"), f, key=key)
@@ -81,6 +83,7 @@ def test_damage_to_a_packed_folder_is_found(capsys):
 
 
 def test_another_file_in_a_packed_folder_is_named_and_changes_nothing():
-    pc.save({"epoch": 3}, "ck", sharded=True), pc.save(1, "ck/extra.pt")
+    pc.save({"epoch": 3}, "ck", sharded=True)
+    pc.save(1, "ck/extra.pt")
     with pytest.warns(pc.CheckpointWarning, match=r"extra\.pt"):
         assert pc.load(CONTAINERS["tar"]("ck")) == pc.load("ck")

@@ -53,7 +53,9 @@ class Job:
     def main(self, rank, size, store, folder, pipe, steps, saves, options):
         from torchdata.stateful_dataloader import StatefulDataLoader
 
-        os.chdir(folder), torch.set_num_threads(1), warnings.simplefilter("ignore")
+        os.chdir(folder)
+        torch.set_num_threads(1)
+        warnings.simplefilter("ignore")
         os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
         if size > 1:
             dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
@@ -75,7 +77,8 @@ class Job:
         policy = {"keep": KEEP, "keep_every": EVERY, "best": ("loss", "min"), **self.options, **options}
         with pc.Run(self.folder if saves else "unused", group=group, **policy) as run:
             step = run.resume(state)
-            rank or pipe.send(True)
+            if not (rank):
+                pipe.send(True)
             while step < steps and not run.stopping:
                 for batch in loader:
                     optimizer.zero_grad()
@@ -129,7 +132,8 @@ def survive(job, kills, longest):
         ranks = job.start(10**6)
         time.sleep(chance.uniform(0, longest))
         for rank in chance.sample(ranks, len(ranks)):
-            rank.kill(), rank.join()
+            rank.kill()
+            rank.join()
         assert -signal.SIGKILL in [rank.exitcode for rank in ranks]
         if kill % 4 == 1 and len(present := checkpoints()) > 1:
             damage(filesystem, f"{path}/{present[-1]}", chance)

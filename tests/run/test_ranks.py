@@ -27,7 +27,8 @@ def beside_training(layouts):
             pending = [pc.save_async(state, path, **options) for path in paths]
             for number in range(6):  # its collectives go on, while the saves wait and while they end
                 step(state)
-                go.set() if number == 2 else None
+                if number == 2:
+                    go.set()
             for path, future in zip(paths, pending):
                 future.result()
                 assert_same(pc.load(path), pc.load("expected.pt"))
@@ -69,7 +70,8 @@ def agreeing():
             run.save(state, 5 + rank)
         with pytest.raises(pc.CheckpointError, match="has step 4"):
             run.save(state, 3)
-    rank or flip_bit(run.latest)
+    if not (rank):
+        flip_bit(run.latest)
     dist.barrier()
     with pc.Run("run", group=group) as run:
         with pytest.raises(pc.CheckpointError):  # damage on one rank and a mismatch on the other
@@ -93,7 +95,8 @@ def slimmed():
         next(layer for layer in reversed(list(state["model"].modules()))).requires_grad_(True)
         return state["model"]
 
-    pc.save(build("one")["model"], "expected.pt", dtype=torch.half) if dist.get_rank() == 0 else None
+    if dist.get_rank() == 0:
+        pc.save(build("one")["model"], "expected.pt", dtype=torch.half)
     for layout in ("ddp", "fsdp", "tp"):
         for path in ("x.pt", "x.safetensors", "folder"):
             options = {"group": group, "sharded": path == "folder"}

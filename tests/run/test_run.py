@@ -66,7 +66,8 @@ def test_the_folder_holds_what_the_policy_says_across_restarts(saves, keep, dire
 def test_pruning_touches_only_what_a_run_wrote(sharded):
     run = filled(1, 2, sharded=sharded)
     (shutil.copytree if sharded else shutil.copy)(run.latest, "run/step-00000900.pt")
-    pc.save(at(0), "run/step-00000000.pt"), Path("run/notes.txt").touch()
+    pc.save(at(0), "run/step-00000000.pt")
+    Path("run/notes.txt").touch()
     if sharded:
         (run.latest / "scores.json").touch()
     with pc.Run("run", keep=1, sharded=sharded) as run:
@@ -93,7 +94,8 @@ def test_nothing_is_pruned_before_the_new_one_has_landed_and_a_failure_is_raised
             run.resume(at(0))
             future = run.save(at(2), 2)
             assert "step-00000001.pt" in os.listdir("run")
-            go.set(), future.exception()
+            go.set()
+            future.exception()
             if call != "exit":
                 getattr(run, call)(*{"save": (at(3), 3), "due": (), "resume": (at(0),)}[call])
                 pytest.fail("it was not raised")
@@ -102,7 +104,8 @@ def test_nothing_is_pruned_before_the_new_one_has_landed_and_a_failure_is_raised
 
 def test_the_blocks_own_error_is_not_hidden_and_its_save_still_lands(caplog):
     with pytest.raises(ZeroDivisionError), pc.Run("run") as run:
-        run.save(at(1), 1), 1 / 0
+        run.save(at(1), 1)
+        raise ZeroDivisionError
     assert resumed() == 1
     with pytest.raises(KeyError), pc.Run("run", progress=lambda *_: 1 / 0) as run:
         run.resume(at(0))
@@ -212,7 +215,8 @@ def test_a_reader_may_ask_at_any_time(sharded):
     try:
         filled(*range(1, 40), keep=1, sharded=sharded)
     finally:
-        over.set(), thread.join()
+        over.set()
+        thread.join()
     assert all(all(pair) for pair in seen)
     assert seen == sorted(seen)
 
@@ -322,7 +326,9 @@ def test_inspect_lists_a_runs_folder(capsys):
 
 @posix_only
 def test_links_are_checkpoints_that_are_never_removed():
-    filled(1, 2, folder="archive"), os.mkdir("run"), os.symlink("nowhere", "run/step-00000000.pt")
+    filled(1, 2, folder="archive")
+    os.mkdir("run")
+    os.symlink("nowhere", "run/step-00000000.pt")
     for name in os.listdir("archive"):
         os.symlink(os.path.abspath(f"archive/{name}"), f"run/{name}")
     assert resumed() == 2
@@ -332,7 +338,8 @@ def test_links_are_checkpoints_that_are_never_removed():
 
 def test_it_does_not_start_afresh_over_checkpoints_that_have_lost_their_record():
     path = filled(1).latest
-    torch.save(pc.load(path), path), os.makedirs("run/step-00000005/notes")
+    torch.save(pc.load(path), path)
+    os.makedirs("run/step-00000005/notes")
     with pytest.raises(pc.CheckpointError, match=r"step-00000005, step-00000001\.pt, which no Run wrote"):
         resumed()
     assert steps_in() == [1, 5]

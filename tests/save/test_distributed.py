@@ -34,7 +34,8 @@ def layouts_here():
 def save_all():
     for layout in layouts_here():
         state = build(layout)
-        step(state), step(state)
+        step(state)
+        step(state)
         with torch.no_grad():
             state["model"](BATCH)  # leaves fully_shard's root unsharded
         for kind, sharded in KINDS.items():
@@ -65,13 +66,17 @@ def load_all():
 def checkpoints(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder := tmp_path_factory.mktemp("layouts"))
-        save_all(), on_ranks(2, save_all), on_ranks(3, save_all)
+        save_all()
+        on_ranks(2, save_all)
+        on_ranks(3, save_all)
     return folder
 
 
 def test_every_layout_resumes_from_every_other_in_both_kinds(checkpoints, monkeypatch):
     monkeypatch.chdir(checkpoints)
-    load_all(), on_ranks(2, load_all), on_ranks(3, load_all)
+    load_all()
+    on_ranks(2, load_all)
+    on_ranks(3, load_all)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -236,7 +241,8 @@ def draw_after(verb):
 
 
 def test_each_rank_gets_its_own_stream_back_and_a_new_rank_a_new_one():
-    on_ranks(2, draw_after, "save"), on_ranks(3, draw_after, "load_into")
+    on_ranks(2, draw_after, "save")
+    on_ranks(3, draw_after, "load_into")
     saved, loaded = [pc.load(f"save{n}")[0] for n in range(2)], [pc.load(f"load_into{n}") for n in range(3)]
     assert [draw for draw, _ in loaded[:2]] == saved
     assert loaded[2][0] not in saved

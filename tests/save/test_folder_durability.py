@@ -104,7 +104,8 @@ def test_permissions_links_and_other_files_are_kept():
     save(1)
     for name in os.listdir("ck"):
         os.chmod(f"ck/{name}", 0o640)
-    pc.save(1, "ck/notes.pt"), os.symlink("ck", "link")
+    pc.save(1, "ck/notes.pt")
+    os.symlink("ck", "link")
     save(2, "link/")
     assert (read_version("ck"), os.readlink("link"), pc.load("ck/notes.pt")) == (2, "ck", 1)
     assert [stat.S_IMODE(e.stat().st_mode) for e in os.scandir("ck") if e.name != "notes.pt"] == [0o640] * 3

@@ -47,7 +47,10 @@ class Mountpoint:
         path = os.readlink(f"/proc/self/fd/{descriptor}")
         if "/bucket/" in path and position != os.fstat(descriptor).st_size:
             old = self.before.get(path)
-            self.real["unlink"](path) if old is None else Path(path).write_bytes(old)
+            if old is None:
+                self.real["unlink"](path)
+            else:
+                Path(path).write_bytes(old)
             fail(errno.EINVAL)
         return self.real["pwrite"](descriptor, data, position)
 

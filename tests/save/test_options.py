@@ -32,7 +32,8 @@ def tuned(seed=0):
 def on_the_same_base():
     model = tuned()
     torch.manual_seed(1)
-    scrambled(model.head), model.bn.running_mean.add_(1)
+    scrambled(model.head)
+    model.bn.running_mean.add_(1)
     return model
 
 
@@ -220,7 +221,8 @@ def test_a_parameter_that_was_trained_before_it_was_frozen_is_kept():
         return {"model": model, "optimizer": torch.optim.Adagrad(model.parameters())}
 
     source = state(tuned())
-    source["model"](torch.ones(2, 3, 4, 4)).sum().backward(), source["optimizer"].step()
+    source["model"](torch.ones(2, 3, 4, 4)).sum().backward()
+    source["optimizer"].step()
     source["model"].requires_grad_(False)
     saved = pc.save(source, trainable_only=True)
     assert {"head.bias", "conv.bias"} & pc.load(saved)["model"].keys() == {"head.bias"}
@@ -261,12 +263,15 @@ def test_what_cannot_say_what_is_frozen_is_refused():
 def test_a_cast_gives_what_convert_gives(name, how):
     model = made(TARGETS[name])
     before = copy.deepcopy(model.state_dict())
-    pc.save(model, "whole.pt"), convert("whole.pt", "expected.pt", "--dtype=bf16")
+    pc.save(model, "whole.pt")
+    convert("whole.pt", "expected.pt", "--dtype=bf16")
     if how == "bytes":
         Path("x").write_bytes(pc.save(model, dtype=torch.bfloat16))
     else:
-        pc.save_async(model, "x", dtype=torch.bfloat16).result() if how == "background" else None
-        pc.save(model, "x", dtype=torch.bfloat16, sharded=how == "folder") if how != "background" else None
+        if how == "background":
+            pc.save_async(model, "x", dtype=torch.bfloat16).result()
+        if how != "background":
+            pc.save(model, "x", dtype=torch.bfloat16, sharded=how == "folder")
     assert_same(pc.load("x"), pc.load("expected.pt"))
     assert_same(model, before)
 
@@ -290,7 +295,8 @@ def test_ties_are_kept_and_an_overflow_is_refused(path):
 def test_only_weights_are_cast():
     model = scrambled(Net())
     optimizer = torch.optim.Adam(model.parameters())
-    model(torch.ones(2, 3, 4, 4)).sum().backward(), optimizer.step()
+    model(torch.ones(2, 3, 4, 4)).sum().backward()
+    optimizer.step()
     for state in ({"a": model, "b": optimizer}, {"a": model.state_dict(), "b": optimizer.state_dict()}):
         loaded = pc.load(
             pc.save(state | {"score": torch.tensor(0.1), "stats": {"mean": torch.ones(3)}}, dtype=torch.half)

@@ -290,7 +290,8 @@ def test_a_newer_format_version_says_to_upgrade():
 def test_paths_are_taken_as_a_person_means_them(tmp_path, monkeypatch):
     for name in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(name, str(tmp_path / "home"))
-    pc.save(Net(), "~/runs/a.pt"), pc.save(Net(), "~/runs/b", sharded=True)
+    pc.save(Net(), "~/runs/a.pt")
+    pc.save(Net(), "~/runs/b", sharded=True)
     pc.save_async(Net(), pathlib.Path("~/runs/M.SAFETENSORS")).result()
     assert os.listdir() == ["home"]
     formats = [pc.inspect(f"~/runs/{name}").format for name in ("a.pt", "b", "M.SAFETENSORS")]

@@ -98,7 +98,8 @@ def test_a_callback_may_save_again():
     second = pc.save_async(1, "x.pt")
     first.add_done_callback(lambda _: later.extend(pc.save_async(n, "x.pt") for n in (2, 3)))
     gate.set()
-    second.result(60), later[-1].result(60)
+    second.result(60)
+    later[-1].result(60)
     assert pc.load("x.pt") == 3
 
 

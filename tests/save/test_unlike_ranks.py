@@ -199,7 +199,8 @@ def asked_for_different_things():
     # Whichever tensor is damaged in one rank's copy, or whichever rank does not verify, the damage is found.
     for member in ("data/0", "data/1"):
         if rank == 0:
-            shutil.copy2("x.pt", "copy.pt"), flip_bit("copy.pt", member)
+            shutil.copy2("x.pt", "copy.pt")
+            flip_bit("copy.pt", member)
         dist.barrier()
         for path, verify in (
             ("copy.pt" if rank else "x.pt", True),

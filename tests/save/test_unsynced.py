@@ -1,7 +1,9 @@
 """`sync=False` leaves out the wait for the disk, and nothing else."""
 
 import errno
+import functools
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -10,7 +12,6 @@ import torch
 from torch import nn
 
 import portable_ckpt as pc
-from portable_ckpt._storage import system
 
 from support import assert_same
 
@@ -21,7 +22,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems s
 def events(monkeypatch):
     seen = []
     monkeypatch.setattr(os, "fsync", lambda fd: seen.append(("sync", os.fstat(fd).st_ino)))
-    monkeypatch.setattr(system, "start_writeback", lambda *_: seen.append(("start", "")))
+    # `os` has no such call, so it is watched where it enters the C library.
+    monkeypatch.setattr(
+        "portable_ckpt._storage.system.start_writeback", lambda *_: seen.append(("start", ""))
+    )
     return seen
 
 
@@ -64,14 +68,19 @@ def test_an_unset_option_does_not_switch_it_off():
 
 @pytest.mark.parametrize("sharded", [False, True])
 def test_a_run_syncs_what_it_keeps_before_it_prunes(sharded, events, monkeypatch):
-    from portable_ckpt._run.run_folder import RunFolder
-
     state, options = {"model": nn.Linear(2, 2)}, {"sync": False, "sharded": sharded}
     with pc.Run("run", **options) as run:  # an earlier job, which has left the best one unsynced
         for step in (1, 2):
             run.save(state, step, metrics={"loss": step})
     events.clear()
-    monkeypatch.setattr(RunFolder, "remove", lambda _, name: events.append(("remove", name)))
+
+    def noted(call, path, *rest, **options):
+        if re.fullmatch(r"step-0*2(\.pt)?", os.path.basename(path)):
+            events.append(("remove", path))
+        return call(path, *rest, **options)
+
+    for name in ("remove", "unlink", "rename", "replace"):
+        monkeypatch.setattr(os, name, functools.partial(noted, getattr(os, name)))
     with pc.Run("run", keep=1, best=("loss", "min"), **options) as run:
         run.resume(state)
         run.save(state, 3, metrics={"loss": 3})

@@ -30,7 +30,8 @@ def build(layout, seed=0, device="cpu"):
     elif layout != "one":
         from torch.distributed.fsdp import fully_shard
 
-        fully_shard(model[0], mesh=mesh), fully_shard(model, mesh=mesh)
+        fully_shard(model[0], mesh=mesh)
+        fully_shard(model, mesh=mesh)
     if layout == "zero":
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -45,5 +46,6 @@ def step(state):
     state["optimizer"].zero_grad()
     loss = (state["model"](BATCH) - 1).pow(2).mean()
     loss.backward()
-    state["optimizer"].step(), state["scheduler"].step()
+    state["optimizer"].step()
+    state["scheduler"].step()
     return loss.item()

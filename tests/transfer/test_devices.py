@@ -118,7 +118,8 @@ def test_a_call_for_the_cpu_never_asks_about_an_accelerator(monkeypatch, cpu):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     for name in ("is_available", "device_count"):
         monkeypatch.setattr(torch.cuda, name, lambda name=name: asked.append(name))
-    pc.load(path, cpu), pc.load(path, {"cuda:3": cpu})
+    pc.load(path, cpu)
+    pc.load(path, {"cuda:3": cpu})
     pc.load_into(model, path, device=cpu)
     pc.save({"model": pc.wrap(pc.wrap(model, cpu), [cpu]), "rng": pc.RandomState()})
     assert asked == []

@@ -49,7 +49,8 @@ def test_a_computed_tensor_reads_as_torch_computes_it(steps, transposed, way):
 
 @pytest.mark.parametrize("way", WAYS_TO_READ)
 def test_every_way_to_read_verifies_all_that_a_tensor_comes_from(way):
-    pc.save({"a": torch.ones(4), "b": torch.ones(4)}, "x.pt"), flip_bit("x.pt", "data/1", at=15)
+    pc.save({"a": torch.ones(4), "b": torch.ones(4)}, "x.pt")
+    flip_bit("x.pt", "data/1", at=15)
     with pytest.raises(pc.FormatError, match='tensor "b"'), open_checkpoint("x.pt") as checkpoint:
         joined = concatenate(list(checkpoint.root.values()), 0)
         assert WAYS_TO_READ[way](checkpoint.reader, joined.narrow(0, 0, 4)).tolist() == [1] * 4

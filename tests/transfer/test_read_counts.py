@@ -6,7 +6,6 @@ import os
 import threading
 import time
 import types
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,9 +16,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import portable_ckpt as pc
-from portable_ckpt._state.moving import NewMemory
 from portable_ckpt._storage import parallelism
-from portable_ckpt._storage.progress import Progress
 from portable_ckpt._storage.ranges import RangeSet
 
 from support import assert_same, flip_bit, needs_fsdp2, refused, tree
@@ -66,7 +63,8 @@ class Disk:
 @pytest.mark.parametrize(("device", "passes"), [("cpu", 2), ("meta", 1)])
 def test_a_verified_load_reads_twice_and_from_meta_once(device, passes, dtype, name, monkeypatch):
     pc.save(source := net(), name, sharded=name == "folder")
-    monkeypatch.setattr(Progress, "finish", lambda _: None)  # which would hide a miscount
+    # The last call, which reports the total whatever was counted, would hide a miscount.
+    monkeypatch.setattr("portable_ckpt._storage.progress.Progress.finish", lambda _: None)
     nbytes, disk, calls = sum(p.nbytes for p in source.parameters()), Disk(monkeypatch), []
     pc.load_into(model := net(device, dtype), name, progress=lambda *done: calls.append(done))
     assert disk.nbytes / nbytes == pytest.approx(passes, abs=0.02)
@@ -77,19 +75,19 @@ def test_a_verified_load_reads_twice_and_from_meta_once(device, passes, dtype, n
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("at", [0, 3_000_001, 5_999_999])
-def test_damage_leaves_a_model_on_meta_and_frees_what_was_read(at, dtype, monkeypatch):
-    def noting(*arguments, real=NewMemory.for_tensor, **options):
-        made.append(weakref.ref((tensor := real(*arguments, **options)).untyped_storage()))
-        return tensor
+def test_damage_leaves_a_model_on_meta_and_frees_what_was_read(at, dtype):
+    def large_tensors():
+        gc.collect()
+        tensors = (obj for obj in gc.get_objects() if type(obj) in (torch.Tensor, nn.Parameter))
+        return sum(tensor.is_cpu and tensor.numel() > 500_000 for tensor in tensors)
 
-    made = []
-    monkeypatch.setattr(NewMemory, "for_tensor", noting)
-    pc.save(net(), "x.pt"), flip_bit("x.pt", "data/0", at=at)
+    pc.save(net(), "x.pt")
+    flip_bit("x.pt", "data/0", at=at)
+    before = large_tensors()
     with pytest.raises(pc.FormatError, match=r'checksum of tensor "a\.weight"') as caught:
         pc.load_into(model := net("meta", dtype), "x.pt")
-    gc.collect()
     assert all(tensor.is_meta for tensor in model.state_dict().values())
-    assert (caught.value.target_changed, {storage() for storage in made}) == (False, {None})
+    assert (caught.value.target_changed, large_tensors()) == (False, before)
     refused(net(dtype=dtype), "x.pt", pc.FormatError)
 
 

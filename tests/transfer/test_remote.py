@@ -1,10 +1,13 @@
 """URLs, against a real S3 server and a real HTTP server, both on loopback."""
 
 import contextlib
+import functools
 import gzip
 import hashlib
 import re
 import socket
+import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -110,7 +113,7 @@ def test_dropped_connections_are_retried_and_then_reported(web, ranges, monkeypa
     before = model.bias.clone()
     assert_same(pc.load(f"{web.url}/x.pt"), source)
     web.drops = 1000
-    monkeypatch.setattr("portable_ckpt._storage.remote._OUTAGE", 0.2)
+    monkeypatch.setattr(time, "monotonic", lambda real=time.monotonic: 30 * real())  # it gives up sooner
     with pytest.raises(OSError, match=r"x\.pt") as caught:
         pc.load_into(model, f"{web.url}/x.pt?signature=secret", verify=False)
     assert_same(model.bias, before)
@@ -225,14 +228,19 @@ def test_parts_go_up_together_from_memory(s3, name, dtype, monkeypatch):
         meeting.abort()
         return real(*arguments)
 
+    def only_for_the_server(make, *arguments, **options):
+        assert not sys._getframe(1).f_globals["__name__"].startswith("portable_ckpt")
+        return make(*arguments, **options)
+
     met, meeting, filesystem = [], threading.Barrier(2), s3fs.S3FileSystem(**s3)
     model = tree(
         a=large(), gaps=torch.randn(900, 1400)[:, ::2], b=Net(), shared=nn.Linear(900, 900).share_memory()
     )
-    pc.save(model, name, dtype=dtype), filesystem.ls("bucket")
+    pc.save(model, name, dtype=dtype)
+    filesystem.ls("bucket")
     monkeypatch.setattr(S3Backend, "upload_part", after_meeting_another)
-    monkeypatch.setattr("portable_ckpt._storage.remote.tempfile", None)
-    monkeypatch.setattr("portable_ckpt._transfer.writing.tempfile", None)
+    for maker in ("TemporaryFile", "NamedTemporaryFile", "TemporaryDirectory", "mkstemp"):
+        monkeypatch.setattr(tempfile, maker, functools.partial(only_for_the_server, getattr(tempfile, maker)))
     pc.save(model, f"s3://bucket/{dtype}{name}", dtype=dtype, storage_options=s3)
     assert met
     assert f"bucket/{dtype}{name}" in filesystem.ls("bucket")

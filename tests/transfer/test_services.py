@@ -22,7 +22,10 @@ class Service(servers.Handler):
         url = urlsplit(self.path)
         self.data = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.query, self.files = dict(parse_qsl(url.query)), self.server.files
-        self.refuse() if self.server.refuses else self.serve(unquote(url.path))
+        if self.server.refuses:
+            self.refuse()
+        else:
+            self.serve(unquote(url.path))
 
     do_HEAD = do_PUT = do_POST = do_GET
 
@@ -103,9 +106,10 @@ class Google(Service):
         elif name not in self.files:
             self.answer(404)
         else:
-            self.send_range(name) if self.query.get("alt") == "media" else self.answer(
-                200, self.described(name)
-            )
+            if self.query.get("alt") == "media":
+                self.send_range(name)
+            else:
+                (self.answer(200, self.described(name)))
 
 
 class Azure(Service):
@@ -137,9 +141,10 @@ class Azure(Service):
             self.answer(404, b"", {"x-ms-error-code": "BlobNotFound"})
         else:
             about = {"ETag": self.version(name), "x-ms-blob-type": "BlockBlob", "Last-Modified": DATE}
-            self.answer(200, self.files[name], about) if self.command == "HEAD" else self.send_range(
-                name, about
-            )
+            if self.command == "HEAD":
+                self.answer(200, self.files[name], about)
+            else:
+                (self.send_range(name, about))
 
 
 @pytest.fixture

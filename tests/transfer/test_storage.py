@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import portable_ckpt as pc
-from portable_ckpt._storage import checksums, parallelism, system
+from portable_ckpt._storage import checksums, parallelism
 
-from support import flip_bit, scrambled, tree
+from support import flip_bit, python, scrambled, tree
 
 
 def large():
@@ -45,18 +45,17 @@ def test_checksums_of_pieces_combine(pieces):
     assert checksums.combine((zlib.crc32(p), len(p)) for p in pieces) == zlib.crc32(b"".join(pieces))
 
 
-def test_without_any_of_linuxs_calls_or_the_fast_extra(monkeypatch):
-    for name in ("pread", "preadv", "pwrite", "sched_getaffinity", "chown", "posix_fadvise"):
-        monkeypatch.delattr(os, name, raising=False)
-    monkeypatch.setattr(system, "_linux", lambda *_: None)
-    for name in ("isal", "isal.isal_zlib"):
-        monkeypatch.setitem(sys.modules, name, None)
-    checksums._implementation.cache_clear()
-    try:
-        assert checksums._implementation() is zlib.crc32
+def test_without_any_of_linuxs_calls_or_the_fast_extra():
+    python(f"""
+        import ctypes, os, sys
+        sys.path.insert(0, {os.path.dirname(__file__)!r})
+        sys.modules["isal"] = None
+        from test_storage import round_trip
+        for name in ("pread", "preadv", "pwrite", "sched_getaffinity", "chown", "posix_fadvise"):
+            vars(os).pop(name, None)
+        ctypes.CDLL = lambda name: None  # a C library without any of the calls
         round_trip()
-    finally:
-        checksums._implementation.cache_clear()
+    """)
 
 
 @pytest.mark.parametrize(

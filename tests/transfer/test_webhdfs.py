@@ -55,7 +55,8 @@ def hdfs():
 
 
 def test_a_save_over_a_file_replaces_it(hdfs):
-    pc.save("old", hdfs.url), pc.save("new", hdfs.url)
+    pc.save("old", hdfs.url)
+    pc.save("new", hdfs.url)
     assert {path: pc.load(data) for path, data in hdfs.files.items()} == {"/runs/x.pt": "new"}
 
 
@@ -72,5 +73,6 @@ def test_if_it_cannot_both_are_kept_and_the_error_names_the_new_one(hdfs, allows
 
 def test_a_rename_whose_answer_is_lost_still_counts(hdfs):
     hdfs.loses_answers = True
-    pc.save("old", hdfs.url), pc.save("new", hdfs.url)
+    pc.save("old", hdfs.url)
+    pc.save("new", hdfs.url)
     assert {path: pc.load(data) for path, data in hdfs.files.items()} == {"/runs/x.pt": "new"}

@@ -34,7 +34,8 @@ def check_all(check, table):
     for name, case in {"values": VALUES, "targets": TARGETS}[table].items():
         for label, writer in WRITERS.items():
             try:
-                quietly(check, case, writer) if writer.in_group else None
+                if writer.in_group:
+                    quietly(check, case, writer)
             except Exception as error:
                 raise AssertionError(f"{name}, by {label}") from error
 

@@ -19,7 +19,8 @@ has_settings = pytest.mark.skipif(TORCH < (2, 7), reason="the settings are newer
 
 
 def test_they_can_be_assigned_to_torchs_names(monkeypatch):
-    monkeypatch.setattr(torch, "save", pc.save), monkeypatch.setattr(torch, "load", pc.load)
+    monkeypatch.setattr(torch, "save", pc.save)
+    monkeypatch.setattr(torch, "load", pc.load)
     model = Net()
     for twin in (
         pickle.loads(pickle.dumps(model)),
@@ -79,7 +80,8 @@ def test_the_settings_for_saving():
 
     state = {"a": torch.ones(3), "b": torch.ones(5)}
     with config.patch({"save.compute_crc32": False, "save.storage_alignment": 4096}):
-        pc.save(state, "x.pt"), (run := pc.Run("run")).save(state, 1).result()
+        pc.save(state, "x.pt")
+        (run := pc.Run("run")).save(state, 1).result()
     assert (pc.inspect("x.pt").checksummed, pc.inspect(run.latest).checksummed) == (False, True)
     assert_same([loaded := pc.load("x.pt", mmap=True), torch.load("x.pt")], [state] * 2)
     assert [tensor.data_ptr() % 4096 for tensor in loaded.values()] == [0, 0]

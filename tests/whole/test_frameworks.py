@@ -64,7 +64,8 @@ def test_a_script_works_with_only_the_two_names_replaced():
             pickle_protocol=2,
         )
         checkpoint = load("x.pt", map_location=torch.device("cpu"), weights_only=True)
-        model.load_state_dict(checkpoint["model"]), optimizer.load_state_dict(checkpoint["optimizer"])
+        model.load_state_dict(checkpoint["model"])
+        optimizer.load_state_dict(checkpoint["optimizer"])
         return checkpoint
 
     assert_same(script(pc.save, pc.load), script(torch.save, torch.load))
@@ -122,12 +123,14 @@ def test_what_accelerate_prepares():
     def step(state):
         state["optimizer"].zero_grad()
         state["model"](torch.arange(96.0).view(2, 3, 4, 4)).sum().backward()
-        state["optimizer"].step(), state["scheduler"].step()
+        state["optimizer"].step()
+        state["scheduler"].step()
 
     source, target = prepared(), prepared()
     step(source)
     assert pc.load_into(target, pc.save(source)).notes == []
-    step(source), step(target)
+    step(source)
+    step(target)
     assert_same(target["model"], source["model"])
 
 
@@ -164,7 +167,8 @@ def test_a_lightning_trainer_fits_saves_and_resumes(package):
     path = fit(first, 2)
     assert "portable_ckpt" in pc.inspect(path).notes[0]
     assert_same(Task.load_from_checkpoint(path, map_location="cpu"), first)
-    fit(resumed, 4, ckpt_path=path), fit(straight, 4)
+    fit(resumed, 4, ckpt_path=path)
+    fit(straight, 4)
     assert_same(resumed, straight)
 
 

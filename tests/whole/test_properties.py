@@ -60,7 +60,10 @@ def test_any_wrappers_on_either_side_load_equal_tensors(shape, seed, by_torch):
     rng = random.Random(seed)
     source, target = scrambled(build(shape, rng)), build(shape, rng)
     stream = io.BytesIO()
-    torch.save(source.state_dict(), stream) if by_torch else pc.save(source, stream)
+    if by_torch:
+        torch.save(source.state_dict(), stream)
+    else:
+        pc.save(source, stream)
     before = copy.deepcopy(tensors(target))
     try:
         pc.load_into(target, stream.getvalue())
@@ -195,7 +198,8 @@ def training(size, steps):
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     for _ in range(steps):
         sum(p.sum() for p in model.parameters()).backward()
-        optimizer.step(), scheduler.step()
+        optimizer.step()
+        scheduler.step()
     return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "history": History()}
 
 

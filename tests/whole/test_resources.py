@@ -81,7 +81,8 @@ VERBS = {
 
 @pytest.mark.parametrize("verb", VERBS)
 def test_with_the_collector_off_no_verb_holds_a_tensor_after_it_returns(verb):
-    pc.save(run(), "x.pt"), pc.save(run(), "folder", sharded=True)
+    pc.save(run(), "x.pt")
+    pc.save(run(), "folder", sharded=True)
     quietly(VERBS[verb])  # imports, and the one buffer that `save_async` keeps
     gc.collect()
     gc.disable()

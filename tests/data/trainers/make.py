@@ -251,7 +251,9 @@ def run(rank, name, folder, store):
     if size > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
         dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
-    random.seed(0), np.random.seed(0), torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
     expected = write(folder / name)
     if rank == 0:
         torch.save(expected, folder / f"{name}.expected.pt")
