@@ -3,8 +3,8 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from portable_ckpt._storage.parallelism import thread_count
 from portable_ckpt._storage.system import reserve, start_writeback
+from portable_ckpt._storage.threads import thread_count
 from portable_ckpt._transfer.memory import as_buffer
 
 AVAILABLE = hasattr(os, "preadv")

@@ -31,7 +31,7 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
-    from ._commands.diff.api import diff
+    from ._commands.diff import diff
     from ._commands.inspect import Summary, inspect
     from ._core.limits import Limits
     from ._core.opaque import Opaque
@@ -51,7 +51,7 @@ else:
         "Report": "_matching.report",
         "Run": "_run.api",
         "Summary": "_commands.inspect",
-        "diff": "_commands.diff.api",
+        "diff": "_commands.diff",
         "inspect": "_commands.inspect",
         "load": "_load",
         "load_into": "_load_into.api",

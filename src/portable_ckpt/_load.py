@@ -17,7 +17,7 @@ from ._core.opaque import ways_to_trust
 from ._core.tree import KeyPath, Source, blobs_in
 from ._formats.checkpoint import Checkpoint, as_path, open_checkpoint
 from ._formats.opened import Kind
-from ._state import generators
+from ._state import randomness
 from ._state.moving import retarget
 from ._storage.opening import Readable
 from ._storage.progress import ProgressOption, reporting
@@ -110,8 +110,8 @@ def load(
             raise contents.refusal
         builder = Builder(checkpoint, placement, Trust(classes, checkpoint.context.names, everything=trusted))
         result = builder.build(checkpoint.select(as_path(key)))
-    if generators.Generator.__name__ in contents.manifest.objects.values():
-        result = generators.with_generators(result)
+    if randomness.Generator.__name__ in contents.manifest.objects.values():
+        result = randomness.with_generators(result)
     for wrapper in builder.data_parallel:
         retarget(wrapper, placement.device_for)
     _warn_of_stand_ins(checkpoint.label, builder)

@@ -178,7 +178,7 @@ def _cut(lines: list[str]) -> list[str]:
 
 def _inspect(options: argparse.Namespace) -> _Result:
     from ._commands.inspect import inspect
-    from ._run import listing as run
+    from ._run import run_folder as run
 
     def name(dtype: Any) -> str:
         return str(dtype).removeprefix("torch.")
@@ -203,7 +203,7 @@ def _inspect(options: argparse.Namespace) -> _Result:
 
 
 def _diff(options: argparse.Namespace) -> _Result:
-    from ._commands.diff.api import compare, with_values
+    from ._commands.diff import compare, with_values
     from ._commands.verify import spelled_key
     from ._formats.checkpoint import open_checkpoint
     from ._matching.fix import Call

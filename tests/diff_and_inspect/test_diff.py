@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import portable_ckpt as pc
-from portable_ckpt._matching.folding import fold
+from portable_ckpt._matching.patterns import fold
 
 from support import Net, assert_same, paste_fix, refused, resnet, scrambled, tree
 

@@ -164,9 +164,9 @@ def test_plain_values_and_frozen_parameters_that_differ_come_back_to_their_rank(
 
 
 def unconnected():
-    from portable_ckpt._ranks import messages
+    from portable_ckpt import _ranks
 
-    messages._CONNECTING = 2
+    _ranks._CONNECTING = 2
     if dist.get_rank():
         os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
     with (

@@ -244,7 +244,7 @@ def test_two_live_jobs_are_told_apart_from_a_job_and_its_orphans():
 
 def test_a_save_is_due_by_the_clock(monkeypatch):
     now = 100
-    monkeypatch.setattr("portable_ckpt._run.alarm.time.monotonic", lambda: now)
+    monkeypatch.setattr("portable_ckpt._run.signals.time.monotonic", lambda: now)
     run = pc.Run("run", interval=60)
     now += 59
     assert not run.due()

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from portable_ckpt._ranks.group import Ranks
+from portable_ckpt._ranks import Ranks
 
 from support.processes import on_ranks
 

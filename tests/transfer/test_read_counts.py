@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import portable_ckpt as pc
-from portable_ckpt._storage import parallelism
-from portable_ckpt._storage.ranges import RangeSet
+from portable_ckpt._storage import threads
+from portable_ckpt._storage.sources import RangeSet
 
 from support import assert_same, flip_bit, needs_fsdp2, refused, tree
 from support.processes import on_ranks
@@ -212,10 +212,9 @@ def test_large_tensors_on_a_far_mount_are_cut_smaller_and_still_checked(device, 
 @pytest.mark.parametrize(("waits", "expected"), [("......", 1), ("..x...", 1), (".x..x.", 32)])
 def test_neither_a_cached_page_nor_one_slow_read_misleads(waits, expected, monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr(parallelism, "time", types.SimpleNamespace(perf_counter=lambda: sum(clock)))
+    monkeypatch.setattr(threads, "time", types.SimpleNamespace(perf_counter=lambda: sum(clock)))
     assert (
-        parallelism.requests_in_flight(lambda at: clock.append(0.02 * (waits[at] == "x")), range(6))
-        == expected
+        threads.requests_in_flight(lambda at: clock.append(0.02 * (waits[at] == "x")), range(6)) == expected
     )
 
 

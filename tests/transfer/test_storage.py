@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import portable_ckpt as pc
-from portable_ckpt._storage import checksums, parallelism
+from portable_ckpt._storage import checksums, threads
 
 from support import flip_bit, python, scrambled, tree
 
@@ -66,9 +66,9 @@ def test_without_any_of_linuxs_calls_or_the_fast_extra():
 def test_threads_are_this_ranks_share_of_the_cores(monkeypatch, own, launchers, ranks, quota, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(launchers if pid else own), raising=False)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    monkeypatch.setattr(parallelism, "_quota", lambda: quota)
+    monkeypatch.setattr(threads, "_quota", lambda: quota)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
-    assert (parallelism.thread_count(1 << 30), parallelism.thread_count(100)) == (expected, 1)
+    assert (threads.thread_count(1 << 30), threads.thread_count(100)) == (expected, 1)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_containers_quota(tmp_path, groups, files, expected):
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert parallelism._quota(str(tmp_path)) == expected
+    assert threads._quota(str(tmp_path)) == expected
 
 
 @pytest.mark.parametrize("verb", ["save", "load", "load_into"])

@@ -34,6 +34,18 @@ def test_quickstart(capsys):
     assert int(re.search(r"(\d+)%", output)[1]) > 90
 
 
+def test_a_load_imports_no_other_format_than_its_files():
+    pc.save(torch.nn.Linear(2, 2), "model.pt")
+    imported = python("""
+        import sys, torch, portable_ckpt as pc
+        pc.load_into(torch.nn.Linear(2, 2), "model.pt")
+        print(*(name.rpartition(".")[2] for name in sys.modules if name.startswith("portable_ckpt._formats")))
+    """).split()
+    others = {"safetensors", "legacy", "plain_pickle", "exported", "torchscript", "tar_index", "archive", "dcp"}
+    assert "torch_zip" in imported
+    assert others.isdisjoint(imported)
+
+
 def test_a_load_that_fits_imports_neither_fixes_nor_the_formats_of_folders():
     output = python("""
         import sys, torch, portable_ckpt as pc

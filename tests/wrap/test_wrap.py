@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import portable_ckpt as pc
-from portable_ckpt._wrap import data_parallel, replicas
+from portable_ckpt._wrap import data_parallel
 
 from support import Holder, Net, assert_same, quietly, tree
 from support.processes import on_ranks
@@ -93,7 +93,7 @@ def test_replicas_use_their_own_weights(monkeypatch):
     model, x = Awkward(), torch.ones(1, 2)
     with pytest.raises(StopIteration):
         on_cpu_replicas(monkeypatch, model, repaired=False)[0](x)
-    assert replicas.hazards(model) == []
+    assert data_parallel.hazards(model) == []
 
     for replica in on_cpu_replicas(monkeypatch, model, repaired=True):
         own = replica.layer.weight
@@ -122,7 +122,7 @@ def test_what_cannot_be_repaired_is_named():
 
     layer.register_forward_hook(record)
     layer.register_forward_hook(lambda module, inputs, output: output * 2)
-    closure, hook = replicas.hazards(model)
+    closure, hook = data_parallel.hazards(model)
     assert closure.startswith("body.project holds on")
     assert hook.startswith("the hook record on body.layer writes")
 
@@ -138,7 +138,12 @@ def test_hazards_inside_containers_and_helpers():
     model.steps, model.helper = [lambda x: layer(x)], types.SimpleNamespace(run=layer.forward)
     model.cached = functools.lru_cache(layer.forward)
     layer.register_forward_hook(model.keep)
-    assert [hazard.split()[0] for hazard in replicas.hazards(model)] == ["steps", "helper", "cached", "the"]
+    assert [hazard.split()[0] for hazard in data_parallel.hazards(model)] == [
+        "steps",
+        "helper",
+        "cached",
+        "the",
+    ]
 
 
 def train_under_ddp():

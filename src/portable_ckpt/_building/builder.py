@@ -33,7 +33,7 @@ from .._formats.checkpoint import Checkpoint
 from .._formats.opened import Kind
 from .._formats.pickling import pickled_modules
 from .._formats.pickling.allowed import CLASS_VALUES, CONSTRUCTORS, Deferred, is_allowed
-from .._formats.pickling.stdlib_values import plain_attributes
+from .._formats.pickling.plain_data import plain_attributes
 from .._transfer.pieces import view_as
 from .devices import Placement
 from .trust import Trust, torch_layers

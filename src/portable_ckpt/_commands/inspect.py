@@ -32,7 +32,7 @@ from .._formats.manifest import Manifest
 from .._formats.opened import Kind
 from .._formats.pickling import pickled_modules
 from .._formats.pickling.allowed import is_allowed
-from .._matching.folding import fold
+from .._matching.patterns import fold
 from .._storage.opening import Readable, path_of
 from .._storage.remote import StorageOptions
 

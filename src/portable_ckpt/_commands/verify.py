@@ -9,7 +9,7 @@ from .._core.tree import CompositeRef, KeyPath, blobs_in
 from .._formats.checkpoint import names_of, open_checkpoint
 from .._storage.progress import ProgressOption, reporting
 from .._storage.remote import StorageOptions
-from .diff.values import numbers
+from .values import numbers
 
 
 @dataclass

@@ -9,12 +9,11 @@ from collections.abc import Collection, Hashable, Sequence
 
 from .._core.errors import counted, listing, printable, quoted
 from .._core.tree import Shape
-from .._matching.advice import Advice, Move
-from .._matching.comparison import Comparison, Shapes
-from .._matching.folding import fold
-from .._matching.renaming import Side
+from .._matching.comparison import Advice, Comparison, Move, Shapes
+from .._matching.patterns import fold
+from .._matching.rules import Side
 from .._matching.text import Sides, labelled
-from .inference.layers import Layer, layers_in
+from .layers import Layer, layers_in
 
 _WIDTH = 110
 _INDENT = " " * 14

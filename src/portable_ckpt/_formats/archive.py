@@ -10,10 +10,10 @@ from .._core.tree import Blob, Source
 from .._storage import atomic
 from .._storage.sources import Window
 from .._transfer.reading import ChecksumError, Reader
-from . import diagnosis, parts
+from . import diagnosis, signatures
 from .folder import Folder, reading
 from .opened import Contents, Kind, Members, ReadState
-from .parts import is_junk
+from .signatures import is_junk
 from .torch import dcp, dcp_shards
 from .trainers import huggingface, lightning, per_rank
 
@@ -54,7 +54,7 @@ def open_archive(
         if inner is not None and inner.refusal is None:
             inner.checksummed = inner.checksummed or blob.crc is not None
             found[name] = inner
-        elif parts.is_index(source):
+        elif signatures.is_index(source):
             indexes[name] = source
         elif inner or reason or (name.endswith(_CHECKPOINT_SUFFIXES) and not is_junk(name)):
             why = inner.refusal if inner else reason or "it is no checkpoint, or is an archive itself"
@@ -74,7 +74,7 @@ def open_archive(
         folder.caveats += contents.caveats
         folder.unread = contents.unread
         return folder
-    if any(map(parts.is_zero_partition, found)):
+    if any(map(signatures.is_zero_partition, found)):
         contents.caveats.append(
             "its DeepSpeed files are not joined: for the exact weights, pass the unpacked folder"
         )
@@ -118,7 +118,7 @@ def _take_sharded_folders(
         others = [
             posixpath.join(name, file)
             for file in folder.unread()
-            if not (parts.is_of_sharded_folder(file) or parts.is_per_rank_file(file))
+            if not (signatures.is_of_sharded_folder(file) or signatures.is_per_rank_file(file))
         ]
         unread += others
         contents.caveats += [
@@ -130,8 +130,8 @@ def _take_sharded_folders(
 
 
 def _has_shards(file: str) -> bool:
-    is_ranks_model = parts.is_per_rank_file(file) and file.startswith("model")
-    return file.endswith(parts.CHUNKS_SUFFIX) or parts.is_safetensors_shard(file) or is_ranks_model
+    is_ranks_model = signatures.is_per_rank_file(file) and file.startswith("model")
+    return file.endswith(signatures.CHUNKS_SUFFIX) or signatures.is_safetensors_shard(file) or is_ranks_model
 
 
 def _taking(found: dict[str, Contents], folder: str) -> Callable[[str], Contents]:

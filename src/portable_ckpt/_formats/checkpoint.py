@@ -30,7 +30,7 @@ from .._transfer import background
 from .._transfer.reading import ChecksumError, Reader
 from . import detect
 from .opened import Contents, Kind, ReadState, check_structure
-from .pickling import numpy_values, pickled_modules
+from .pickling import pickled_modules, plain_data
 
 Table = Mapping[Any, Any]
 
@@ -192,7 +192,7 @@ def as_tensor(node: Any) -> Ref | torch.Tensor | None:
     if isinstance(node, (Ref, torch.Tensor)):
         return node
     if isinstance(node, Instance):
-        return numpy_values.as_tensor(node)
+        return plain_data.as_tensor(node)
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(node, numpy.ndarray) and node.dtype.kind in "biufc":
         native = node.dtype.newbyteorder("=")

@@ -18,7 +18,7 @@ from .._core.nests import members as members_of
 from .._core.tree import Ref, Source, walk
 from .._storage.opening import is_url, path_of
 from .._storage.sources import BytesSource
-from . import diagnosis, parts
+from . import diagnosis, signatures
 from .containers import compression, zip_index
 from .opened import Contents, Kind, Members, ReadState, check_structure
 from .torch import torch_zip
@@ -33,12 +33,12 @@ def open_file(f: Any, context: ReadState) -> Contents:
         return detect_folder.open_folder(path, names, context, _opener(context))
     source, name = context.open_beside(f), os.path.basename(path or "")
     # A file of chunks would pass for its first chunk, and the outline for a checkpoint of markers.
-    if parts.is_only_of_sharded_folder(name):
+    if signatures.is_only_of_sharded_folder(name):
         raise FormatError("it is only one file of a sharded folder. Pass the folder.")
-    if parts.is_index(source):
+    if signatures.is_index(source):
         return _open_index(source, path, context)
     contents = _open(source, context, outermost=True)
-    if parts.is_one_ranks(name):
+    if signatures.is_one_ranks(name):
         contents.caveats.append("it is one rank's part of a checkpoint: pass its folder for the whole")
     return contents
 
@@ -113,15 +113,15 @@ def _recognise(
 
 def _bare_format(source: Source) -> Callable[[Source, ReadState], Contents] | None:
     """The function that opens a file which is no zip or tar, and is not compressed."""
-    if parts.is_safetensors(source):  # it starts with a length, which may look like any other signature
+    if signatures.is_safetensors(source):  # it starts with a length, which may look like any other signature
         from .safetensors import open_safetensors
 
         return open_safetensors
-    if parts.is_torch_stream(source):
-        from .torch.torch_stream import open_stream
+    if signatures.is_torch_stream(source):
+        from .torch.legacy import open_stream
 
         return open_stream
-    if parts.is_pickle(source):
+    if signatures.is_pickle(source):
         from .torch.plain_pickle import open_pickle
 
         return open_pickle
@@ -130,13 +130,13 @@ def _bare_format(source: Source) -> Callable[[Source, ReadState], Contents] | No
 
 def _open_torch_archive(members: Members, context: ReadState) -> Contents | None:
     """Open a zip or a tar that torch wrote."""
-    if parts.is_torch_tar(members):
-        from .torch.torch_tar import open_tar
+    if signatures.is_torch_tar(members):
+        from .torch.legacy import open_tar
 
         return open_tar(members, context)
     if (top := torch_zip.archive_folder(members)) is not None:
         return torch_zip.open_archive(members, top, context)
-    if parts.is_exported(members):
+    if signatures.is_exported(members):
         from .torch.exported import open_archive
 
         return open_archive(members, context)
@@ -151,7 +151,7 @@ def _list_members(source: Source, context: ReadState) -> tuple[str, Members, int
             return "zip", *zip_index.read_directory(source, context)
         except zip_index.NoDirectory as error:
             raise torch_zip.shortfall(source, context) or error from None
-    if parts.is_tar(head):
+    if signatures.is_tar(head):
         from .containers import tar_index
 
         return "tar", *tar_index.read_directory(source, context)
@@ -165,8 +165,8 @@ def _open_archive(kind: str, members: Members, context: ReadState) -> Contents:
         try:
             contents = _recognise(source, context, outermost=False)
         except FormatError as error:
-            general = parts.is_pickle(source) or compression.kind_of(source.read(0, 16))
-            if general and not parts.is_torch_stream(source) and not isinstance(error, OverLimit):
+            general = signatures.is_pickle(source) or compression.kind_of(source.read(0, 16))
+            if general and not signatures.is_torch_stream(source) and not isinstance(error, OverLimit):
                 raise archive.Unreadable(str(error)) from error
             raise
         # A pickle in an archive counts only if it holds tensors or arrays.

@@ -8,15 +8,14 @@ from collections.abc import Callable
 from types import ModuleType
 
 from .._core.errors import FormatError, listing
-from .._core.tree import Source
-from .._storage.opening import is_url
+from .._core.tree import Blob, Source
+from .._storage.opening import contained, is_url
 from .._storage.sources import ClosedFile
-from . import parts
+from . import signatures
 from .containers import compression, zip_index
-from .containers.directory import Directory
-from .folder import Folder
+from .folder import Directory, Folder
 from .opened import Contents, ReadState
-from .torch import dcp, dcp_shards, torch_zip, unzipped
+from .torch import dcp, dcp_shards, torch_zip
 from .trainers import diffusers, huggingface, lightning, per_rank, trainer, zero
 
 Opener = Callable[[Source], Contents]  # opens one file
@@ -38,7 +37,7 @@ def open_folder(path: str, names: list[str] | None, context: ReadState, opener: 
         return contents
     if is_url(path):
         raise FormatError(f"it is a folder. Pass one of the files in it: {listing(list(folder), 12)}.")
-    members = unzipped.unzipped_members(path, context)
+    members = unzipped_members(path, context)
     if (top := torch_zip.archive_folder(members)) is None:
         raise _refusal(path, folder)
     contents = torch_zip.open_archive(members, top, context)
@@ -93,9 +92,48 @@ def _looks_loadable(path: str) -> bool:
         return False
     try:
         head = (source := ClosedFile(path)).read(0, 1024)
-        packed = head.startswith(zip_index.LOCAL_MAGIC) or parts.is_tar(head) or compression.kind_of(head)
+        packed = (
+            head.startswith(zip_index.LOCAL_MAGIC) or signatures.is_tar(head) or compression.kind_of(head)
+        )
         return bool(
-            packed or parts.is_safetensors(source) or parts.is_pickle(source) or parts.is_torch_stream(source)
+            packed
+            or signatures.is_safetensors(source)
+            or signatures.is_pickle(source)
+            or signatures.is_torch_stream(source)
         )
     except (OSError, FormatError):
         return False
+
+
+def unzipped_members(folder: str, context: ReadState) -> dict[str, Blob]:
+    """The files of a torch archive that lies in the folder, or in its only subfolder that has one."""
+    markers = (torch_zip.PICKLE, torch_zip.FIRST_SCRIPT_MODEL)
+
+    def holds_archive(path: str) -> bool:
+        has = {
+            name: os.path.isfile(os.path.join(path, name)) for name in (*markers, "version", ".data/version")
+        }
+        return any(has[name] for name in markers) and (has["version"] or has[".data/version"])
+
+    tops = (
+        [folder]
+        if holds_archive(folder)
+        else [e.path for e in list(os.scandir(folder)) if holds_archive(e.path)]
+    )
+    # A folder that holds anything else is a collection, of which this may be the least interesting part.
+    if len(tops) != 1 or (
+        tops[0] != folder and any(_is_other(entry, tops[0]) for entry in list(os.scandir(folder)))
+    ):
+        return {}
+    members: dict[str, Blob] = {}
+    for parent, _, names in os.walk(tops[0]):
+        for name in names:
+            relative = os.path.relpath(os.path.join(parent, name), tops[0]).replace(os.sep, "/")
+            file = ClosedFile(contained(tops[0], relative))
+            context.budget.grow(file.size)
+            members[relative] = Blob(file, 0, file.size)
+    return members
+
+
+def _is_other(entry: os.DirEntry[str], top: str) -> bool:
+    return entry.path != top and entry.name != "__MACOSX" and not entry.name.startswith(".")

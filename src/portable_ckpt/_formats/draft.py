@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._ranks.group import Ranks
+from .._ranks import Ranks
 from .._transfer.layout import FolderLayout, Layout
 from .._transfer.reading import Reader
 from .manifest import Manifest

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from .._core.errors import FormatError, damaged, quoted, within
-from .._core.tree import Source
+from .._core.tree import Blob, Source
+from .._storage.opening import contained, is_url
 from .._storage.sources import Window
 from .containers.zip_index import read_whole
 from .opened import Contents, Members, ReadState, check_structure
@@ -109,3 +111,33 @@ class Folder:
             elif name not in self._used:
                 names.append(name)
         return names
+
+
+class Directory(Mapping[str, Blob]):
+    """The files in a folder, each opened when it is first asked for. An absent one raises the system's error.
+
+    Only the `followed` names may be links that lead out of the folder.
+    """
+
+    def __init__(
+        self, path: str, names: Collection[str], context: ReadState, followed: Collection[str] = ()
+    ) -> None:
+        self._path, self._names, self._context = path, set(names), context
+        self._followed = () if is_url(path) else followed
+        self._opened: dict[str, Blob] = {}
+
+    def __getitem__(self, name: str) -> Blob:
+        if name not in self._opened:
+            join = os.path.join if name in self._followed else contained
+            source = self._context.open_beside(join(self._path, name))
+            self._opened[name] = Blob(source, 0, source.size)
+        return self._opened[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

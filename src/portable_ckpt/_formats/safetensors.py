@@ -30,7 +30,7 @@ from .._storage.sources import Window
 from .._transfer.layout import Layout, Record
 from .._transfer.lazy import Values, home_of
 from .._transfer.views import storage_key, view_key
-from . import parts
+from . import signatures
 from .draft import Draft, Output
 from .manifest import Manifest
 from .opened import Contents, Kind, ReadState
@@ -85,7 +85,7 @@ def open_safetensors(source: Source, context: ReadState) -> Contents:
         end += blob.nbytes
     if end > source.size:
         raise truncated(end - source.size)
-    if end < source.size and not parts.is_safetensors(
+    if end < source.size and not signatures.is_safetensors(
         Window(source, end, source.size - end)
     ):  # with no checksum, this is the only sign
         raise damaged(

@@ -1,40 +1,63 @@
-"""Asking the libraries of a model what they make of the keys that do not match."""
+"""Asking the libraries of a model what they make of the keys that do not match.
+
+Like a module's load hook, their answer is no guess.
+"""
 
 from __future__ import annotations
 
+import importlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 from torch import nn
 
 from .._core.errors import log
 from .._state.model_keys import ModelKeys, shape_of
-from . import peft, transformers
-from .key_rules import LibraryKeyRules
+from .._transfer.lazy import Values
 
 # In this order, as an adapter lies around a transformers model.
-_LIBRARIES = {"peft": peft, "transformers": transformers}
+_LIBRARIES = ("peft", "transformers")
+
+
+@dataclass
+class LibraryKeyRules:
+    """What one library declares, for one model and one set of weights. All names are the model's, in full."""
+
+    library: str
+    moved: dict[str, str] = field(default_factory=dict)  # the new name of each entry that has another
+    # New entries, and their sources.
+    made: dict[str, tuple[Sequence[str], Values]] = field(default_factory=dict)
+    surplus: set[str] = field(default_factory=set)  # entries to disregard
+    optional: set[str] = field(default_factory=set)  # keys of the model that the file need not have
+    other_heads: set[str] = field(default_factory=set)  # entries of heads that its other classes have
 
 
 def declarations(
     model_keys: ModelKeys, entries: Callable[[], Mapping[str, Any]]
 ) -> Iterator[LibraryKeyRules]:
-    """`entries` gives the weights as they are by then. No library that has not been imported is asked."""
-    for name, room in _LIBRARIES.items():
-        if name in sys.modules and not _fits(model_keys, entries()):
-            for module, prefix in _outermost(model_keys, room.owns):
+    """`entries` gives the weights as they are by then."""
+    for library in _imported():
+        if not _fits(model_keys, entries()):
+            for module, prefix in _outermost(model_keys, library.owns):
                 own = {key: node for key, node in entries().items() if key.startswith(prefix)}
                 try:
-                    declared = room.declare(module, prefix, own, model_keys)
+                    declared = library.declare(module, prefix, own, model_keys)
                 except Exception:  # its interface is not what we know: the ordinary diff will do
-                    log.debug("%s could not be asked about its keys", name, exc_info=True)
+                    log.debug("%s could not be asked about its keys", library.__name__, exc_info=True)
                 else:
                     yield declared
 
 
 def has_library(model_keys: ModelKeys) -> bool:
-    return any(name in sys.modules and any(_outermost(model_keys, x.owns)) for name, x in _LIBRARIES.items())
+    return any(any(_outermost(model_keys, library.owns)) for library in _imported())
+
+
+def _imported() -> list[ModuleType]:
+    """Our module for each library that the program has imported. No other library can have made the model."""
+    return [importlib.import_module(f".{name}", __package__) for name in _LIBRARIES if name in sys.modules]
 
 
 def _fits(model_keys: ModelKeys, entries: Mapping[str, Any]) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .._state.model_keys import ModelKeys, shape_of
-from .key_rules import LibraryKeyRules
+from .library_rules import LibraryKeyRules
 
 _WRAPPED = (
     "base_model.model."  # files have this prefix even for a model that an adapter was put straight into

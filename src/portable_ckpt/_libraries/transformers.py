@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from .._state.model_keys import ModelKeys, shape_of
 from .._transfer.lazy import Values, computed
-from .key_rules import LibraryKeyRules
+from .library_rules import LibraryKeyRules
 
 
 class _Place(NamedTuple):

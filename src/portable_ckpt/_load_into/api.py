@@ -18,13 +18,13 @@ from .._core.limits import Limits
 from .._matching.fix import Call
 from .._matching.report import Report
 from .._matching.rules import Adapt, Ignore, Rename, Rules
-from .._ranks.group import Ranks
+from .._ranks import Ranks
 from .._state.capture import Stateful
 from .._storage.opening import Files, Readable
 from .._storage.progress import ProgressOption, reporting
 from .._storage.remote import StorageOptions
 from .._transfer.sharing import open_in_turn
-from . import preloading, verifying
+from . import verifying
 from .commit import commit
 from .planning.arguments import check_order, describe, open_any
 from .planning.plan import Plan
@@ -138,7 +138,7 @@ def load_for(call: Call, target: Any, f: Any, options: LoadOptions) -> Report:
         # Every rank has the file before any runs the caller's code, which may make collective calls of its own.
         with ranks.together(), checkpoint.naming_errors():
             plan = Plan(described, ValueLoader(checkpoint, classes=options.classes), rules, call)
-            held.callback(preloading.release, plan)
+            held.callback(verifying.release, plan)
             plan.check_target(device, named=options.device != "auto")
         verifying.verify(plan, device, progress, ranks, strict=options.strict)
         verdict = Verdict(plan, f, strict=options.strict)

@@ -13,7 +13,10 @@ or 3, or if the modules have code of their own and are small. Without one, Ctrl-
 from __future__ import annotations
 
 import itertools
+import signal
+import threading
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -22,21 +25,20 @@ from .._core.errors import CheckpointError, listing, log, summarised
 from .._core.nests import walk_nest
 from .._core.tree import walk
 from .._formats.opened import Kind
-from .._ranks.group import Ranks
+from .._ranks import Ranks
 from .._state.model_keys import all_tensors
 from .._state.moving import Undo
 from .._storage.progress import Progress
-from .._transfer.fitting import collapsed
 from .._transfer.lazy import Values
+from .._transfer.pieces import collapsed
 from .._transfer.reading import Reader
-from .interrupts import HeldInterrupt
 from .own_code.snapshot import CHEAP, CannotUndo, Snapshot
 from .own_code.trial import HookedModule
 from .planning.copies import Copy
 from .planning.job import Job, Steps
 from .planning.module_job import ModuleJob
+from .planning.optimizer_job import unshared_state
 from .planning.plan import Plan
-from .planning.refilling import unshared_state
 from .verdict import Verdict
 
 _UNCHANGED = "The target was not changed."
@@ -199,3 +201,42 @@ def with_target_state(error: BaseException, label: str, harm: str | None) -> Bas
         error.args = (f"{error} {verdict}".strip(),)
     error.target_changed = harm is not None  # type: ignore[attr-defined]
     return error
+
+
+class HeldInterrupt:
+    """From `hold` to the end of its `with` block, Ctrl-C is only noted. `deliver` then passes it on."""
+
+    def __init__(self) -> None:
+        self._is_holding = self._was_signalled = False
+        self._handler: Any = None  # the one that ours has replaced
+        self._raised: KeyboardInterrupt | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        if self._handler is not None:
+            signal.signal(signal.SIGINT, self._handler)
+
+    def hold(self) -> None:
+        self._is_holding = True
+        # Only the main thread is interrupted, and only a handler of Python's raises.
+        if threading.current_thread() is threading.main_thread() and callable(
+            signal.getsignal(signal.SIGINT)
+        ):
+            self._handler = signal.signal(signal.SIGINT, self._note)
+
+    def keep(self, raised: KeyboardInterrupt) -> bool:
+        """Keep for later one that has been raised all the same. Returns False if Ctrl-C is not being held."""
+        if self._is_holding:
+            self._raised = raised
+        return self._is_holding
+
+    def deliver(self) -> None:
+        if self._raised is not None:
+            raise self._raised
+        if self._was_signalled:
+            signal.raise_signal(signal.SIGINT)
+
+    def _note(self, *_: object) -> None:
+        self._was_signalled = True

@@ -8,7 +8,7 @@ from torch import nn
 
 from .._core.errors import MismatchError, warn
 from .._matching.report import Report
-from .._ranks.group import Ranks
+from .._ranks import Ranks
 from .planning.arguments import as_argument
 from .planning.plan import Plan
 

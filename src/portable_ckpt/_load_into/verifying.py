@@ -1,27 +1,35 @@
-"""The first pass over the data: every checksum, before anything changes, shared out among the ranks."""
+"""The first pass over the data: every checksum, before anything changes, shared out among the ranks.
+
+Tensors on `meta` are filled in this pass, so that their bytes are read only once. Their memory is new, and the model
+gets it only when the load is committed. So a refusal still changes nothing.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
+import traceback
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 import torch
+from torch import Tensor, nn
 
 from .._core import compat
 from .._core.errors import CheckpointError
-from .._core.tree import Blob, KeyPath, Lazy, TensorRef
+from .._core.tree import Blob, KeyPath, Lazy, TensorRef, TiledRef
 from .._formats.checkpoint import Checkpoint
-from .._ranks.group import Ranks, digest
+from .._ranks import Ranks, digest
+from .._state import moving
+from .._state.model_keys import tensors_of
 from .._storage import prefetching
 from .._storage.progress import Progress
-from .._storage.ranges import Range
 from .._storage.remote_source import RemoteSource
-from .._storage.sources import outermost
-from .._transfer.fitting import localised
-from .._transfer.pieces import part_of_blob
+from .._storage.sources import Range, outermost
+from .._transfer.lazy import Values
+from .._transfer.pieces import collapsed, localised, part_of_blob
+from .._transfer.reading import converts
 from .._transfer.sharing import fetch_together
-from . import preloading
+from .commit import with_target_state
 from .planning.copies import Copy
 from .planning.job import Job
 from .planning.plan import Plan
@@ -41,7 +49,7 @@ def verify(
     with ranks.together(), checkpoint.naming_errors():
         if proceeds:
             with verification.running(progress):
-                preloading.preload(plan, device)
+                preload(plan, device)
                 plan.check_values(device)
         else:
             plan.check_values(device)
@@ -143,3 +151,44 @@ class _Verification:
         with reader.reporting(progress):
             yield
             reader.verify(self._own)
+
+
+def preload(plan: Plan, device: torch.device | None) -> None:
+    if any(job.given.on_meta for job in plan.modules.values()):
+        try:
+            plan.loader.reader.fill(list(_pairs(plan, device)), are_new=True)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold a model's worth of memory
+            if isinstance(error, RuntimeError) and not isinstance(error, CheckpointError):  # a device is full
+                raise with_target_state(error, plan.checkpoint.label, None) from None
+            raise
+
+
+def release(plan: Plan) -> None:
+    """An error keeps its plan alive, and whoever handles it may need the memory for another try."""
+    for job in plan.modules.values():
+        job.new_memory = moving.NewMemory()
+
+
+def _pairs(plan: Plan, device: torch.device | None) -> Iterator[tuple[Tensor, Values]]:
+    # Memory that another object has too, or that loading code can see, is filled in torch's order.
+    hooked_modules = [hooked.module for job in plan.modules.values() for hooked in job.hooked_modules]
+    owners = Counter(
+        key for obj in (*plan.objects.values(), *hooked_modules) for key in set(map(_memory, tensors_of(obj)))
+    )
+    for job in plan.modules.values():
+        homes = moving.fixed_homes(job.model_keys.model)
+        for copy in job.copies.plain:
+            target, values = copy.target, copy.values
+            if (key := _memory(target)) and owners[key] == 1 and isinstance(values, (TensorRef, TiledRef)):
+                home = moving.destination(target, homes.get(id(target), device))
+                if values.dtype == target.dtype or converts(home, values, target.dtype):
+                    job.preloaded.add(copy.key)
+                    yield collapsed(job.new_memory.for_tensor(target, home, filled=True), values)
+
+
+def _memory(tensor: Tensor) -> int | None:
+    """The id of its storage, if it is a plain tensor on `meta`, or its shard is."""
+    part = compat.own_part(tensor)
+    is_plain = part.is_meta and not nn.parameter.is_lazy(part) and compat.has_memory(part)
+    return compat.storage_id(part.untyped_storage()) if is_plain else None

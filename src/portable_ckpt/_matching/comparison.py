@@ -1,14 +1,16 @@
-"""The facts about how one part of a checkpoint fits one target."""
+"""How one part of a checkpoint fits one target, and the advice if it does not fit."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .._core.tree import Shape
+from .rules import How, Named, Rename, Rules, Side
 
 Shapes = dict[str, Shape | None]  # None for a value that is no tensor, or whose shape is not yet known
+Evidence = Literal["name", "order", "shape"]
 
 
 class Mismatch(NamedTuple):
@@ -78,3 +80,52 @@ class Hints:
     optional: Shapes = field(default_factory=dict)  # the model's keys that a file may have or not
     has_own_code: bool = False  # a load hook, or a library, may bridge some differences
     of_two_files: bool = False
+
+
+@dataclass
+class Move:
+    """One inferred rule, the keys that it moves, and what speaks for it."""
+
+    old: Side
+    new: Side
+    keys: list[str] = field(default_factory=list)
+    evidence: set[Evidence] = field(default_factory=set)
+
+
+class Doubt(NamedTuple):
+    """What the caller has to settle, and the keys that it concerns most."""
+
+    advice: str
+    keys: Collection[str] = ()
+
+
+@dataclass
+class Advice:
+    """The arguments with which a refused load would succeed, if that is `possible`."""
+
+    after: Comparison  # how the file fits with `rename` and `adapt`
+    rename: Rename = None
+    ignore: list[str] = field(default_factory=list)
+    adapt: dict[str, How] = field(default_factory=dict)
+    lenient: bool = False  # needs strict=False
+    possible: bool = True
+    doubt: Doubt | None = None  # why it is not
+    final: Comparison | None = None  # how it fits with `ignore` too
+    moves: list[Move] = field(default_factory=list)  # the rules of `rename` that were inferred
+    adapted: dict[str, Named] = field(default_factory=dict)  # the keys for which `adapt` was
+    grown: dict[int, int] = field(default_factory=dict)  # the old and new sizes of vocabularies
+    drops_rules: bool = False  # some of the caller's own `rename`
+    rivals: list[str] = field(default_factory=list)
+
+    @classmethod
+    def as_given(cls, comparison: Comparison, rules: Rules) -> Advice:
+        return cls(comparison, rules.rename, list(rules.ignore), dict(rules.adapt))
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(self.rename, self.ignore, self.adapt)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        options = {"rename": self.rename, "adapt": self.adapt, "ignore": self.ignore}
+        return {name: value for name, value in options.items() if value}

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .renaming import Side
+from .rules import Side
 
 _WIDTH = 120
 _MOST_RULES = 60  # a fix with more is not printed in full

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .._core.errors import listing, printable
-from . import globbing
 from .comparison import Comparison
+from .patterns import covering
 
 MOST_LINES = 25  # with the fix counted as one
 
@@ -28,7 +28,7 @@ def tally(comparison: Comparison) -> str:
 def left_out(comparison: Comparison, *, loading: bool) -> str:
     """The model's keys that get no new values, or an empty text."""
     left = dict.fromkeys([*comparison.ignored, *comparison.missing])
-    patterns = globbing.covering(left, [key for key in comparison.model if key not in left])
+    patterns = covering(left, [key for key in comparison.model if key not in left])
     one, several = ("stays as it is", "stay as they are") if loading else ("is left out", "are left out")
     return f"{listing(patterns, 4)} {one if len(patterns) == 1 else several}" if left else ""
 

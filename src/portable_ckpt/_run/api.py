@@ -19,7 +19,7 @@ from .._load_into.api import LoadOptions, load_for
 from .._load_into.planning.report_text import shown_options
 from .._matching.fix import Call
 from .._matching.report import Report
-from .._ranks.group import Ranks
+from .._ranks import Ranks
 from .._save import pipeline
 from .._save.frozen import Bases
 from .._save.options import Options, RunOptions, request_for
@@ -28,10 +28,10 @@ from .._state.capture import modules_in
 from .._storage.opening import PathLike, is_url, path_of
 from .._transfer import background
 from . import divergence
-from .alarm import Alarm
 from .policy import Policy, natural
 from .resuming import Resumption, classes_in
 from .run_folder import Entry, RunFolder, SavedStep, name_for
+from .signals import Alarm
 from .writer import Writer
 
 if TYPE_CHECKING:

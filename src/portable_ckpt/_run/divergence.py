@@ -17,7 +17,7 @@ from .._core.tree import KeyPath, Lazy, Ref
 from .._formats.checkpoint import Checkpoint
 from .._formats.pickling.pickled_modules import is_module
 from .._state import wrappers
-from .._storage.parallelism import in_this_thread
+from .._storage.threads import in_this_thread
 from .._transfer import pieces
 from .._transfer.layout import Record
 from .._transfer.lazy import Gathered, LiveCast

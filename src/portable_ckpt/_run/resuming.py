@@ -23,7 +23,7 @@ from .._core.nests import walk_nest
 from .._formats.pickling.allowed import is_allowed
 from .._load_into.planning.arguments import as_argument
 from .._matching.report import Report
-from .._ranks.group import Ranks
+from .._ranks import Ranks
 from .._state.plain_values import PlainValue
 from .run_folder import RunFolder, SavedStep
 

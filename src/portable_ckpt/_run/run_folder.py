@@ -9,15 +9,16 @@ import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .._core.errors import FormatError, dotted, log, may_be_sound
+from .._core.errors import FormatError, as_size, dotted, log, may_be_sound, printable
 from .._core.tree import KeyPath, blobs_in
-from .._formats import parts
+from .._formats import signatures
 from .._formats.checkpoint import Checkpoint, open_checkpoint
-from .._formats.manifest import StepRecord
-from .._formats.read_manifest import own_manifest
-from .._storage.opening import label_of
+from .._formats.manifest import StepRecord, json_metrics
+from .._formats.torch.torch_zip import own_manifest
+from .._storage.opening import label_of, path_of
 from .._storage.places import folder_at
 from .._storage.remote import StorageOptions
+from .._transfer import background
 from . import divergence
 from .divergence import Flaw, Role
 
@@ -81,7 +82,7 @@ class RunFolder:
         if (
             os.path.isdir(path)
             and (names := os.listdir(path))
-            and not any(map(parts.is_of_sharded_folder, names))
+            and not any(map(signatures.is_of_sharded_folder, names))
         ):
             return None
         try:
@@ -197,7 +198,48 @@ class RunFolder:
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self.folder.remove(name, parts.is_of_sharded_folder)
+            self.folder.remove(name, signatures.is_of_sharded_folder)
         self._known.pop(name, None)
         self._sound.pop(name, None)
         self._durable.discard(name)
+
+
+def checkpoints_in(folder: str, storage_options: StorageOptions) -> list[dict[str, Any]]:
+    """The oldest first, fit for JSON. There are none if it is no run's folder."""
+    if folder.startswith(("http:", "https:")):  # listing a file there would download it
+        return []
+    background.wait_for(folder)
+    run_folder, rows = RunFolder(path_of(folder) or "", storage_options), []
+    try:
+        entries = run_folder.entries()
+    except (OSError, ValueError):  # it is a file, or opening it as one will say what is wrong
+        return []
+    for entry in reversed(entries):
+        with contextlib.suppress(FileNotFoundError):  # it has just been pruned
+            if (found := run_folder.examine(entry)) is not None:
+                metrics, diverged = (
+                    (found.metrics, found.diverged) if isinstance(found, SavedStep) else ({}, None)
+                )
+                rows.append(
+                    {
+                        **entry._asdict(),
+                        "nbytes": run_folder.folder.size(entry.name),
+                        "metrics": json_metrics(metrics),
+                        "diverged": diverged,
+                        "error": str(found) if isinstance(found, FormatError) else None,
+                    }
+                )
+    return rows
+
+
+def as_table(rows: list[dict[str, Any]]) -> list[str]:
+    names = list(dict.fromkeys(name for row in rows for name in row["metrics"]))
+    table = [["step", *(printable(name, 30) for name in names), "size", "name"]]
+    for row in rows:
+        metrics = (f"{float(row['metrics'][name]):g}" if name in row["metrics"] else "" for name in names)
+        name = row["name"] + (
+            " (cannot be read)" if row["error"] else " (diverged)" if row["diverged"] else ""
+        )
+        table.append([f"{row['step']:,}", *metrics, as_size(row["nbytes"]), name])
+    widths = [max(map(len, column)) for column in zip(*table)]
+    return ["  ".join([*map(str.rjust, cells[:-1], widths), cells[-1]]) for cells in table]

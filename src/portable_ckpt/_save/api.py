@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, overload
 
-from .._ranks.group import Ranks
+from .._ranks import Ranks
 from .._storage.progress import ProgressOption
 from .._storage.remote import StorageOptions
 from .._transfer.publishing import Writable

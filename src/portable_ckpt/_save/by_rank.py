@@ -26,11 +26,10 @@ from .._formats.draft import Draft
 from .._formats.manifest import Manifest, Savers
 from .._formats.pickling import pickler
 from .._formats.torch.torch_zip_writer import zip_of
-from .._ranks.group import BY_RANK, digest
+from .._ranks import BY_RANK, digest
 from .._state import wrappers
 from .._state.capture import Capture
-from .._state.generators import Generator
-from .._state.randomness import RandomState
+from .._state.randomness import Generator, RandomState
 from .._storage.progress import Progress
 from .._transfer.detaching import StagingMemory, detached
 from .._transfer.layout import checksums_of

@@ -17,7 +17,7 @@ from .._core.errors import CheckpointError, dotted
 from .._core.nests import LEFT_OUT, map_nest
 from .._core.tree import Frozen, KeyPath
 from .._matching.rules import prefixes
-from .._ranks.group import Ranks
+from .._ranks import Ranks
 from .._state import optimizers
 from .._state.capture import Capture
 from .._state.model_keys import shape_of

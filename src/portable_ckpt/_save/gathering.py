@@ -20,12 +20,12 @@ from .._core.nests import map_nest, members
 from .._core.tree import KeyPath, Shape
 from .._devices import own_device
 from .._formats.manifest import Manifest
-from .._ranks.group import Ranks, digest
+from .._ranks import Ranks, digest
 from .._state import optimizers
 from .._state.capture import Capture
-from .._transfer.fitting import unplaceable
 from .._transfer.layout import FolderLayout, Layout
 from .._transfer.lazy import Gathered, computed
+from .._transfer.pieces import unplaceable
 from .._transfer.views import view_key
 
 

@@ -15,7 +15,7 @@ from .._core.tree import KeyPath
 from .._formats.manifest import StepRecord
 from .._formats.opened import Kind
 from .._formats.writers import format_for
-from .._ranks.group import Ranks
+from .._ranks import Ranks
 from .._storage.opening import label_of, path_of
 from .._storage.progress import ProgressOption
 from .._storage.remote import StorageOptions

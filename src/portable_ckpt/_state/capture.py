@@ -12,7 +12,7 @@ from .._core import compat
 from .._core.errors import USE_A_GROUP, CheckpointError
 from .._core.nests import map_nest, walk_nest
 from .._core.tree import SCALARS, KeyPath
-from . import generators, loaders, wrappers
+from . import loaders, randomness, wrappers
 from .randomness import RandomState
 
 _STATELESS = SCALARS | {dict, list, tuple, Tensor}
@@ -73,12 +73,12 @@ class Capture:
         self.wrappers: dict[int, list[tuple[str, str]]] = {}
         self._whole, self._in_group = whole, in_group
         self._states: dict[int, Any] = {}
-        self._generators: dict[int, generators.Generator] = {}
+        self._generators: dict[int, randomness.Generator] = {}
         self._has_loader = False
         self.root = self._replace(obj, (), is_callers=True)
         if self._has_loader:  # asking for its state may have drawn numbers since
             for each in self.stateful.values():
-                if isinstance(each, (RandomState, generators.Generator)):
+                if isinstance(each, (RandomState, randomness.Generator)):
                     self._states[id(each)].update(each.state_dict())
 
     @property
@@ -97,9 +97,9 @@ class Capture:
                 and type(obj) not in _STATELESS
                 and not isinstance(obj, self._whole)
                 and nn.Module not in self._whole
-                and generators.is_generator(obj)
+                and randomness.is_generator(obj)
             ):
-                obj = self._generators.setdefault(id(obj), generators.Generator(obj))
+                obj = self._generators.setdefault(id(obj), randomness.Generator(obj))
             if not is_stateful(obj) or isinstance(obj, self._whole):
                 return obj
             self.stateful[(*at, *path)] = obj

@@ -15,8 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from .._core import compat
-from .generators import Generator
-from .randomness import host_generators, set_host_generators
+from .randomness import Generator, host_generators, set_host_generators
 
 _OWN = "portable_ckpt.own_generator"
 

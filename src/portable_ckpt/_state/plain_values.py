@@ -17,7 +17,7 @@ from .._core.errors import dotted, quoted
 from .._core.nests import members, rebuilt, walk_nest
 from .._core.tree import SCALARS, KeyPath
 from .capture import is_stateful
-from .generators import is_generator
+from .randomness import is_generator
 
 # The keys that tell the state dicts of torch's objects. These are copies, so filling one changes no object.
 _STATE_DICTS = {

@@ -7,9 +7,8 @@ from collections.abc import Iterable
 
 from .._core.tree import Source
 from . import remote_source
-from .ranges import Range
 from .remote_source import RemoteSource
-from .sources import FileSource, outermost
+from .sources import FileSource, Range, outermost
 
 Span = tuple[Source, int, int]  # with a start and an end
 

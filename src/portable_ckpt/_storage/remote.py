@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from .._core.errors import FormatError, import_extra, printable, summarised
 from . import forks
-from .parallelism import MOST_REQUESTS
+from .threads import MOST_REQUESTS
 
 StorageOptions = Mapping[str, Any] | None
 

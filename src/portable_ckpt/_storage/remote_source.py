@@ -9,11 +9,9 @@ from typing import Any
 
 from .._core.errors import changed_while_read, truncated
 from . import system
-from .parallelism import MOST_REQUESTS
-from .ranges import Range, RangeSet, cut
 from .remote import StorageOptions, for_transfers, identity_at, retried, shown
-from .sources import read_bytes
-from .threads import run_all
+from .sources import Range, RangeSet, cut, read_bytes
+from .threads import MOST_REQUESTS, run_all
 
 _LEAST = 4 << 10  # a request costs more than this many bytes
 _SHARE, _MOST = 1 << 20, 8 << 20  # the bounds of one request within a large transfer

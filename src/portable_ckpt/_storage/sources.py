@@ -8,19 +8,18 @@ import io
 import os
 import tempfile
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from .._core.errors import changed_while_read, truncated
 from .._core.tree import Source
-from .parallelism import requests_in_flight
-from .ranges import Range
 from .system import expect_sequential_reads
-from .threads import run_all
+from .threads import requests_in_flight, run_all
 
 _PROBES = 6
 _MOST_READS = 64  # at once. Unlike a write or a request to a URL, a read needs next to no memory.
 _READ_AHEAD = 1 << 20  # the system fetches a smaller file in a few requests by itself
+Range = tuple[int, int]  # a start and an end
 
 
 def read_bytes(source: Source, offset: int, nbytes: int) -> bytes:
@@ -237,3 +236,30 @@ class _Cursor(io.RawIOBase):
 
 def as_stream(source: Source, position: int = 0) -> io.BufferedReader:
     return io.BufferedReader(_Cursor(source, position), 1 << 16)
+
+
+class RangeSet:
+    """Some ranges of bytes. Those that touch are one."""
+
+    def __init__(self, ranges: Iterable[Range] = ()) -> None:
+        self._edges: list[int] = []  # starts and ends in turn, so an even position among them is outside all
+        for start, end in sorted(ranges):
+            self.add(start, end)
+
+    def __iter__(self) -> Iterator[Range]:
+        return zip(self._edges[::2], self._edges[1::2])
+
+    def add(self, start: int, end: int) -> None:
+        if start < end:
+            first, last = bisect.bisect_left(self._edges, start), bisect.bisect_right(self._edges, end)
+            self._edges[first:last] = [edge for edge, at in ((start, first), (end, last)) if at % 2 == 0]
+
+    def gaps(self, start: int, end: int) -> list[Range]:
+        """The parts of a range that are not among them."""
+        first, last = bisect.bisect_right(self._edges, start), bisect.bisect_left(self._edges, end)
+        points = [start] * (first % 2 == 0) + self._edges[first:last] + [end] * (last % 2 == 0)
+        return list(zip(points[::2], points[1::2])) if start < end else []
+
+
+def cut(ranges: Iterable[Range], most: int) -> list[Range]:
+    return [(at, min(at + most, end)) for start, end in ranges for at in range(start, end, most)]

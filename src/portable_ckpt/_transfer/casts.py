@@ -12,7 +12,7 @@ from .._core.tree import Lazy
 from .._devices import CPU
 from .bus import SMALL
 from .lazy import Values
-from .peaks import is_narrower
+from .read_requests import is_narrower
 from .reading import Reader, converts
 
 _NEGLIGIBLE = 1e-20  # its root is far below the eps that an optimizer adds to it

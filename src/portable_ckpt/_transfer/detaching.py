@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from .._core import compat
 from .._core.nests import walk_nest
 from .._core.tree import Lazy
-from .._storage.parallelism import thread_count
-from .._storage.threads import run_all
+from .._storage.threads import run_all, thread_count
 from .bus import padded
 from .downloads import Downloads, fetch, is_on_accelerator
 from .layout import FolderLayout, Layout, Record, parts

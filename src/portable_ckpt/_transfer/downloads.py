@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from .._core import compat
-from .._storage.parallelism import in_this_thread
-from .._storage.threads import run_all
+from .._storage.threads import in_this_thread, run_all
 from . import pieces
 from .bus import BUFFER, BUFFERS, SMALL, THREADS, Bus, Wait, padded
 from .memory import as_buffer

@@ -12,8 +12,8 @@ import torch
 from .._core.tree import Lazy, Shape
 from .._storage.atomic_folder import Naming
 from .._storage.checksums import combine, crc32
-from .._storage.parallelism import thread_count
 from .._storage.progress import Progress
+from .._storage.threads import thread_count
 from . import pieces
 from .bus import BUFFER
 from .downloads import Downloads, Part

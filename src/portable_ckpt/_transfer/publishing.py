@@ -10,7 +10,7 @@ from functools import partial
 from typing import IO, Any
 
 from .._core.errors import CheckpointError
-from .._ranks.group import Ranks
+from .._ranks import Ranks
 from .._storage import atomic, atomic_folder, multipart, remote
 from .._storage.opening import PathLike, is_url, label_of, path_of
 from .._storage.progress import Progress

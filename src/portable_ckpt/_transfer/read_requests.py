@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,14 +11,14 @@ from functools import partial
 from operator import attrgetter
 
 import torch
+from torch import Tensor
 
 from .._core.tree import Blob, Source
 from .._storage.checksums import combine, crc32
-from .._storage.parallelism import in_this_thread, thread_count
 from .._storage.prefetching import FEW
 from .._storage.progress import Progress
 from .._storage.sources import FileSource, outermost
-from .._storage.threads import run_all
+from .._storage.threads import in_this_thread, run_all, thread_count
 from .bus import BUFFER, THREADS, Bus
 from .memory import allocate, as_buffer, as_bytes
 from .pieces import PIECE
@@ -190,3 +191,29 @@ def _in_turns(tasks: list[Callable[[], None]], threads: int) -> list[Callable[[]
     """
     stretch = -(-len(tasks) // (2 * threads)) if threads > 1 else 1
     return [task for turn in range(stretch) for task in tasks[turn::stretch]]
+
+
+def is_narrower(new: torch.dtype, old: torch.dtype) -> bool:
+    return new != old and torch.finfo(new).max < torch.finfo(old).max
+
+
+class Peak:
+    """The largest magnitude among the pieces that it is shown, by any thread. A NaN counts as infinite."""
+
+    def __init__(self) -> None:
+        self._on_host: list[float] = [0.0]
+        self._on_device: list[Tensor] = []  # fetching each would stall its stream
+
+    def note(self, piece: Tensor) -> None:
+        if piece.is_cpu:
+            self._on_host += map(float, torch.aminmax(piece))
+        else:
+            self._on_device.append(piece.abs().max())
+
+    @property
+    def value(self) -> float:
+        return _worst(self._on_host + (torch.stack(self._on_device).tolist() if self._on_device else []))
+
+
+def _worst(values: list[float]) -> float:
+    return math.inf if any(map(math.isnan, values)) else max(map(abs, values))

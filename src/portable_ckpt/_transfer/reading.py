@@ -25,8 +25,7 @@ from . import pieces
 from .bus import BUFFER
 from .lazy import Cast, Computed, Values
 from .memory import allocate, as_buffer
-from .peaks import Peak, is_narrower
-from .read_requests import ReadRequest, Runner, with_checks
+from .read_requests import Peak, ReadRequest, Runner, is_narrower, with_checks
 from .uploads import OnArrival
 from .views import view_key
 

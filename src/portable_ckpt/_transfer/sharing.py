@@ -8,10 +8,10 @@ import platform
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
-from .._ranks.group import Ranks, digest
+from .._ranks import Ranks, digest
 from .._storage.opening import Files, is_url, path_of
-from .._storage.ranges import Range, RangeSet, cut
 from .._storage.remote_source import RemoteSource, prefetch
+from .._storage.sources import Range, RangeSet, cut
 from .memory import allocate, as_buffer, as_bytes
 
 _Opened = TypeVar("_Opened")

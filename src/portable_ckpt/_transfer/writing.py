@@ -14,9 +14,8 @@ from .._core import compat
 from .._core.tree import Lazy
 from .._storage import system
 from .._storage.checksums import combine, crc32
-from .._storage.parallelism import requests_in_flight, thread_count
 from .._storage.progress import Progress
-from .._storage.threads import others_may_be_training, run_all
+from .._storage.threads import others_may_be_training, requests_in_flight, run_all, thread_count
 from .downloads import Downloads, Part, Task, fetch, is_on_accelerator
 from .layout import Checksum, Layout, Record, parts
 from .lazy import LiveCast

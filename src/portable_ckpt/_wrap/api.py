@@ -15,7 +15,7 @@ from .._core.errors import DeviceError, listing, warn
 from .._devices import DeviceLike, in_process_group, machine_for, make_current, resolve_all
 from .._state import moving, wrappers
 from .._state.model_keys import loose_tensors
-from . import data_parallel, replicas
+from . import data_parallel
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -80,7 +80,7 @@ def wrap(
         return cast(M, data_parallel.DistributedDataParallel(bare, chosen[0], **kwargs))
     if len(chosen) == 1:
         return cast(M, bare)
-    if hazards := replicas.hazards(bare):
+    if hazards := data_parallel.hazards(bare):
         warn(
             f"Replicas may mix devices or overwrite each other's results: {listing(hazards)}. Or use a process group."
         )

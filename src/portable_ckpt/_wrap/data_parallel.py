@@ -1,7 +1,13 @@
-"""torch's two parallel wrappers, made to stand in for the model that they hold."""
+"""torch's two parallel wrappers, made to stand in for the model that they hold.
+
+Each of `DataParallel`'s replicas is made to use its own weights, and a warning names whatever prevents that.
+"""
 
 from __future__ import annotations
 
+import functools
+import itertools
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +18,10 @@ from torch.nn.parallel.scatter_gather import scatter_kwargs
 
 from .._core import compat
 from .._core.errors import CheckpointError
-from . import replicas
+from .._core.nests import members, rebuilt
+from .._state import closures, wrappers
+
+_LONGEST = 1024  # a longer container is data, such as a vocabulary, and is not searched on every forward
 
 
 class _Forwarding(nn.Module):
@@ -80,7 +89,7 @@ class DataParallel(_Forwarding, nn.DataParallel):  # type: ignore[type-arg]
     def replicate(self, module: nn.Module, device_ids: Sequence[Any]) -> list[nn.Module]:
         copies: list[nn.Module] = super().replicate(module, device_ids)
         for replica, index in zip(copies, device_ids):
-            replicas.repair(module, replica, torch.device(self.src_device_obj.type, index))
+            repair(module, replica, torch.device(self.src_device_obj.type, index))
         return copies
 
     def scatter(
@@ -116,3 +125,93 @@ class DistributedDataParallel(_Forwarding, nn.parallel.DistributedDataParallel):
                 f'"{name}" cannot be replaced or added under DistributedDataParallel: its gradients would not '
                 "be averaged, and the ranks would train apart. Change unwrap(model), then wrap it again."
             )
+
+
+def repair(original: nn.Module, replica: nn.Module, device: torch.device) -> None:
+    """A replica starts as a shallow copy, so whatever is not a registered member is still the original's."""
+    pairs = list(zip(original.modules(), replica.modules(), strict=True))
+    own: dict[int, Any] = {}
+    for source, twin in pairs:
+        compat.restore_replica_parameters(twin)
+        own[id(source)] = twin
+        copies = {name: tensor for name, tensor, _ in compat.own_tensors(twin)}
+        own |= {id(tensor): copies[name] for name, tensor, _ in compat.own_tensors(source) if name in copies}
+    for _, twin in pairs:
+        if not isinstance(twin, torch.jit.ScriptModule):
+            attributes = vars(twin)
+            for name, value in attributes.items():
+                if name not in compat.REPLICA_TABLES:
+                    attributes[name] = follow(value, own, device)
+
+
+def follow(value: Any, own: dict[int, Any], device: torch.device, depth: int = 4) -> Any:
+    """`value` with what `own` maps replaced, and its tensors on `device`. The same object if nothing changes."""
+    if id(value) in own:
+        return own[id(value)]
+    if isinstance(value, Tensor):
+        return value if value.is_meta else own.setdefault(id(value), value.to(device))
+    if isinstance(value, types.MethodType) and id(value.__self__) in own:
+        return types.MethodType(value.__func__, own[id(value.__self__)])
+    if depth == 0:
+        return value
+    if isinstance(value, functools.partial):
+        parts = (value.func, value.args, value.keywords)
+        func, args, keywords = followed = follow(parts, own, device, depth)
+        return value if followed is parts else functools.partial(func, *args, **keywords)
+    if isinstance(value, (dict, list, tuple)) and 0 < len(value) <= _LONGEST:
+        changes = {
+            key: new for key, old in members(value) if (new := follow(old, own, device, depth - 1)) is not old
+        }
+        return rebuilt(value, changes) if changes else value
+    return value
+
+
+def hazards(model: nn.Module) -> list[str]:
+    """What `repair` cannot mend, each with the way out."""
+    parts = {id(item) for item in (*model.modules(), *model.parameters(), *model.buffers())}
+    found = {}
+    for module, prefix, *_ in wrappers.places(model):
+        hooks = [(t, hook) for t in compat.FORWARD_HOOK_TABLES for hook in vars(module).get(t, {}).values()]
+        for name, value in [*vars(module).items(), *hooks]:
+            is_hook = name in compat.FORWARD_HOOK_TABLES
+            what = prefix + name
+            if is_hook:
+                label = getattr(value, "__name__", type(value).__name__)
+                what = f"the hook {label} on {prefix[:-1] or 'the model'}"
+            if isinstance(value, nn.Module) or (is_hook and isinstance(value, dict)):
+                continue
+            if name not in compat.REPLICA_TABLES and _reaches(value, parts):
+                found[what] = (
+                    "holds on to a part of the original model (make it a method, or pass the module in)"
+                )
+            elif is_hook and closures.writes_shared_state(value, owner_is_shared=_is_foreign(value, parts)):
+                found[what] = "writes to state that all replicas share (return the value from forward)"
+    return [f"{what} {why}" for what, why in found.items()]
+
+
+def _reaches(value: Any, parts: set[int], depth: int = 3, *, followed: bool = True) -> bool:
+    """Whether an attribute leads to the original model by a way that `follow` does not take."""
+    if (
+        id(value) in parts
+        or id(getattr(value, "__self__", None) if type(value) is types.MethodType else None) in parts
+    ):
+        return not followed or any(
+            id(item) in parts for item in closures.captured(value) if type(value) is types.MethodType
+        )
+    if depth == 0 or isinstance(value, (str, int, float, type, Tensor, types.ModuleType, nn.Module)):
+        return False
+    if isinstance(value, (dict, list, tuple)):
+        items = itertools.islice(value.values() if isinstance(value, dict) else value, _LONGEST)
+        return any(_reaches(item, parts, depth - 1, followed=followed) for item in items)
+    if any(id(item) in parts for item in closures.captured(value)):
+        return True
+    return _reaches(getattr(value, "__dict__", None), parts, depth - 1, followed=False)
+
+
+def _is_foreign(hook: Any, parts: set[int]) -> bool:
+    """Whether the hook is a method of, or itself, an object that is not replicated."""
+    if isinstance(hook, types.MethodType):
+        return id(hook.__self__) not in parts
+    return not isinstance(hook, (types.FunctionType, functools.partial)) and not type(
+        hook
+    ).__module__.startswith("torch.")

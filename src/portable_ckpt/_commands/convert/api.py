@@ -20,13 +20,13 @@ from ..._matching.fix import shell_flag
 from ..._matching.rules import Rules
 from ..._save.options import Options, Request, refusals
 from ..._save.pipeline import publish
-from ..._save.rewrite import Rewrite
 from ..._storage.opening import label_of, path_of
 from ..._storage.progress import ProgressOption
 from ..._storage.remote import StorageOptions
 from ..._transfer.views import view_key
 from ..inspect import inspect
 from .extraction import Extraction
+from .rewrite import Rewrite
 
 
 @dataclass

@@ -17,8 +17,8 @@ from torch.torch_version import TorchVersion
 
 from ..._core import compat
 from ..._core.tree import Global
-from . import numpy_values, stdlib_values, torch_values
-from .stdlib_values import of
+from . import plain_data, torch_values
+from .plain_data import of
 
 
 @dataclass(frozen=True)
@@ -76,34 +76,34 @@ CONSTRUCTORS: dict[str, Eager | Deferred] = {
     "torch.nn.backends.thnn._get_thnn_function_backend": Eager(lambda: None),
     "torch.device": Deferred(of(torch.device, str, int)),
     "torch.torch_version.TorchVersion": Deferred(of(TorchVersion, str)),
-    "_codecs.encode": Eager(stdlib_values.encoded),
-    "builtins.bytes": Eager(stdlib_values.encoded),
-    "builtins.bytearray": Eager(stdlib_values.byte_array, raw=True),
-    "builtins.set": Eager(partial(stdlib_values.a_set, set), hashes=True),
-    "builtins.frozenset": Eager(partial(stdlib_values.a_set, frozenset), hashes=True),
+    "_codecs.encode": Eager(plain_data.encoded),
+    "builtins.bytes": Eager(plain_data.encoded),
+    "builtins.bytearray": Eager(plain_data.byte_array, raw=True),
+    "builtins.set": Eager(partial(plain_data.a_set, set), hashes=True),
+    "builtins.frozenset": Eager(partial(plain_data.a_set, frozenset), hashes=True),
     "builtins.complex": Eager(of(complex, float, int)),
     "builtins.range": Deferred(of(range, int)),
     "builtins.slice": Deferred(slice),
-    "collections.OrderedDict": Eager(stdlib_values.ordered_dict, hashes=True),
-    "collections.defaultdict": Deferred(stdlib_values.default_dict, "items"),
+    "collections.OrderedDict": Eager(plain_data.ordered_dict, hashes=True),
+    "collections.defaultdict": Deferred(plain_data.default_dict, "items"),
     "collections.Counter": Deferred(of(collections.Counter, dict), "items"),
-    "collections.deque": Deferred(stdlib_values.deque, "elements"),
+    "collections.deque": Deferred(plain_data.deque, "elements"),
     "argparse.Namespace": Deferred(of(argparse.Namespace), "attributes"),
     "types.SimpleNamespace": Deferred(of(types.SimpleNamespace), "attributes"),
-    "datetime.date": Deferred(partial(stdlib_values.moment, datetime.date), raw=True),
-    "datetime.time": Deferred(partial(stdlib_values.moment, datetime.time), raw=True),
-    "datetime.datetime": Deferred(partial(stdlib_values.moment, datetime.datetime), raw=True),
+    "datetime.date": Deferred(partial(plain_data.moment, datetime.date), raw=True),
+    "datetime.time": Deferred(partial(plain_data.moment, datetime.time), raw=True),
+    "datetime.datetime": Deferred(partial(plain_data.moment, datetime.datetime), raw=True),
     "datetime.timedelta": Deferred(of(datetime.timedelta, int)),
-    "datetime.timezone": Deferred(stdlib_values.timezone),
-    "decimal.Decimal": Deferred(stdlib_values.decimal),
-    "pathlib.PosixPath": Deferred(partial(stdlib_values.path, "posix")),
-    "pathlib.WindowsPath": Deferred(partial(stdlib_values.path, "nt")),
+    "datetime.timezone": Deferred(plain_data.timezone),
+    "decimal.Decimal": Deferred(plain_data.decimal),
+    "pathlib.PosixPath": Deferred(partial(plain_data.path, "posix")),
+    "pathlib.WindowsPath": Deferred(partial(plain_data.path, "nt")),
     "pathlib.PurePosixPath": Deferred(of(pathlib.PurePosixPath, str)),
     "pathlib.PureWindowsPath": Deferred(of(pathlib.PureWindowsPath, str)),
-    "numpy.dtype": Deferred(numpy_values.dtype, "state"),
-    "numpy._core.multiarray._reconstruct": Deferred(numpy_values.array, "state", raw=True),
-    "numpy._core.multiarray.scalar": Deferred(numpy_values.scalar, raw=True),
-    "numpy._core.numeric._frombuffer": Deferred(numpy_values.from_buffer),
+    "numpy.dtype": Deferred(plain_data.dtype, "state"),
+    "numpy._core.multiarray._reconstruct": Deferred(plain_data.array, "state", raw=True),
+    "numpy._core.multiarray.scalar": Deferred(plain_data.scalar, raw=True),
+    "numpy._core.numeric._frombuffer": Deferred(plain_data.from_buffer),
 }
 
 EMBEDDED_STORAGE = "torch.storage._load_from_bytes"  # in a plain pickle only, and read by our own reader
@@ -124,7 +124,7 @@ _NUMPY_CLASSES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 
 CLASS_VALUES: dict[str, Callable[[], Any]] = {
     **{f"{cls.__module__}.{cls.__name__}": partial(lambda c: c, cls) for cls in (*_CLASSES, *_TORCH_CLASSES)},
     **{name: partial(lambda c: c, cls) for name, cls in compat.LEGACY_TENSOR_CLASSES.items()},
-    **{f"numpy.{name}": partial(numpy_values.scalar_type, name) for name in _NUMPY_CLASSES},
+    **{f"numpy.{name}": partial(plain_data.scalar_type, name) for name in _NUMPY_CLASSES},
 }
 
 _MOVED = {"numpy.core.": "numpy._core.", "pathlib._local.": "pathlib.", "torch.tensor.": "torch._tensor."}

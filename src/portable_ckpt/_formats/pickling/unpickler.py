@@ -21,7 +21,7 @@ from ..._core.tree import Global, Instance, Ref
 from ..opened import ReadState
 from . import torch_values
 from .allowed import CONSTANTS, CONSTRUCTORS, Eager
-from .stdlib_values import expect, plain_attributes
+from .plain_data import expect, plain_attributes
 
 _INT32, _UINT32, _UINT16 = (struct.Struct(form).unpack for form in ("<i", "<I", "<H"))
 _BYTES_PER_ITEM: dict[type, int] = {str: 1, bytes: 1, bytearray: 1, list: 64, tuple: 64}

@@ -14,8 +14,8 @@ from ..._core.errors import FormatError, damaged, listing, quoted
 from ..._core.tree import Shape, TensorRef, Tile, TiledRef
 from ..folder import Folder, reading
 from ..opened import Contents, Kind
-from ..parts import SAFETENSORS_SHARD, is_safetensors_shard
 from ..pickling.torch_values import require, sizes
+from ..signatures import SAFETENSORS_SHARD, is_safetensors_shard
 from ..tiling import check_cover
 
 _OFFSETS = "DCP_SHARDING_INFO"

@@ -11,9 +11,9 @@ from ..._storage.sources import BytesSource, as_stream
 from ..opened import Contents, Kind, ReadState
 from ..pickling import torch_values
 from ..pickling.allowed import CONSTRUCTORS, EMBEDDED_STORAGE, Eager
-from ..pickling.stdlib_values import raw_bytes
+from ..pickling.plain_data import raw_bytes
 from ..pickling.unpickler import Unpickler
-from . import torch_stream
+from . import legacy
 
 
 class _WithJoblib(Unpickler):
@@ -42,7 +42,7 @@ class _WithJoblib(Unpickler):
 
 def open_pickle(source: Source, context: ReadState) -> Contents:
     def storage(data: Any) -> Any:
-        found = torch_stream.open_stream(BytesSource(raw_bytes(data)), context).root
+        found = legacy.open_stream(BytesSource(raw_bytes(data)), context).root
         torch_values.require(type(found) is StorageRef, "an embedded storage is something else")
         return found
 

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from ..._core.errors import FormatError, damaged, listing, quoted, truncated
+from ..._core.limits import Limits
 from ..._core.torch_settings import default_byte_order
 from ..._core.tree import Blob, Instance, KeyPath, Source, StorageRef
 from ..._devices import rank_and_size
+from ..._storage.opening import Files
+from ..._storage.remote import StorageOptions
 from ..._storage.sources import Window, as_stream
-from .. import manifest, parts
+from .. import manifest, signatures
 from ..containers import zip_index
 from ..containers.zip_index import read_whole
+from ..manifest import NAME, Manifest
 from ..opened import Contents, Kind, Members, ReadState
 from ..pickling import torch_values
 from ..pickling.unpickler import Unpickler
@@ -102,7 +108,7 @@ def open_archive(members: Members, top: str, context: ReadState) -> Contents:
         contents = open_script(records)
     else:
         contents = open_records(records)
-    if others := [name for name in members if not name.startswith(top) and not parts.is_junk(name)]:
+    if others := [name for name in members if not name.startswith(top) and not signatures.is_junk(name)]:
         contents.caveats.append(f"the files beside the checkpoint in it are left out: {listing(others)}")
     return contents
 
@@ -199,3 +205,19 @@ def _with_value(node: Any, path: KeyPath, value: Any) -> Any:
     else:
         node[path[0]] = _with_value(node[path[0]], path[1:], value)
     return node
+
+
+def own_manifest(path: str, storage_options: StorageOptions) -> Manifest | None:
+    """None if it is not just as `save` leaves it. Opening it as a whole then says what it is."""
+    with contextlib.suppress(FormatError), Files(storage_options) as files:
+        if os.path.isdir(path):
+            names = os.listdir(path)
+            outlines = [name for name in names if name.endswith(signatures.OUTLINE_SUFFIX)]
+            if len(outlines) != 1 or signatures.METADATA not in names:
+                return None
+            path = os.path.join(path, outlines[0])
+        context = ReadState(files, Limits())
+        members, _ = zip_index.read_directory(context.open_beside(path), context)
+        if (top := top_folder(members)) is not None:
+            return Manifest.parse(Records(members, top, context).read(NAME))
+    return None

@@ -14,7 +14,7 @@ from ..._core.limits import exceeded
 from ..._core.tree import Source
 from ..folder import Folder, reading
 from ..opened import Contents, Kind, ReadState
-from ..parts import is_index
+from ..signatures import is_index
 from ..torch import dcp_shards
 
 # In the order in which transformers, diffusers and peft look for them.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..._core.errors import listing
 from ..._core.tree import blobs_in
-from .. import parts
+from .. import signatures
 from ..folder import Folder
 from ..opened import Contents
 from ..torch import dcp
@@ -13,7 +13,7 @@ META = "meta.pt"
 
 
 def matches(folder: Folder) -> bool:
-    return META in folder and dcp.matches(folder) and not any(map(parts.OUR_FILE.fullmatch, folder))
+    return META in folder and dcp.matches(folder) and not any(map(signatures.OUR_FILE.fullmatch, folder))
 
 
 def open_folder(folder: Folder) -> Contents:

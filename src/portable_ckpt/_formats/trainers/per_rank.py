@@ -18,8 +18,8 @@ from ..._core.tree import KeyPath, Lazy, Shape, TensorRef, Tile, TiledRef, Wrapp
 from ..._transfer.pieces import part_of_blob
 from ..folder import Folder
 from ..opened import Contents, Kind, ReadState
-from ..parts import PER_RANK_FILE
 from ..pickling.torch_values import index, require, sizes
+from ..signatures import PER_RANK_FILE
 from ..tiling import check_cover, joined_subclass, unjoinable
 
 _DEEPEST = 100

@@ -21,8 +21,8 @@ from ..._core.errors import FormatError, damaged, listing, quoted
 from ..._core.tree import Ref, Shape, TensorRef, Tile, TiledRef, blobs_in, contiguous_strides
 from ..folder import Folder
 from ..opened import Contents, Kind, ReadState
-from ..parts import is_zero_partition
 from ..pickling.torch_values import index, require, sizes
+from ..signatures import is_zero_partition
 
 _SHARE = re.compile(r"((?:bf16_)?zero_pp_rank_)\d+(_mp_rank_00_?optim_states\.pt)")
 _OTHER_PARALLELISM = {

@@ -18,8 +18,8 @@ from ..._core.errors import log, summarised
 from ..._state import closures
 from ..._state.model_keys import all_tensors
 from .reach import ANYTHING, LOCKS, LiveTarget, attributes_of, is_torchs, python_modules_of, seen_by_code
+from .run_hooks import ReachesOutside
 from .snapshot import remember_surroundings
-from .tensor_watch import ReachesOutside
 
 # By the id of each tensor of a copy: that tensor, and the live one.
 Originals = dict[int, tuple[Tensor, Tensor]]

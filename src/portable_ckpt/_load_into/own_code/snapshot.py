@@ -23,7 +23,7 @@ from ..._core import compat
 from ..._formats.pickling import pickler
 from ..._state import closures
 from ..._state.model_keys import all_tensors
-from ..._transfer.fitting import collapsed
+from ..._transfer.pieces import collapsed
 from ..._transfer.views import view_key
 from .reach import (
     CODE,

@@ -25,13 +25,12 @@ from ..._core import compat
 from ..._core.errors import FormatError, listing, summarised
 from ..._core.tree import Lazy
 from ..._state import wrappers
-from ..._transfer.fitting import collapsed, fit_scalar
+from ..._transfer.pieces import collapsed, fit_scalar
 from ..._transfer.views import storage_key, view_key
 from . import run_hooks
 from .cloning import Originals, cloned, twin_of
 from .reach import LiveTarget, reachable
-from .run_hooks import Metadata, Outcome
-from .tensor_watch import ReachesOutside, Watch
+from .run_hooks import Metadata, Outcome, ReachesOutside, Watch
 
 
 @dataclass

@@ -21,7 +21,7 @@ from ..._core.tree import KeyPath
 from ..._formats.checkpoint import Checkpoint, as_path, open_checkpoint
 from ..._matching.fix import source
 from ..._state.capture import Capture, is_stateful, peek
-from ..._state.generators import Generator, is_generator
+from ..._state.randomness import Generator, is_generator
 from ..._storage.opening import printable_path
 
 

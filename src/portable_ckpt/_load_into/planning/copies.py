@@ -18,9 +18,9 @@ from ..._core.tree import Lazy, WrapperRef, is_dense
 from ..._matching.comparison import Comparison, Mismatch
 from ..._state.model_keys import shape_of
 from ..._transfer import casts
-from ..._transfer.fitting import collapsed, fit_scalar, localised
 from ..._transfer.lazy import Values
 from ..._transfer.memory import view_storage, with_bits
+from ..._transfer.pieces import collapsed, fit_scalar, localised
 from ..._transfer.reading import Reader
 from ..._transfer.views import has_span, overlapping, span_of, view_key
 from . import subclasses

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._core.tree import Lazy
-from ..._libraries.key_rules import LibraryKeyRules
+from ..._libraries.library_rules import LibraryKeyRules
 from ..._matching.rules import strip
 from ..._state.model_keys import ModelKeys, shape_of
 from ..._state.wrappers import AVERAGED_COUNTER

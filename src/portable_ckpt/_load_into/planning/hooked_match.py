@@ -11,7 +11,7 @@ from ..._building.values import Live, Unusable
 from ..._core import compat
 from ..._matching import keys
 from ..._matching.comparison import Comparison
-from ..._matching.folding import fold
+from ..._matching.patterns import fold
 from ..._matching.rules import Rules, prefixes
 from ..._state.model_keys import ModelKeys, shape_of
 from ..own_code.trial import HookedModule, Trial

@@ -16,12 +16,11 @@ from ..._building.values import ValueLoader
 from ..._core import compat
 from ..._core.tree import Blob, KeyPath, Shape
 from ..._libraries import accelerate
-from ..._matching.advice import Advice
-from ..._matching.comparison import Comparison
+from ..._matching.comparison import Advice, Comparison
 from ..._state import moving
 from ..._state.model_keys import shape_of
 from ..._state.moving import Undo
-from ..._transfer.fitting import collapsed
+from ..._transfer.pieces import collapsed
 from ..own_code.snapshot import Snapshot
 from ..own_code.trial import HookedModule
 from .copies import Copies, Copy, has_values

@@ -12,9 +12,8 @@ from torch import nn
 from ..._core import compat
 from ..._core.tree import Blob, blobs_in
 from ..._libraries import library_rules
-from ..._matching.advice import Advice
-from ..._matching.comparison import Comparison, Hints
-from ..._matching.folding import fold
+from ..._matching.comparison import Advice, Comparison, Hints
+from ..._matching.patterns import fold
 from ..._matching.rules import Rules, strip
 from ..._state import moving
 from ..._state.model_keys import loose_tensors, shape_of

@@ -17,10 +17,10 @@ from ..._core import compat
 from ..._core.errors import listing
 from ..._core.tree import Frozen, Ref
 from ..._libraries import library_rules
-from ..._libraries.key_rules import LibraryKeyRules
+from ..._libraries.library_rules import LibraryKeyRules
 from ..._matching import keys
 from ..._matching.comparison import Comparison, Mismatch
-from ..._matching.folding import fold
+from ..._matching.patterns import fold
 from ..._matching.rules import Rules
 from ..._state.model_keys import ModelKeys, shape_of
 from ..._transfer import fingerprints

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -16,20 +17,20 @@ from ..._building.values import Unusable, ValueLoader
 from ..._core import compat
 from ..._core.errors import counted, dotted, listing, printable
 from ..._core.nests import map_nest, walk_nest
-from ..._core.tree import SCALARS, KeyPath, Lazy, Shape, WrapperRef
+from ..._core.tree import SCALARS, KeyPath, Lazy, Shape, WrapperRef, is_dense
 from ..._devices import CPU
-from ..._matching.advice import Advice
-from ..._matching.comparison import Comparison, Mismatch
-from ..._matching.folding import fold
+from ..._matching.comparison import Advice, Comparison, Mismatch
+from ..._matching.patterns import fold
 from ..._matching.rules import Rules
 from ..._state import optimizers
 from ..._state.model_keys import shape_of
 from ..._state.moving import Undo
 from ..._transfer.casts import cast_problems, underflow_problem
-from ..._transfer.fitting import collapsed, localised
 from ..._transfer.lazy import Values
+from ..._transfer.pieces import collapsed, localised
+from ..._transfer.views import has_span, overlapping
 from ..own_code.snapshot import Snapshot
-from . import refilling, settings, subclasses
+from . import settings, subclasses
 from .copies import Copy
 from .job import Job, Steps, is_callers_code
 from .optimizer_pairing import Pairing, Parameters
@@ -285,7 +286,7 @@ class OptimizerJob(Job):
         They are filled with the weights. `at_once`, they are filled earlier, and the host keeps their old values.
         """
         self._reusable = () if self.runs_own_code else tensors
-        self._at_once = at_once or refilling.reads_its_state(self.optimizer)
+        self._at_once = at_once or reads_its_state(self.optimizer)
 
     def steps(self, device: torch.device | None, undo: Undo) -> Steps:
         self._make_state()
@@ -301,7 +302,7 @@ class OptimizerJob(Job):
             dtype, shape = self._dtype(parameter, path, node), tuple(node.shape)
             if self._reusable and len(path) == 1 and isinstance(state := present.get(parameter), dict):
                 live: Any = state.get(key := path[0])
-                if id(live) in self._reusable and refilling.suits(live, parameter, dtype, shape):
+                if id(live) in self._reusable and suits(live, parameter, dtype, shape):
                     self._refills.append((parameter, Copy(key, live, node)))
                     return live
             if path[-1:] != ("step",) and shape == shape_of(parameter) and parameter.layout is torch.strided:
@@ -380,3 +381,55 @@ def _is_plain_nest(node: Any) -> bool:
     if isinstance(node, dict):
         return all(type(key) in SCALARS for key in node)
     return type(node) in (list, tuple)
+
+
+def unshared_state(owners: Sequence[Optimizer], others: Iterable[Tensor]) -> set[int]:
+    """The ids of the optimizers' tensors that can be overwritten without touching each other or the `others`.
+
+    torch's `load_state_dict` keeps the tensors that it is given, so two optimizers may well share some.
+    """
+    own = [tensor for optimizer in owners for tensor in _state_tensors(optimizer) if _is_fillable(tensor)]
+    if not own:
+        return set()
+    memories = ((id(tensor), compat.own_part(tensor)) for tensor in (*own, *others))
+    return set(map(id, own)) - {
+        number for group in overlapping(memories, itemgetter(1)) for number, _ in group
+    }
+
+
+def suits(live: Any, parameter: Tensor, dtype: torch.dtype, shape: Shape) -> bool:
+    """Whether a tensor of the present state is as a new one for these values would be."""
+    if (live.dtype, live.shape, live.device) != (dtype, shape, parameter.device):
+        return False
+    if (
+        shape == parameter.shape
+        and has_span(own := compat.own_part(parameter))
+        and compat.own_part(live).stride() != own.stride()
+    ):
+        return False  # a fused step pairs their elements by their places in memory
+    if compat.is_dtensor(live) and compat.is_dtensor(parameter):
+        return shape == parameter.shape and compat.sharding_of(live) == compat.sharding_of(parameter)
+    return not compat.is_dtensor(live) and not (compat.is_dtensor(parameter) and shape)
+
+
+def reads_its_state(optimizer: Optimizer) -> bool:
+    """Whether `load_state_dict` leads to code that is not torch's, and that may compute with the values."""
+    return not type(optimizers.holder(optimizer)).__setstate__.__module__.startswith("torch.")
+
+
+def _state_tensors(optimizer: Optimizer) -> Iterator[Tensor]:
+    for state in optimizers.holder(optimizer).state.values():
+        if isinstance(state, dict):
+            yield from (value for value in state.values() if isinstance(value, Tensor))
+
+
+def _is_fillable(tensor: Tensor) -> bool:
+    memory = compat.own_part(tensor)
+    if (
+        type(memory) is not Tensor
+        or tensor.requires_grad
+        or memory.is_inference()
+        or compat.holds_no_data(memory)
+    ):
+        return False
+    return has_span(memory) and (memory.is_contiguous() or is_dense(memory.shape, memory.stride()))

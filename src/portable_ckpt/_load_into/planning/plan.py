@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,36 +17,35 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ..._building.values import Unusable, ValueLoader
 from ..._building.weight_sets import Weights, candidates
 from ..._core import compat
-from ..._core.errors import CheckpointError, dotted, listing
+from ..._core.errors import CheckpointError, dotted, listing, quoted
 from ..._core.nests import map_nest, walk_nest
-from ..._core.tree import Frozen, KeyPath
-from ..._formats.checkpoint import as_key, names_of
+from ..._core.tree import SCALARS, Frozen, KeyPath, stored_bytes
+from ..._formats.checkpoint import Checkpoint, as_key, names_of
 from ..._formats.opened import Kind
 from ..._libraries import accelerate
-from ..._matching.advice import Advice
-from ..._matching.comparison import Comparison
+from ..._matching.comparison import Advice, Comparison
 from ..._matching.fix import Call, source
-from ..._matching.report import Report
+from ..._matching.report import Extra, Report, Unread
 from ..._matching.rules import Rules
 from ..._state import moving
 from ..._state.capture import peek
-from ..._state.generators import Generator
 from ..._state.model_keys import ModelKeys, tensors_of
 from ..._state.plain_values import PlainValue
-from ..._state.randomness import RandomState
+from ..._state.randomness import Generator, RandomState
 from ..._state.trained import parameters_in
 from ..._transfer.views import MemoryRanges
 from ..own_code import reach
 from . import arguments, find_weights, report_text
 from .arguments import Target
 from .copies import sharing_problems
-from .extras import read_extra
 from .job import Job, Resized, TensorJob
 from .module_job import ModuleJob
 from .module_match import arrange
 from .optimizer_job import OptimizerJob
 from .optimizer_pairing import Parameters
 from .stateful_job import StatefulJob
+
+_LARGEST = 8_000_000  # bytes of tensors in an entry that is read without being asked for
 
 
 class _Absent(Job):
@@ -357,3 +357,35 @@ class Plan:
             if len(fitting) == 1 and not find_weights.near_rivals(fitting[0], self._spare)
             else None
         )
+
+
+def read_extra(loader: ValueLoader, taken: Mapping[KeyPath, Mapping[str, Any]], file: str) -> Extra:
+    """`taken` holds the entries that were loaded, each with the side data that lay among its weights."""
+    checkpoint, builder = loader.checkpoint, loader.builder()
+    entries = dict(checkpoint.contents.facts)
+    for key, node in _rest(checkpoint, checkpoint.root, taken).items():
+        nbytes = 0 if type(node) in SCALARS else stored_bytes(node)
+        if nbytes > _LARGEST:
+            entries[builder.build(key)] = Unread(
+                f"The entry {quoted(key)} holds {nbytes / 1e6:,.0f} MB of tensors, so it was not read. "
+                f"Read it with load({file}, key={source(key)})."
+            )
+        else:
+            entries[builder.build(key)] = builder.build(node)
+    return Extra(entries)
+
+
+def _rest(checkpoint: Checkpoint, node: Any, taken: Mapping[KeyPath, Mapping[str, Any]]) -> dict[Any, Any]:
+    if () in taken:
+        return dict(taken[()])
+    rest = {}
+    by_entry: dict[Any, dict[KeyPath, Mapping[str, Any]]] = defaultdict(dict)
+    for path, kept in taken.items():
+        by_entry[path[0]][path[1:]] = kept
+    for key, child in (checkpoint.entries(node) or {}).items():
+        below = by_entry.get(key)
+        if not below:
+            rest[key] = child
+        elif remainder := _rest(checkpoint, child, below):
+            rest[key] = remainder
+    return rest

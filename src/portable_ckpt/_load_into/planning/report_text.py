@@ -12,8 +12,7 @@ from ..._core.errors import dotted, printable
 from ..._core.tree import KeyPath
 from ..._formats.checkpoint import as_key, as_path
 from ..._matching import text
-from ..._matching.advice import Advice
-from ..._matching.comparison import Comparison
+from ..._matching.comparison import Advice, Comparison
 from ..._matching.fix import Call, source
 from ..._matching.report import Report
 from ..._matching.rules import Rules

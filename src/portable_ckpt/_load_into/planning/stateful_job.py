@@ -22,14 +22,14 @@ from ..._formats.pickling import pickler
 from ..._libraries import random_states
 from ..._matching.comparison import Comparison, Mismatch
 from ..._matching.report import Report
-from ..._ranks.group import BY_RANK, own_rank_among
+from ..._ranks import BY_RANK, own_rank_among
 from ..._state import loaders, moving, optimizers, randomness
 from ..._state.capture import is_stateful, peek
 from ..._state.model_keys import shape_of
 from ..._state.moving import Undo
 from ..._state.plain_values import PlainValue
 from ..._transfer.casts import cast_problem
-from ..._transfer.fitting import localised
+from ..._transfer.pieces import localised
 from ..own_code.reach import LiveTarget
 from ..own_code.snapshot import CannotUndo, Snapshot
 from . import settings

@@ -7,16 +7,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
-from ..._matching.advice import Evidence, Move
-from ..._matching.comparison import Comparison, Hints, Shapes
-from ..._matching.renaming import RenamedKey, Segments, Side, spell
-from ..._matching.rules import Named, Rules, strip
-from .adaptation import adaptations, vocabularies
-from .alignment import align
-from .evidence import judge
+from .._matching.comparison import Comparison, Evidence, Hints, Move, Shapes
+from .._matching.rules import Named, RenamedKey, Rules, Segments, Side, spell, strip
+from .evidence import adaptations, judge, vocabularies
 from .layers import Layer, layers_in
-from .ordering import is_sorted
-from .pairs import Pair, Tree
+from .pairing import Pair, Tree, align, is_sorted
 from .rule_writing import RuleWriter
 
 _MOST_RIVALS = 4

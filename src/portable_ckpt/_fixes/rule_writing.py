@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..._matching.renaming import Pattern, RenamedKey, Rule, RuleMatch, Segments, Side, spell
+from .._matching.rules import Pattern, RenamedKey, Rule, RuleMatch, Segments, Side, spell
 
 _ELSEWHERE = "unused."  # for a key that would otherwise take another's place
 _INDEX = re.compile(r"(?<![^.])(\d+)(?![^.])")

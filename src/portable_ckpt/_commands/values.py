@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._building import plain
-from ..._building.values import Unusable, ValueLoader
-from ..._core.errors import counted, dotted, printable
-from ..._core.tree import SCALARS, KeyPath, Lazy, Ref, Shape, walk
-from ..._formats.checkpoint import as_tensor
-from ..._matching.comparison import Mismatch
-from ..._matching.folding import fold
-from ..._matching.rules import Rules, strip
-from ..._state.model_keys import shape_of
-from ..._transfer import pieces
-from ..._transfer.lazy import Computed
+from .._building import plain
+from .._building.values import Unusable, ValueLoader
+from .._core.errors import counted, dotted, printable
+from .._core.tree import SCALARS, KeyPath, Lazy, Ref, Shape, walk
+from .._formats.checkpoint import as_tensor
+from .._matching.comparison import Mismatch
+from .._matching.patterns import fold
+from .._matching.rules import Rules, strip
+from .._state.model_keys import shape_of
+from .._transfer import pieces
+from .._transfer.lazy import Computed
 
 _LISTED = 20
 _ABSENT = object()

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._building.arranging import RenamedWeights
-from .._core import compat
-from .._core.errors import CheckpointError, dotted, quoted
-from .._core.nests import LEFT_OUT, map_nest
-from .._core.tree import KeyPath, Lazy
-from .._formats.draft import Draft
-from .._matching import keys
-from .._matching.rules import Rules, prefixes, strip
-from .casting import Caster
+from ..._building.arranging import RenamedWeights
+from ..._core import compat
+from ..._core.errors import CheckpointError, dotted, quoted
+from ..._core.nests import LEFT_OUT, map_nest
+from ..._core.tree import KeyPath, Lazy
+from ..._formats.draft import Draft
+from ..._matching import keys
+from ..._matching.rules import Rules, prefixes, strip
+from ..._save.casting import Caster
 
 
 class Rewrite:

@@ -2,24 +2,30 @@
 
 No score is added up. Two families are paired only if each has *everything* in common with the other that it has in
 common with any rival. Where the signs point two ways, nothing is paired.
+Siblings of one shape whose names have nothing in common are told apart by their order.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+import itertools
+import random
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import Literal, NamedTuple
 
-from .families import Family, families_in, member_pairs
-from .layers import Layer, fusions
-from .ordering import pair_in_order
-from .pairs import Found, Pair, Pairs, Tree
-from .words import FUSED
+from .._matching.rules import Segments
+from .layers import Family, Layer, families_in, fusions, member_pairs
+from .words import FIRST, FUSED, LAST, has_a_set_role
 
 Traits = dict[Family, set[Hashable]]
 Members = Callable[[Family, Family], list[tuple[Layer, Layer]]]
 
 _MOST_ROUNDS = 8  # each one reads all that is left
 _DEEPEST = 4  # lists within lists
+Siblings = list[Family]
+Found = Literal["path", "likeness", "order", "resized"]
 
 
 def align(
@@ -222,3 +228,158 @@ def _best(choosers: Traits, rivals: Traits) -> dict[Family, Family]:
         if len(answers[shared]) == 1:
             (best[chooser],) = answers[shared]
     return best
+
+
+def is_sorted(keys: Collection[str]) -> bool:
+    """Whether keys have lost the order of their model, in which a weight comes before its bias."""
+    places = {key: place for place, key in enumerate(keys)}
+    biases = (
+        (key.removesuffix("bias") + "weight", place) for key, place in places.items() if key.endswith("bias")
+    )
+    if any(places.get(weight, -1) > place for weight, place in biases):
+        return True
+    padded = [re.sub(r"\d+", lambda number: number[0].zfill(9), key) for key in keys]
+    return any(order == sorted(order) for order in (list(keys), padded))
+
+
+def pair_in_order(pairs: Pairs, depths: Sequence[int], *, by_position: bool) -> bool:
+    """Returns whether any pair was added."""
+    for depth, homes in itertools.product(depths, (attrgetter("blocks"), attrgetter("ancestors"))):
+        if sum(
+            pairs.add(_zipped(olds, news), "order")
+            for file, model in list(_ties(pairs, depth, homes))
+            if (olds := _in_named_order(file)) and (news := _in_named_order(model))
+        ):
+            return True
+    if not by_position:
+        return False
+    found = [
+        pair
+        for file, model in _ties(pairs, 0, attrgetter("blocks"))
+        if not _differ_in_role(file) and not _differ_in_role(model)
+        for pair in _zipped(file, model)
+    ]
+    # Position counts only between models that keep to one order throughout.
+    places = sorted((pair[0].position, pair[1].position) for each in (pairs.all, found) for pair in each)
+    return [new for _, new in places] == sorted(new for _, new in places) and pairs.add(found, "order")
+
+
+def _differ_in_role(siblings: Siblings) -> bool:
+    names = {family.first.own_words for family in siblings}
+    return len(names) > 1 and any(map(has_a_set_role, names))
+
+
+def _ties(
+    pairs: Pairs, depth: int, homes: Callable[[Layer], list[Segments]]
+) -> Iterator[tuple[Siblings, Siblings]]:
+    """As many families on each side, with the same shapes, in twin `homes`, and with the same words in common."""
+    groups: dict[Hashable, tuple[Siblings, Siblings]] = defaultdict(lambda: ([], []))
+    for side, (tree, other) in enumerate([(pairs.file, pairs.model), (pairs.model, pairs.file)]):
+        marks = {other.marks[path] for layer in other.left for path in homes(layer)}
+        for family in families_in(tree.left, depth):
+            key = family.first.kind, family.shapes, family.ranks, _home(homes(family.first), tree, marks)
+            groups[key][side].append(family)
+    for group in groups.values():
+        old_words, new_words = ([family.first.words for family in side] or [frozenset()] for side in group)
+        # A word that a whole side has tells none of them apart.
+        olds, news = (
+            frozenset.union(*side) - frozenset.intersection(*side) for side in (old_words, new_words)
+        )
+        common = olds & news
+        parts: dict[Hashable, tuple[Siblings, Siblings]] = defaultdict(lambda: ([], []))
+        for side, families in enumerate(group):
+            for family in families:
+                parts[family.first.words & common][side].append(family)
+        yield from (part for part in parts.values() if len(part[0]) == len(part[1]) > 1)
+
+
+def _home(paths: list[Segments], tree: Tree, other_marks: Collection[int]) -> int:
+    """The mark of the innermost of these modules that has a twin."""
+    return next((mark for path in reversed(paths) if (mark := tree.marks[path]) in other_marks), 0)
+
+
+def _in_named_order(siblings: Siblings) -> Siblings | None:
+    """By their numbers, as `norm1` and `norm2`, or by their words, as `attention_norm` and `final_norm`."""
+    firsts = [family.first for family in siblings]
+    if len({layer.template for layer in firsts}) == 1:
+        whole = next(families_in(firsts, 1), None)
+        counts = whole is not None and len(whole.layers) == len(firsts) and whole.is_in_order
+        return sorted(siblings, key=lambda family: family.first.numbers) if counts else None
+    if len(firsts[0].shape) > 1 and (len(firsts) > 2 or not firsts[0].blocks):
+        return None
+    moments = [layer.moment for layer in firsts]
+    # Any other comes after the first, or before the last.
+    if len(moments) == 2 and {FIRST, LAST} & set(moments):
+        moments = [1.0 if each is None else each for each in moments]
+    if None in moments or len(set(moments)) < len(moments):
+        return None
+    return [siblings[at] for at in sorted(range(len(moments)), key=lambda at: moments[at] or 0)]
+
+
+def _zipped(olds: Siblings, news: Siblings) -> list[tuple[Layer, Layer]]:
+    found = [member_pairs(old, new) for old, new in zip(olds, news)]
+    return [pair for members in found for pair in members] if all(found) else []
+
+
+class Pair(NamedTuple):
+    """A layer of the file, the layer of the model that it seems to be, and how that was found."""
+
+    old: Layer
+    new: Layer
+    found: Found
+
+
+class Tree:
+    """The layers of one side.
+
+    Two modules are *twins* if they hold the two ends of exactly the same pairs. To see that at once, each pair has
+    a random number, and each module a mark: the sum of the numbers below it.
+
+    Attributes:
+        left: The layers that have no pair, in order.
+        counts: How many pairs each module holds.
+    """
+
+    def __init__(self, layers: list[Layer]) -> None:
+        self.layers, self.left = layers, dict.fromkeys(layers)
+        self.marks: Counter[Segments] = Counter()
+        self.counts: Counter[Segments] = Counter()
+
+    def take(self, layer: Layer, number: int) -> None:
+        for part in layer.parts or [layer]:
+            del self.left[part]
+        for path in layer.ancestors:
+            self.marks[path] += number
+            self.counts[path] += 1
+
+    def is_free(self, layer: Layer) -> bool:
+        return all(part in self.left for part in layer.parts or [layer])
+
+
+class Pairs:
+    """The two trees, and the pairs between them."""
+
+    def __init__(self, file: list[Layer], model: list[Layer], pairs: Iterable[Pair] = ()) -> None:
+        self.file, self.model = Tree(file), Tree(model)
+        self.all: list[Pair] = []
+        self._numbers = random.Random(0)
+        for old, new, found in pairs:
+            self.add([(old, new)], found)
+
+    def add(self, pairs: list[tuple[Layer, Layer]], found: Found) -> bool:
+        """Add all of them, or none if one is taken. Returns whether any was added."""
+        if not all(self.file.is_free(old) and self.model.is_free(new) for old, new in pairs):
+            return False
+        for old, new in pairs:
+            number = self._numbers.getrandbits(64)
+            self.file.take(old, number)
+            self.model.take(new, number)
+            self.all.append(Pair(old, new, found))
+        return bool(pairs)
+
+    def twins_around(self, pair: Pair) -> Iterator[tuple[Segments, Segments]]:
+        """From the innermost to the roots."""
+        news = {self.model.marks[path]: path for path in pair.new.ancestors}
+        for path in reversed(pair.old.ancestors):
+            if (mark := self.file.marks[path]) in news:
+                yield path, news.pop(mark)

@@ -1,4 +1,4 @@
-"""`diff`."""
+"""`diff`. With a model it plans a load. With two checkpoints it compares their tables of weights."""
 
 from __future__ import annotations
 
@@ -9,23 +9,29 @@ from typing import Any
 
 from torch import nn
 
-from ..._building.values import ValueLoader
-from ..._core.errors import counted, dotted
-from ..._core.limits import Limits
-from ..._core.tree import Frozen, KeyPath
-from ..._formats.checkpoint import Checkpoint, as_path
-from ..._load_into.planning import report_text
-from ..._load_into.planning.arguments import as_argument, describe, is_target, open_any
-from ..._load_into.planning.plan import Plan
-from ..._matching.fix import Call
-from ..._matching.report import Report
-from ..._matching.rules import Adapt, Ignore, Rename, Rules
-from ..._matching.text import Sides
-from ..._state.capture import Capture
-from ..._storage.opening import Readable
-from ..._storage.remote import StorageOptions
-from ..._transfer.fitting import localised
-from . import tables
+from .._building.arranging import RenamedWeights
+from .._building.values import ValueLoader
+from .._building.weight_sets import Weights, candidates
+from .._core.errors import counted, dotted
+from .._core.limits import Limits
+from .._core.tree import Frozen, KeyPath
+from .._fixes.advising import advise
+from .._formats.checkpoint import Checkpoint, as_path, as_tensor, names_of
+from .._load_into.planning import find_weights, report_text, subclasses
+from .._load_into.planning.arguments import as_argument, describe, is_target, open_any
+from .._load_into.planning.plan import Plan
+from .._matching import keys
+from .._matching.comparison import Advice, Comparison, Hints
+from .._matching.fix import Call
+from .._matching.report import Report
+from .._matching.rules import Adapt, Ignore, Rename, Rules, strip
+from .._matching.text import Sides
+from .._state.capture import Capture
+from .._state.model_keys import shape_of
+from .._storage.opening import Readable
+from .._storage.remote import StorageOptions
+from .._transfer.pieces import localised
+from .._transfer.views import ties_in
 from .values import Comparer, Differences
 
 Comparable = nn.Module | Mapping[Any, Any] | Readable
@@ -91,8 +97,8 @@ def compare(
     """
     first = _with_entries_of(second, first, key)
     second = _with_entries_of(first, second, key)
-    ours, theirs = tables.pair_up(first, second, key, rules, shell=call.shell)
-    match = tables.TableMatch(ours, theirs, rules, second)
+    ours, theirs = pair_up(first, second, key, rules, shell=call.shell)
+    match = TableMatch(ours, theirs, rules, second)
     match.comparison.kind = first.label
     notes = rules.unused()
     notes += [
@@ -169,3 +175,108 @@ def with_values(report: Report, differences: Differences) -> Report:
     # A fix stays at the end.
     lines = [first, *rest, *differences.lines()] if report.ok else [first, *differences.lines(), *rest]
     return replace(report, mismatched=report.mismatched | differences.mismatched(), _text="\n".join(lines))
+
+
+def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules, *, shell: bool) -> tuple[Weights, Weights]:
+    """The weights to compare. Where both hold several sets, all of them, each under its path."""
+    path = as_path(key)
+    starts = [path if checkpoint.has(path) else () for checkpoint in (a, b)]
+    if path and not any(starts):
+        b.select(path)
+    with a.naming_errors():
+        ours, everything = candidates(a, starts[0]), [a.tensors(starts[0])]
+    with b.naming_errors():
+        theirs = candidates(b, starts[1])
+        everything.append(b.tensors(starts[1]))
+    sizes = [sum(as_tensor(node) is not None for node in found[0].table.values()) for found in (ours, theirs)]
+    same_layout = {w.path for w in ours} & {w.path for w in theirs} - {starts[0], starts[1]}
+    # A bare tensor, or a list of them, has no names.
+    unnamed = any(tensors and not size for tensors, size in zip(everything, sizes))
+    beyond = [len(tensors) > size for tensors, size in zip(everything, sizes)]
+    if unnamed or all(beyond) or (same_layout and any(beyond)):
+        below = [
+            {path[len(at) :]: node for path, node in each.items()} for each, at in zip(everything, starts)
+        ]
+        spelled = names_of(*below)
+        first, second = (
+            Weights((), {spelled[path] or "tensor": each[path] for path in each}) for each in below
+        )
+        return first, second
+
+    def compared(first: Weights, second: Weights) -> Comparison:
+        return TableMatch(first, second, rules.trial(), b).comparison
+
+    if len(ours) == 1:
+        with b.naming_errors():
+            fit = partial(compared, ours[0])
+            return ours[0], find_weights.choose(b, starts[1] or None, ours[0].table, rules, fit, shell=shell)
+    names, fit = list(map(rules.trial().renamed, theirs[0].table)), partial(compared, second=theirs[0])
+    with a.naming_errors():
+        return find_weights.choose(a, starts[0] or None, names, Rules(), fit, shell=shell), theirs[0]
+
+
+def _tensors(found: Weights) -> dict[str, Any]:
+    """A table without the side data that lies among its tensors."""
+    table = {key: node for key, node in found.table.items() if "." in key or as_tensor(node) is not None}
+    return table or found.table
+
+
+class TableMatch:
+    """Two sets of weights, of which the first takes the model's part. The second lies in `file`.
+
+    Attributes:
+        ours: The first one's values that are not ignored, by their names without wrappers.
+        theirs: The second one's, under the same names.
+        padded: Those of them that were filled up to the first one's shape.
+    """
+
+    def __init__(self, a: Weights, b: Weights, rules: Rules, file: Checkpoint) -> None:
+        self._a, self._b, self._rules, self._file = a, b, rules, file
+        whole, table = _tensors(a), _tensors(b)
+        bare = {strip(key): key for key in whole}
+        wrapped_keys = bare if len(bare) == len(whole) else {}
+        whole = {name: whole[key] for name, key in wrapped_keys.items()} or whole
+        shapes = {name: shape_of(node) for name, node in whole.items()}
+        with file.naming_errors():
+            alignment = keys.align(table, whole, wrapped_keys, rules)
+            arranged = RenamedWeights(table, alignment, rules, shapes, file.reader)
+            arranged.adapt({})
+        self.ours = {name: node for name, node in whole.items() if not rules.ignores(name)}
+        self.theirs, self.padded = arranged.entries, arranged.padded
+        self.comparison = c = arranged.start_comparison("")
+        c.ignored = {name: shape for name, shape in shapes.items() if name not in self.ours}
+        c.missing = [name for name in self.ours if name not in self.theirs and name not in c.mismatched]
+        c.unexpected = [name for name in self.theirs if name not in self.ours]
+        c.renamed = {key: name for key, name in arranged.names.items() if key != name and name in self.ours}
+        self._compare_common()
+
+    def _compare_common(self) -> None:
+        c, ours, theirs = self.comparison, self.ours, self.theirs
+        both = [name for name in theirs if name in ours]
+        for name in both:
+            if c.file[name] != c.model[name]:
+                c.refuse(name, "shape")
+            elif (one := subclasses.scheme_of(ours[name])) != (other := subclasses.scheme_of(theirs[name])):
+                c.refuse(
+                    name,
+                    f"is {one} in the first, and {other} in the second",
+                    "Quantize or convert both alike.",
+                )
+        c.matched = sum(name not in c.mismatched for name in both)
+        dtypes = ((getattr(ours[name], "dtype", None), getattr(theirs[name], "dtype", None)) for name in both)
+        for first, second in dict.fromkeys(pair for pair in dtypes if pair[0] != pair[1]):
+            c.notes.append(
+                f"some tensors are {first} in the first and {second} in the second".replace("torch.", "")
+            )
+
+    def advise(self, *, ordered: bool) -> Advice:
+        if self.comparison.ok:
+            return Advice(self.comparison)
+        table = _tensors(self._b)
+        hints = Hints(table, ordered, ties_in(table), ties_in(self.ours), of_two_files=True)
+        return advise(
+            self.comparison,
+            self._rules,
+            lambda other: TableMatch(self._a, self._b, other, self._file).comparison,
+            hints,
+        )

@@ -1,1 +1,0 @@
-"""`diff`: comparing any two of module, mapping and file."""
