@@ -6,6 +6,7 @@ import sys
 import types
 
 import pytest
+import torch
 
 import portable_ckpt as pc
 
@@ -41,7 +42,16 @@ def test_a_load_imports_no_other_format_than_its_files():
         pc.load_into(torch.nn.Linear(2, 2), "model.pt")
         print(*(name.rpartition(".")[2] for name in sys.modules if name.startswith("portable_ckpt._formats")))
     """).split()
-    others = {"safetensors", "legacy", "plain_pickle", "exported", "torchscript", "tar_index", "archive", "dcp"}
+    others = {
+        "safetensors",
+        "legacy",
+        "plain_pickle",
+        "exported",
+        "torchscript",
+        "tar_index",
+        "archive",
+        "dcp",
+    }
     assert "torch_zip" in imported
     assert others.isdisjoint(imported)
 

@@ -103,6 +103,12 @@ class Builder:
                     value = node
                 elif id(node) in self._built:
                     value = self._built[id(node)]
+                elif (
+                    type(node) is TensorRef
+                    and not (self._tensors or node.subclass)
+                    and node.attributes is None
+                ):
+                    value = self._keep(node, self._checked(self._plain_tensor, node, ()))  # it has no parts
                 elif len(stack) > 2 * limits.depth:
                     raise exceeded(limits, "depth", "an object is nested too deeply, or is made from itself")
                 else:

@@ -34,6 +34,8 @@ from .pickling import pickled_modules, plain_data
 
 Table = Mapping[Any, Any]
 
+_DEFAULT_LIMITS = Limits()
+
 
 class Checkpoint:
     """An open file, or a nest of live objects, seen as a tree whose entries have paths.
@@ -55,7 +57,7 @@ class Checkpoint:
     @classmethod
     def in_memory(cls, root: Any, label: str = "the checkpoint") -> Checkpoint:
         """Real objects can be looked into like a tree, with real tensors for leaves."""
-        return cls(label, Contents(Kind.MEMORY, root), ReadState(Files(), Limits()))
+        return cls(label, Contents(Kind.MEMORY, root), ReadState(Files(), _DEFAULT_LIMITS))
 
     @property
     def keeps_order(self) -> bool:
@@ -254,7 +256,7 @@ def open_checkpoint(
         if position is not None:
             files.callback(lambda: f.seek(position))
         with _naming_errors(label, files, lambda _: None):
-            context = ReadState(files, limits or Limits(), text)
+            context = ReadState(files, limits or _DEFAULT_LIMITS, text)
             contents = detect.open_file(f, context)
             if contents.refusal is not None and not partial:
                 raise contents.refusal

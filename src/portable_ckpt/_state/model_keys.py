@@ -34,10 +34,11 @@ def all_tensors(root: nn.Module) -> Iterator[Tensor]:
     for module in root.modules():
         yield from (tensor for _, tensor, _ in compat.own_tensors(module))
         for value in vars(module).values():
-            inner = (
-                value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-            )
-            yield from (tensor for tensor in inner if isinstance(tensor, Tensor))
+            if type(value) in (dict, list, tuple):
+                items = value.values() if type(value) is dict else value
+                yield from [item for item in items if isinstance(item, Tensor)]
+            elif isinstance(value, Tensor):
+                yield value
 
 
 def tensors_of(obj: object) -> Iterable[Tensor]:

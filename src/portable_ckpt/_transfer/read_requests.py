@@ -137,18 +137,24 @@ class Runner:
         return self._local.storage, self._local.buffer
 
 
-def with_checks(blob: Blob, requests: Sequence[ReadRequest]) -> list[ReadRequest]:
-    """Requests that cover a blob once, in order, and take its checksum: the given ones, and new ones in the gaps."""
+def with_checks(
+    blob: Blob, requests: Sequence[ReadRequest], add: Callable[[ReadRequest], object]
+) -> list[ReadRequest]:
+    """Requests that cover a blob once, in order, and take its checksum. `add` gets the new ones that fill the gaps."""
     source, position = blob.locate()
     chain, end = [], position + blob.nbytes
-    for request in sorted(requests, key=attrgetter("start")):
+    if len(requests) > 1:
+        requests = sorted(requests, key=attrgetter("start"))
+    for request in requests:
         if request.nbytes and request.start >= position:
             if request.start > position:
-                chain.append(ReadRequest(source, position, request.start - position, None, 0, 0))
+                chain.append(gap := ReadRequest(source, position, request.start - position, None, 0, 0))
+                add(gap)
             request.crc, request.passes, position = 0, request.passes + 1, request.start + request.nbytes
             chain.append(request)
     if position < end:
-        chain.append(ReadRequest(source, position, end - position, None, 0, 0))
+        chain.append(gap := ReadRequest(source, position, end - position, None, 0, 0))
+        add(gap)
     return chain
 
 

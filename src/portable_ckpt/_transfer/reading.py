@@ -90,13 +90,18 @@ class Reader:
 
     def scan(self, requests: Mapping[Blob, Sequence[ReadRequest]]) -> None:
         """Carry out each blob's requests, in parallel. The same pass checks each blob that is not verified yet."""
-        blobs = sorted(requests, key=attrgetter("offset"))
-        chains = {blob: with_checks(blob, requests[blob]) for blob in self.unverified(blobs)}
-        every = dict.fromkeys(each for blob in blobs for each in (*chains.get(blob, ()), *requests[blob]))
-        self._runner.perform(list(every), self.progress)
+        blobs, due = sorted(requests, key=attrgetter("offset")), set(self.unverified(requests))
+        every: list[ReadRequest] = []
+        chains = {}
+        for blob in blobs:
+            every += requests[blob]
+            if blob in due:
+                chains[blob] = with_checks(blob, requests[blob], every.append)
+        self._runner.perform(every, self.progress)
         _check_unchanged(blobs)
         for blob, chain in chains.items():
-            if combine([(each.crc or 0, each.nbytes) for each in chain]) != blob.crc:
+            crc = chain[0].crc if len(chain) == 1 else combine((x.crc or 0, x.nbytes) for x in chain)
+            if crc != blob.crc:
                 raise ChecksumError(blob)
         self._ready.update(blobs)
 
@@ -115,11 +120,10 @@ class Reader:
         """Read whole blobs into fresh memory, checking them on the way."""
         self.locate(devices)  # which proves that the bytes exist, before memory is allocated for them
         storages = {blob: allocate(blob.nbytes, device) for blob, device in devices.items()}
-        # `scan` counts one pass for a request that takes a checksum.
-        passes = dict.fromkeys(storages, 1) | dict.fromkeys(self.unverified(storages), 0)
+        due = set(self.unverified(storages))  # `scan` counts a pass for taking their checksums
         self.scan(
             {
-                blob: [ReadRequest(*blob.locate(), blob.nbytes, storage, 0, None, passes[blob])]
+                blob: (ReadRequest(*blob.locate(), blob.nbytes, storage, 0, None, int(blob not in due)),)
                 for blob, storage in storages.items()
             }
         )

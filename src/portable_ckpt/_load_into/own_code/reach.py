@@ -139,8 +139,12 @@ def is_torchs(obj: Any) -> bool:
     """Whether a function, a class or a module is torch's or Python's own, and so keeps nothing of the caller's."""
     if not issubclass(type(obj), (types.FunctionType, type, types.ModuleType)):
         return False
-    home = obj.__name__ if isinstance(obj, types.ModuleType) else obj.__module__
-    package = str(home).partition(".")[0]
+    return _is_known_package(str(obj.__name__ if isinstance(obj, types.ModuleType) else obj.__module__))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_known_package(module: str) -> bool:
+    package = module.partition(".")[0]
     return package in ("torch", "portable_ckpt", "numpy") or package in sys.stdlib_module_names
 
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ..._building.values import Unusable, ValueLoader
 from ..._core import compat
 from ..._core.errors import counted, dotted, printable, quoted
-from ..._core.tree import Lazy, WrapperRef, is_dense
+from ..._core.tree import Lazy, TensorRef, WrapperRef, is_dense
 from ..._matching.comparison import Comparison, Mismatch
 from ..._state.model_keys import shape_of
 from ..._transfer import casts
@@ -62,7 +63,10 @@ class Copies:
 
     def add(self, name: str, target: Tensor, node: Any, *, by_own_code: bool = False) -> None:
         """Plan the copy of a node of the checkpoint into a tensor, or refuse it."""
-        if subclasses.is_wrapper(target) and (isinstance(node, WrapperRef) or subclasses.is_wrapper(node)):
+        is_usual = type(node) is TensorRef and type(target) is Parameter and node.shape == target.shape
+        if is_usual and _kind_problem(target, node) is None:  # which saves a load of many tensors the rest
+            (self.hooked if by_own_code else self.plain).append(Copy(name, target, node))
+        elif subclasses.is_wrapper(target) and (isinstance(node, WrapperRef) or subclasses.is_wrapper(node)):
             try:
                 self.inner += _inner_copies(name, target, node)
             except Unusable as error:
