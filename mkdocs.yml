@@ -14,6 +14,7 @@ nav:
   - resuming.md
   - loading-code.md
   - formats.md
+  - file-format.md
   - security.md
   - performance.md
   - cli.md
