@@ -92,6 +92,10 @@ def test_an_object_sees_the_new_weights(helper, imports, route, held):
 
 HOOK = """
 import os, helper
+from sys import modules
+
+def mark(module):
+    module.legacy = False
 
 class Once:
     done = False
@@ -120,6 +124,9 @@ def hook(module, state, *_):
         ("globals().setdefault('RUNS', []) == []", "globals()['RUNS'] = [1]"),
         ("helper.legacy", "setattr(helper, 'leg' + 'acy', False)"),
         ("helper.legacy", "helper.legacy = False"),
+        ("helper.legacy", "mark(helper)"),
+        ("getattr(helper, 'legacy', None)", "mark(helper)"),
+        ("modules['helper'].legacy", "modules['helper'].legacy = False"),
         ("not hasattr(hook, 'done')", "hook.done = True"),
         ("'DONE' not in globals()", "DONE = True"),
         ("os.environ.pop('LEGACY', None)", ""),
@@ -189,3 +196,39 @@ def test_an_optimizer_is_compared_with_the_shapes_that_a_hook_gives():
     with pytest.raises(pc.MismatchError, match="optimizer"):
         pc.load_into(target := trained(2), stale)
     assert target["model"].weight.shape == (2, 3)
+
+
+class Large(nn.Linear):
+    """Its `forward` leads to more code than can be followed, but its loading code does not."""
+
+    def forward(self, x):
+        return sys.modules["helper"].far_model()(x)
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        if getattr(self, "legacy", True) and len(list(self.modules())) < sys.maxsize:
+            state["weight"] = state.pop("kernel")
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def test_getattr_with_a_constant_name_does_not_prevent_a_rehearsal():
+    assert pc.diff(Large(3, 3), {"kernel": torch.ones(3, 3), "bias": torch.ones(3)}).ok
+
+
+def test_a_refusal_of_a_load_inside_a_load_says_which_target_was_not_changed():
+    def hook(*_):
+        if os.path.exists("rehearsed"):
+            pc.load_into(nn.Linear(1, 1), weights())
+        open("rehearsed", "w").close()
+
+    (model := nn.Linear(1600, 1600)).register_load_state_dict_post_hook(hook)
+    with pytest.raises(pc.MismatchError, match=r"own loading code made that call.* mixture") as caught:
+        pc.load_into(model, nn.Linear(1600, 1600))
+    assert caught.value.target_changed
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_tensor_without_a_shape_is_refused():
+    nested = nn.Parameter(torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]))
+    for target in (nn.UninitializedParameter(), nested):
+        with pytest.raises(pc.MismatchError, match="shape"):
+            pc.load_into({"w": target}, pc.save({"w": torch.ones(2)}))

@@ -246,3 +246,19 @@ def test_subclasses_under_fsdp2_resume_on_any_number_of_ranks(name, size):
     on_ranks(2, save_low_bit, name)
     resume_low_bit(name, 0)
     on_ranks(size, resume_low_bit, name, size)
+
+
+def quantized_layer():
+    ao = pytest.importorskip("torchao.quantization")
+    ao.quantize_(layer := nn.Linear(32, 8, bias=False), ao.Int8WeightOnlyConfig())
+    return layer
+
+
+def test_bare_quantized_tensors_are_swapped_compared_and_checked_for_ties():
+    a, b, x = quantized_layer(), quantized_layer(), torch.randn(2, 32)
+    expected = [b(x), a(x)]
+    assert not pc.diff({"a": a, "w": a.weight}, {"a": b, "w": b.weight}, values=True).ok
+    with pytest.raises(pc.MismatchError, match="tied"):
+        pc.load_into({"a": a, "w": a.weight}, pc.save({"a": b, "w": quantized_layer().weight}))
+    pc.load_into({"a": a.weight, "b": b.weight}, {"a": b.weight, "b": a.weight})
+    assert_same([a(x), b(x)], expected)

@@ -84,4 +84,9 @@ def _copies(tensors: list[Tensor]) -> dict[int, Tensor]:
     for group in overlapping(tensors, lambda tensor: tensor):
         if all(tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg() for tensor in group):
             copies |= zip(map(id, group), copy.deepcopy([tensor.detach() for tensor in group]))
-    return copies | {id(t): t.detach().to("cpu", copy=True) for t in tensors if id(t) not in copies}
+    return copies | {id(t): _copy_of(t.detach()) for t in tensors if id(t) not in copies}
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    """A subclass may keep its inner tensors in `to(copy=True)`, as torchao's do."""
+    return tensor.clone().cpu() if compat.has_dispatch(tensor) else tensor.to("cpu", copy=True)

@@ -157,7 +157,9 @@ def _from_target(plan: Plan) -> Differences:
         )
     for name, job in plan.modules.items():
         model_keys, entries = job.model_keys, job.given.arranged.entries
-        copies = {copy.key: localised(copy.target, copy.values) for copy in job.copies.sound()}
+        copies = {
+            copy.key: localised(copy.target, copy.values) for copy in (*job.copies.sound(), *job.copies.inner)
+        }
         for key, (target, values) in copies.items():
             comparer.tensors(dotted((*name, key)), target, values)
         own = {

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._building import plain
 from .._building.values import Unusable, ValueLoader
+from .._core import compat
 from .._core.errors import counted, dotted, printable
 from .._core.tree import SCALARS, KeyPath, Lazy, Ref, Shape, walk
 from .._formats.checkpoint import as_tensor
@@ -144,11 +145,9 @@ def _by_name(entries: Mapping[Any, Any], name: Callable[[str], str]) -> dict[Any
 
 
 def _has_values(node: Any) -> bool:
-    return (
-        shape_of(node) is not None
-        and type(node) is not Ref
-        and not (isinstance(node, Tensor) and node.is_meta)
-    )
+    if isinstance(node, Tensor) and (node.is_meta or compat.has_dispatch(compat.own_part(node))):
+        return False  # a quantized subclass has few operators
+    return shape_of(node) is not None and type(node) is not Ref
 
 
 def numbers(*tensors: Side) -> Iterator[tuple[Tensor, ...]]:

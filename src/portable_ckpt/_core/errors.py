@@ -44,6 +44,7 @@ class CheckpointError(RuntimeError):
     _ranks = ""  # the ranks that failed, as in "rank 1"
     _file = ""  # the file that could not be read
     _outcome = ""  # what became of the target
+    _is_refusal = False  # whether a load has raised it before changing anything, and has said so in the cause
 
     def __str__(self) -> str:
         ranks = f"Failed on {self._ranks}: " if self._ranks else ""
@@ -146,7 +147,7 @@ def may_be_sound(error: object) -> bool:
 
 def facts_of(error: CheckpointError) -> dict[str, Any]:
     """What another error of the same public class needs, beside the cause, to say the same."""
-    names = ("target_changed", "_ranks", "_file", "_outcome", "_fault", "report")
+    names = ("target_changed", "_ranks", "_file", "_outcome", "_is_refusal", "_fault", "report")
     return {name: getattr(error, name) for name in names if hasattr(error, name)}
 
 

@@ -192,7 +192,8 @@ def with_target_state(error: BaseException, label: str, harm: str | None) -> Bas
     verdict = harm or _UNCHANGED
     passes = (OSError, MemoryError, torch.cuda.OutOfMemoryError)
     if isinstance(error, CheckpointError):
-        error._outcome = verdict
+        nested = "The target's own loading code made that call, and the lines below are about it alone. "
+        error._outcome = nested + verdict if error._is_refusal else verdict
     elif isinstance(error, Exception) and not isinstance(error, passes):
         error = CheckpointError(f"Loading {label} failed ({summarised(error)}). {verdict}")
     elif isinstance(error, OSError) and error.strerror:

@@ -41,7 +41,9 @@ class Verdict:
     def _refuse_mismatch(self, outcome: str) -> None:
         if not self._plan.allows(strict=self._strict):
             refusal = self._plan.report(outcome)
-            raise MismatchError(str(refusal), refusal)
+            error = MismatchError(str(refusal), refusal)
+            error._is_refusal = bool(outcome)
+            raise error
 
     def _conclude(self) -> None:
         self.report = self._plan.report("What matches was loaded.", self.report.extra)

@@ -5,12 +5,17 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import re
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
 _MUTATORS = frozenset({"append", "extend", "add", "update", "insert", "setdefault"})
+_VALUE = (
+    r"(?:LOAD|BUILD)_\w+ [\w.-]*;(?:LOAD_ATTR \w+;)*"  # a variable and its attributes, or a simple constant
+)
+_CONSTANT_GETATTR = re.compile(rf" getattr;{_VALUE}LOAD_CONST (\w+);(?:{_VALUE})?(?:PRE)?CALL")
 
 
 def function_of(value: Any) -> types.FunctionType | None:
@@ -62,6 +67,24 @@ def names_in(code: types.CodeType) -> frozenset[str]:
     """The globals and attributes that some code names, in its inner functions too."""
     inner = (names_in(value) for value in code.co_consts if isinstance(value, types.CodeType))
     return frozenset(code.co_names).union(*inner)
+
+
+@functools.lru_cache(maxsize=256)
+def constant_getattr_names(code: types.CodeType) -> frozenset[str] | None:
+    """The names in all of the code's calls of the form `getattr(obj, "name")`. None if it uses `getattr` otherwise."""
+    names = _CONSTANT_GETATTR.findall(steps := _steps(code))
+    return frozenset(names) if len(names) == steps.count(" getattr;") else None
+
+
+@functools.lru_cache(maxsize=256)
+def reads_sys_modules(code: types.CodeType) -> bool:
+    return " sys;LOAD_ATTR modules;" in _steps(code) or "IMPORT_FROM modules;" in _steps(code)
+
+
+def _steps(code: types.CodeType) -> str:
+    """The instructions of some code and of its inner functions, as in `LOAD_FAST self;LOAD_ATTR weight;`."""
+    inner = (_steps(value) for value in code.co_consts if isinstance(value, types.CodeType))
+    return "".join([*(f"{step.opname} {step.argval};" for step in dis.get_instructions(code)), *inner])
 
 
 def loaded_globals(function: types.FunctionType) -> frozenset[str]:

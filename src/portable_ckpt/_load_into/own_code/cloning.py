@@ -17,7 +17,7 @@ from ..._core import compat
 from ..._core.errors import log, summarised
 from ..._state import closures
 from ..._state.model_keys import all_tensors
-from .reach import ANYTHING, LOCKS, LiveTarget, attributes_of, is_torchs, python_modules_of, seen_by_code
+from .reach import ANYTHING, LOCKS, LiveTarget, attributes_of, is_torchs, seen_by_code
 from .run_hooks import ReachesOutside
 from .snapshot import remember_surroundings
 
@@ -26,8 +26,6 @@ Originals = dict[int, tuple[Tensor, Tensor]]
 
 # Code that names one of these may work on another thread, which a rehearsal does not see, or change the environment.
 _UNWATCHED = frozenset({"Thread", "ThreadPool", "ThreadPoolExecutor", "submit", "environ"})
-# With one of these, code may set any variable of a Python module that it holds, and we could not put that back.
-_SETS_ANY_MEMBER = frozenset({"setattr", "delattr", "vars", "__dict__"})
 
 
 @contextlib.contextmanager
@@ -84,10 +82,8 @@ def twin_of(tensor: Tensor, *, on_meta: bool) -> Tensor:
 
 
 def _cannot_be_watched(obj: Any) -> bool:
-    if type(obj) is not types.FunctionType or is_torchs(obj):
-        return False
-    names = closures.names_in(obj.__code__)
-    return bool(names & _UNWATCHED or (names & _SETS_ANY_MEMBER and python_modules_of(obj)))
+    is_own_code = type(obj) is types.FunctionType and not is_torchs(obj)
+    return is_own_code and not _UNWATCHED.isdisjoint(closures.names_in(obj.__code__))
 
 
 def _is_unsafe_to_copy(obj: Any) -> bool:

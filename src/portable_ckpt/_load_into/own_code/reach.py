@@ -31,9 +31,8 @@ _LONGEST = 10_000  # a container of more items is data, such as a vocabulary, an
 _MOST_FUNCTIONS = 300  # code that calls into a large library leads to the whole program
 ANYTHING = object()  # stands for all that `reachable` has not followed, and so may be any part of the target
 # Code that uses one of these may take any member of a class or of a Python module, by a name that it computes.
-_TAKES_ANY_MEMBER = frozenset(
-    {"getattr", "vars", "__dict__", "__getattribute__", "attrgetter", "methodcaller"}
-)
+# So may code that calls `getattr` with a name that is no constant.
+_TAKES_ANY_MEMBER = frozenset({"vars", "__dict__", "__getattribute__", "attrgetter", "methodcaller"})
 # Code that uses one of these may find any object of the program.
 _FINDS_ANYTHING = frozenset({"import_module", "_getframe", "currentframe", "get_objects", "get_referrers"})
 _BUILTINS_THAT_FIND_ANYTHING = frozenset({"globals", "eval", "exec", "__import__"})
@@ -60,9 +59,13 @@ def reachable(roots: Iterable[Any], *, through_code: bool = False) -> Iterator[A
         cls: type = type(obj)
         if through_code and cls not in SCALARS:
             queue += members.of(obj if issubclass(cls, (type, types.ModuleType)) else cls)
-        if (kind := _kind(cls)) is None or id(obj) in seen:
+        kind = "end" if through_code and cls is types.ModuleType and not is_torchs(obj) else _kind(cls)
+        if kind is None or id(obj) in seen:
             continue
         seen[id(obj)] = obj
+        if through_code and (obj is sys.modules or (kind == "function" and _may_find_anything(obj))):
+            yield ANYTHING
+            return
         if kind != "proxy":
             yield obj
         if kind == "object" or (kind == "collection" and len(obj) <= _LONGEST):
@@ -75,9 +78,6 @@ def reachable(roots: Iterable[Any], *, through_code: bool = False) -> Iterator[A
         elif through_code and kind == "function":
             queue += closures.held_by(obj)
             if not is_torchs(obj):
-                if _may_find_anything(obj):
-                    yield ANYTHING
-                    return
                 followed.add(obj.__code__)
                 queue += (*vars(obj).values(), *closures.used_from_elsewhere(obj), *members.named_by(obj))
         elif kind == "array":  # it may be a view of a tensor
@@ -90,11 +90,14 @@ def reachable(roots: Iterable[Any], *, through_code: bool = False) -> Iterator[A
 
 
 def _may_find_anything(function: types.FunctionType) -> bool:
+    if is_torchs(function):
+        return False
     names = closures.names_in(function.__code__)
     builtins = _BUILTINS_THAT_FIND_ANYTHING & closures.loaded_globals(
         function
     )  # `model.eval()` is no such use
-    return bool(builtins or names & _FINDS_ANYTHING or {"sys", "modules"} <= names)
+    uses_sys_modules = "modules" in names and closures.reads_sys_modules(function.__code__)
+    return bool(builtins or names & _FINDS_ANYTHING or uses_sys_modules)
 
 
 class _NamedMembers:
@@ -118,10 +121,12 @@ class _NamedMembers:
         return self._named_in(owners)
 
     def named_by(self, function: types.FunctionType) -> list[Any]:
-        new = closures.names_in(function.__code__) - self._names
+        names = closures.names_in(function.__code__)
+        constant = closures.constant_getattr_names(function.__code__) if "getattr" in names else frozenset()
+        new = names.union(constant or ()) - self._names
         self._names |= new
         owners = (owner for each in self._spaces.values() for owner in each)
-        if new & _TAKES_ANY_MEMBER:
+        if not self._takes_any and (constant is None or new & _TAKES_ANY_MEMBER):
             self._takes_any = True
             return self._named_in(owners)
         return [table[name] for table in map(vars, owners) for name in new if name in table]
@@ -166,12 +171,6 @@ def _kind(cls: type) -> str | None:
         "proxy": weakref.ProxyTypes,
     }
     return next((kind for kind, bases in kinds.items() if issubclass(cls, bases)), "object")
-
-
-def python_modules_of(function: types.FunctionType) -> list[types.ModuleType]:
-    """The Python modules that a function holds or imports, other than torch's and Python's own."""
-    held = (*closures.held_by(function), *closures.used_from_elsewhere(function))
-    return [obj for obj in held if isinstance(obj, types.ModuleType) and not is_torchs(obj)]
 
 
 def attributes_of(obj: Any) -> dict[str, Any] | None:

@@ -32,7 +32,6 @@ from .reach import (
     has_unseen_items,
     is_numpy_generator,
     is_torchs,
-    python_modules_of,
     reachable,
 )
 
@@ -42,6 +41,7 @@ _CONTAINERS = (dict, list, set, deque, bytearray, array.array)
 # What a parallel wrapper holds to talk to devices and to other ranks. No load changes these.
 _CHANNELS = (torch.Stream, torch.cuda.Event, torch.cpu.Stream, getattr(torch.distributed, "ProcessGroup", ()))
 _NO_STATE = (tuple, frozenset, types.CellType, *CODE, *LOCKS, *_CHANNELS)
+_SETS_ANY_MEMBER = frozenset({"setattr", "delattr", "vars", "__dict__"})
 _SAMPLED = 256
 _ABSENT = object()
 _IMMUTABLE = 1 << 8  # a flag of CPython's that most classes written in C have, and no others
@@ -160,13 +160,13 @@ def remember_surroundings(shared: Collection[Any], classes: Collection[type]) ->
             with contextlib.suppress(ValueError):  # an empty cell
                 steps.append(partial(setattr, cell, "cell_contents", cell.cell_contents))
         steps.append(partial(_refill, vars(function), dict(vars(function))))
-        # The code may assign a global of its own file, or an attribute of a Python module that it holds.
-        variables = [(function.__globals__, closures.assigned_globals(function))]
-        variables += (
-            (vars(module), closures.assigned_attributes(function)) for module in python_modules_of(function)
-        )
-        for space, names in variables:
-            steps += (partial(_set_variable, space, name, space.get(name, _ABSENT)) for name in names)
+        space = function.__globals__
+        steps.append(partial(_set_variables, space, dict(space), closures.assigned_globals(function)))
+    # Any of the functions may be given any of the Python modules, and assign its variables.
+    assigned = {name for function in functions for name in closures.assigned_attributes(function)}
+    sets_any = any(_SETS_ANY_MEMBER & closures.names_in(function.__code__) for function in functions)
+    for space in (vars(obj) for obj in shared if isinstance(obj, types.ModuleType)):
+        steps.append(partial(_set_variables, space, dict(space), None if sets_any else assigned))
     snapshot = Snapshot([obj for obj in shared if not is_torchs(obj)], skip=lambda _: False)
     try:
         yield
@@ -177,11 +177,15 @@ def remember_surroundings(shared: Collection[Any], classes: Collection[type]) ->
             snapshot.restore()
 
 
-def _set_variable(space: dict[str, Any], name: str, value: Any) -> None:
-    if value is _ABSENT:
-        space.pop(name, None)
-    else:
-        space[name] = value
+def _set_variables(space: dict[str, Any], before: dict[str, Any], names: Iterable[str] | None) -> None:
+    """Put some variables of a Python module back, or with no `names`, all. A submodule that was imported stays."""
+    if names is None:
+        names = {*space, *before}
+    for name in names:
+        if name in before:
+            space[name] = before[name]
+        elif not isinstance(space.get(name), types.ModuleType):
+            space.pop(name, None)
 
 
 def _set_class_data(cls: type, before: dict[str, Any]) -> None:

@@ -63,7 +63,7 @@ class Copies:
 
     def add(self, name: str, target: Tensor, node: Any, *, by_own_code: bool = False) -> None:
         """Plan the copy of a node of the checkpoint into a tensor, or refuse it."""
-        is_usual = type(node) is TensorRef and type(target) is Parameter and node.shape == target.shape
+        is_usual = type(node) is TensorRef and type(target) is Parameter and node.shape == shape_of(target)
         if is_usual and _kind_problem(target, node) is None:  # which saves a load of many tensors the rest
             (self.hooked if by_own_code else self.plain).append(Copy(name, target, node))
         elif subclasses.is_wrapper(target) and (isinstance(node, WrapperRef) or subclasses.is_wrapper(node)):
@@ -95,7 +95,7 @@ class Copies:
         if not isinstance(values, (Tensor, Lazy)) or shape_of(values) is None:
             c.refuse(name, f"is a {type(values).__name__} in the file, not a tensor")
             return None
-        fitted: Values = fit_scalar(target, values)
+        fitted: Values = fit_scalar(target, values) if shape_of(target) == () else values
         if fitted is not values:
             c.notes.append(f"{name or 'it'} has shape (1,) in the file, and is a scalar in the model")
         if shape_of(fitted) != shape_of(target):
@@ -160,7 +160,7 @@ def has_values(node: Any) -> bool:
 
 def _inner_copies(name: str, target: Tensor, node: Any) -> list[Copy]:
     pairs = subclasses.inner_pairs(target, node)
-    return [Copy(dotted((name, *path)), part, values) for path, part, values in pairs]
+    return [Copy(dotted((name, *path) if name else path), part, values) for path, part, values in pairs]
 
 
 def _kind_problem(target: Tensor, values: Values) -> str | None:

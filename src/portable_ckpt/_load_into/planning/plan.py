@@ -308,7 +308,11 @@ class Plan:
         """Modules may share a part, such as an encoder."""
         planned = {name: job.copies for name, job in self.present.items() if job.copies}
         if len(planned) > 1:
-            copies = {(*name, c.key): (each, c) for name, each in planned.items() for c in each.sound()}
+            copies = {
+                (*name, c.key): (each, c)
+                for name, each in planned.items()
+                for c in (*each.sound(), *each.inner)
+            }
             named = {name: copies[path] for path, name in names_of(copies).items()}
             renamed = [replace(copy, key=name) for name, (_, copy) in named.items()]
             for name, problem in sharing_problems(renamed, self.loader.reader).items():
