@@ -220,12 +220,13 @@ def _diff(options: argparse.Namespace) -> _Result:
         open_checkpoint(a, embedded=True, storage_options=remote) as first,
     ):
         report, found = compare(first, second, key, rules, call)
-    names = ("missing_keys", "unexpected_keys", "renamed", "ignored", "notes")
+    names = ("missing_keys", "unexpected_keys", "renamed", "ignored", "notes", "changed")
     data: dict[str, Any] = {name: getattr(report, name) for name in names}
     data["mismatched"] = {name: why._asdict() for name, why in report.mismatched.items()}
-    flags = dataclasses.replace(call, options=report.fix or {}).flags()
-    words = [flag if value is None else f"{flag}={value}" for flag, value in flags]
-    data["fix"] = None if report.fix is None else words
+    for name, advised in (("fix", report.fix), ("guess", report.guess)):
+        flags = dataclasses.replace(call, options=advised or {}).flags()
+        words = [flag if value is None else f"{flag}={value}" for flag, value in flags]
+        data[name] = None if advised is None else words
     if options.values:
         report = with_values(report, found)
         # JSON has no infinity, which stands for a difference from NaN or infinity.

@@ -16,13 +16,16 @@ from support.renamings import Case, between_code_bases, from_transformers, judge
 
 
 @pytest.mark.parametrize(
-    ("cases", "count", "right"), [(from_transformers, 50, 48), (between_code_bases, 110, 104)]
+    ("cases", "count", "right", "guessed"),
+    [(from_transformers, 50, 46, 2), (between_code_bases, 110, 104, 0)],
 )
-def test_the_score_that_the_docs_give(cases, count, right):
+def test_the_score_that_the_docs_give(cases, count, right, guessed):
     verdicts = {case.name: judge(case)[0] for case in cases()}
     assert [name for name, verdict in verdicts.items() if verdict == "harmful"] == []
     assert len(verdicts) == count
-    assert collections.Counter(verdicts.values())["right"] >= right
+    counts = collections.Counter(verdicts.values())
+    assert counts["right"] >= right
+    assert counts["right"] + counts["right guess"] >= right + guessed
 
 
 def state(text, count=3):
@@ -136,9 +139,9 @@ def test_another_depth_under_other_names(ours, theirs):
     file = state(BODY.replace("layers", "encoder.layer").replace("attn.q", "attn.query"), theirs)
     model = module_of(state(f"{BODY}, pooler 4x4", ours))
     error = refused(model, file)
-    report = pc.load_into(model, file, **error.report.fix)
+    report = pc.load_into(model, file, **error.report.guess)
     assert f"loads 60 of {10 * ours + 2} tensors" in str(error)
-    assert {"layers.[6-9].*", "layers.1[01].*"} <= set(error.report.fix["ignore"])
+    assert {"layers.[6-9].*", "layers.1[01].*"} <= set(error.report.guess["ignore"])
     assert len(report.ignored) == 10 * ours + 2 - 60
     assert_same(model.state_dict()["layers.5.attn.q.bias"], file["encoder.layer.5.attn.query.bias"])
 
@@ -148,10 +151,10 @@ def test_position_is_evidence_only_where_a_file_keeps_it():
     for name in ("x.pt", "x.safetensors"):
         pc.save(source, name)
     error = refused(model, "x.pt")
-    assert error.report.fix == {"rename": {"one.": "y.", "two.": "x."}}
+    assert (error.report.fix, error.report.guess) == (None, {"rename": {"one.": "y.", "two.": "x."}})
     assert "by order and shape" in str(error)
-    assert refused(model, "x.safetensors").report.fix is None
-    assert refused(model, dict(sorted(source.state_dict().items()))).report.fix is None
+    assert refused(model, "x.safetensors").report.guess is None
+    assert refused(model, dict(sorted(source.state_dict().items()))).report.guess is None
 
 
 @pytest.mark.parametrize("back", [False, True])
@@ -209,7 +212,7 @@ def test_a_resnet_into_a_sequential_of_its_children():
 
 def test_the_globs_for_a_deeper_resnet_name_its_stages():
     globs = ["layer1.2.*", "layer2.[23].*", "layer3.[2-5].*", "layer4.2.*"]
-    assert refused(resnet((3, 4, 6, 3)), resnet()).report.fix == {"ignore": globs}
+    assert refused(resnet((3, 4, 6, 3)), resnet()).report.guess == {"ignore": globs}
 
 
 def test_an_embedding_is_known_by_its_class():

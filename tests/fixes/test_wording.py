@@ -79,7 +79,7 @@ def test_the_command_line_prints_a_command_that_a_shell_runs(capsys, prefix):
     other = tree(h=blocks(6, **{name: nn.Linear(4, 4) for name in "qkv"}))
     pc.save({"the net": {f"{prefix}.{key}": x for key, x in other.state_dict().items()}}, "b.pt")
     assert main(["diff", "a 1.pt", "b.pt", "--key", "the net"]) == 1
-    command = capsys.readouterr().out.partition("To compare the rest:\n")[2]
+    command = capsys.readouterr().out.partition("example=x).\n")[2]  # leaving out blocks is a guess
     assert "--ignore 'h.[6-9].*'" in command
     script = f'portable-ckpt() {{ "{sys.executable}" -m portable_ckpt "$@"; }}\n{command}'
     done = subprocess.run(["bash", "-c", script], env=environment(), capture_output=True, text=True)

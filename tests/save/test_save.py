@@ -342,7 +342,7 @@ def test_a_released_folder_with_no_chunks_opens_whole():
     assert {key: value.tolist() for key, value in loaded.items()} == {"weight": [[1, 2]], "bias": [3]}
 
 
-def test_a_plain_save_has_the_bytes_of_the_release():
+def test_a_plain_save_adds_only_its_settings_to_what_the_release_wrote():
     state = {"model": nn.DataParallel(Net()), "epoch": 3, "half": torch.tensor([0.5, 1.5]).bfloat16()}
     state["optimizer"] = torch.optim.SGD(state["model"].module.head.parameters(), lr=0.5, momentum=0.9)
     pc.load_into(
@@ -350,7 +350,13 @@ def test_a_plain_save_has_the_bytes_of_the_release():
     )
     if pc.inspect(golden).notes != pc.inspect(pc.save(0)).notes:
         pytest.skip("a file records the releases that wrote it")
-    assert pc.save(state) == golden.read_bytes()
+    ours, theirs = (
+        {name: file.read(name) for name in file.namelist()}
+        for file in map(zipfile.ZipFile, (io.BytesIO(pc.save(state)), io.BytesIO(golden.read_bytes())))
+    )
+    record, earlier = (json.loads(members.pop("archive/portable_ckpt.json")) for members in (ours, theirs))
+    assert list(ours.items()) == list(theirs.items())
+    assert record == earlier | {name: record[name] for name in ("settings", "setting_sets")}
 
 
 @pytest.mark.parametrize("sharded", [False, True])

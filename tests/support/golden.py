@@ -29,3 +29,7 @@ def tied():
 
 def of_rank(rank):
     return {"generator": torch.Generator().manual_seed(rank), "epoch": 3}
+
+
+def normed(eps=1e-5):
+    return nn.Sequential(nn.Linear(3, 100), nn.LayerNorm(100, eps), nn.GELU("tanh"))

@@ -35,13 +35,15 @@ def module_of(state):
 
 
 def judge(case):
-    """Paste the fix. It is "right" if every tensor is then as expected, and "harmful" if one is not."""
+    """Paste the fix or the guess. A fix is "right" if every tensor is then as expected, and "harmful" if one is not."""
     model, file = module_of(case.expected), dict(sorted(case.file.items()))
     report = pc.diff(model, file)
-    if not report.ok and report.fix is None:
+    if not report.ok and not (report.fix or report.guess):
         return "none", report
-    pc.load_into(model, file, **(report.fix or {}))
+    pc.load_into(model, file, **(report.fix or report.guess or {}))
     right = all(torch.equal(tensor, case.expected[key]) for key, tensor in model.state_dict().items())
+    if report.guess:
+        return "right guess" if right else "wrong guess", report
     return "right" if right else "harmful", report
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import portable_ckpt as pc
 from portable_ckpt._formats.manifest import NAME
 
-from support import DATA, assert_same, golden, refused, scrambled
+from support import DATA, ROOT, assert_same, golden, refused, scrambled
 from support.processes import on_ranks
 
 releases = pytest.mark.parametrize("folder", sorted(DATA.glob("golden/fields-*")), ids=lambda path: path.name)
@@ -54,20 +54,27 @@ def test_the_values_of_each_rank(folder):
         assert pc.load(folder / "ranks.pt")["generator"].initial_seed() == 0
 
 
+def test_the_settings_and_the_example():
+    path = DATA / "golden" / "format-1.example.pt"
+    assert "gives the saved output, and that of 3 layers" in str(pc.load_into(golden.normed(), path))
+    with pytest.raises(pc.MismatchError, match='"1" is the first layer whose output differs') as caught:
+        pc.load_into(golden.normed(eps=0.1), path)
+    assert caught.value.report.changed == {"1.eps": (1e-5, 0.1)}
+
+
 def test_every_documented_field_is_in_a_golden_file():
     records = [
         json.loads(zipfile.ZipFile(path).read(f"archive/{NAME}"))
-        for path in DATA.glob("golden/fields-*/**/*.pt")
+        for path in (*DATA.glob("golden/fields-*/**/*.pt"), DATA / "golden" / "format-1.example.pt")
     ]
     for path in DATA.glob("golden/fields-*/*.safetensors"):
         with safetensors.safe_open(path, "pt") as file:
             records.append(json.loads(file.metadata()["portable_ckpt"]))
     filled = {name for record in records for name, value in record.items() if value}
-    table = (
-        (DATA.parents[1] / "docs" / "formats.md")
-        .read_text("utf-8")
-        .partition(f"`{NAME}`:")[2]
-        .split("\n\n")[1]
-    )
-    documented = {name.strip(" `") for row in table.splitlines()[2:] for name in row.split("|")[1].split(",")}
+    rows = [
+        row
+        for row in (ROOT / "docs" / "file-format.md").read_text("utf-8").splitlines()
+        if row.startswith("| `")
+    ]
+    documented = {name.strip(" `") for row in rows for name in row.split("|")[1].split(",")}
     assert filled == documented | {"ties", "versions"}

@@ -17,7 +17,7 @@ from .._core.limits import Limits
 from .._core.tree import Frozen, KeyPath
 from .._fixes.advising import advise
 from .._formats.checkpoint import Checkpoint, as_path, as_tensor, names_of
-from .._load_into.planning import find_weights, report_text, subclasses
+from .._load_into.planning import behaviour, find_weights, report_text, subclasses
 from .._load_into.planning.arguments import as_argument, describe, is_target, open_any
 from .._load_into.planning.plan import Plan
 from .._matching import keys
@@ -46,6 +46,7 @@ def diff(
     ignore: Ignore = (),
     adapt: Adapt = None,
     values: bool = False,
+    example: Any = None,
     limits: Limits | None = None,
     storage_options: StorageOptions = None,
 ) -> Report:
@@ -63,6 +64,8 @@ def diff(
         adapt: As in `load_into`.
         values: Also compare the values of tensors and of plain entries, such as a learning rate. Those that
             differ are in `mismatched`.
+        example: For two live models, an input on which their layers' outputs are compared, as in `save`. `a` is run
+            with the weights of `b`, unless it has some of them already. It is then run with its own, to check a port.
         limits: What a file may make this call spend.
         storage_options: For fsspec, if a file is a URL.
 
@@ -75,12 +78,17 @@ def diff(
     opened = partial(open_any, limits=limits, storage_options=storage_options, rewind=True)
     shapes_only = isinstance(b, nn.Module) and any(parameter.is_meta for parameter in b.parameters())
     if is_target(a) and not shapes_only:
-        target, call = describe(a, key), report_text.call_to_load(a, b, options)
-        with opened(b, **target.view) as checkpoint:
+        target, call = describe(a, key), report_text.call_to_load(a, b, options | {"example": example})
+        with opened(b, example=example, **target.view) as checkpoint:
             plan = Plan(target, ValueLoader(checkpoint), rules, call)
             plan.check_values()
+            plan.check_outputs(is_loaded=False)
             report = plan.report(extra=plan.extra(call.positional[1]))
             return with_values(report, _from_target(plan)) if values else report
+    if example is not None:
+        raise TypeError(
+            "example compares two live models that have values. Pass the new model, and then the old one."
+        )
     given = {name: value for name, value in (options | {"values": values}).items() if value}
     call = Call("diff", [as_argument(a, "a"), as_argument(b, "b")], given)
     with opened(b, embedded=True) as second, opened(a, embedded=True) as first:
@@ -100,6 +108,7 @@ def compare(
     ours, theirs = pair_up(first, second, key, rules, shell=call.shell)
     match = TableMatch(ours, theirs, rules, second)
     match.comparison.kind = first.label
+    match.comparison.changed = _changed_settings(first, second, ours, theirs, match.comparison, rules)
     notes = rules.unused()
     notes += [
         f"{each.label} leaves out {counted(len(frozen), 'frozen parameter')}"
@@ -124,6 +133,22 @@ def compare(
     comparer.trees((), first.select(starts[0]), second.select(starts[1]), tensors=False, one_sided=alike)
     _compare_bases(first.contents.manifest.frozen, second.contents.manifest.frozen, comparer.found)
     return report, comparer.found
+
+
+def _changed_settings(
+    first: Checkpoint, second: Checkpoint, ours: Weights, theirs: Weights, c: Comparison, rules: Rules
+) -> dict[str, tuple[Any, Any]]:
+    sides = []
+    for checkpoint, weights in ((second, theirs), (first, ours)):
+        with checkpoint.naming_errors():
+            found = behaviour.saved_settings(checkpoint, weights)
+        if not found and not weights.path:  # several modules are compared as one table, each under its path
+            recorded = checkpoint.contents.manifest.settings
+            found = {
+                dotted((*at, x) if x else at): each for at in recorded for x, each in recorded[at].items()
+            }
+        sides.append(found)
+    return behaviour.not_ignored(behaviour.between(sides[0], sides[1], c, rules), rules)
 
 
 def _with_entries_of(other: Checkpoint, checkpoint: Checkpoint, key: Any) -> Checkpoint:

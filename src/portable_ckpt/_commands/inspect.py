@@ -13,7 +13,7 @@ import torch
 from .._building import plain
 from .._building.values import ValueLoader
 from .._core import compat
-from .._core.errors import as_size, counted, listing, printable, public
+from .._core.errors import as_size, counted, dotted, listing, printable, public
 from .._core.limits import Limits
 from .._core.tree import (
     SCALARS,
@@ -197,6 +197,10 @@ def _notes_on(manifest: Manifest) -> Iterator[str]:
         yield f"step {manifest.milestone.step:,} of a run{''.join(metrics)}"
         if manifest.milestone.diverged is not None:
             yield f"training had diverged: {manifest.milestone.diverged} is not finite"
+    if held := [
+        dotted(path) or "the model" for path, record in manifest.examples.items() if "inputs" in record
+    ]:
+        yield f"holds an example input for {listing(held)}, on which load_into checks the outputs"
     if manifest.frozen:
         yield f"leaves out {counted(len(manifest.frozen), 'frozen parameter')}, which the model must have already"
 

@@ -477,6 +477,7 @@ MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 NON_PERSISTENT = "_non_persistent_buffers_set"
 REPLICA_TABLES = (*MEMBER_TABLES, "_former_parameters", "_flat_weights", "_flat_weight_refs")
 FORWARD_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+LOADING_METHOD = "_load_from_state_dict"
 EXTRA_STATE = "_extra_state"
 METADATA = "_metadata"
 ASSIGN_FLAG = "assign_to_params_buffers"
@@ -503,6 +504,43 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
     for name, buffer in module._buffers.items():
         if buffer is not None:
             yield name, buffer, name not in module._non_persistent_buffers_set
+
+
+def has_tensors(module: nn.Module) -> bool:
+    return bool(module._parameters or module._buffers)
+
+
+def transient_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The buffers that a module's state dict leaves out."""
+    names = module._non_persistent_buffers_set
+    return {name: buffer for name, buffer in module._buffers.items() if name in names} if names else {}
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Compute float32 in full. From torch 2.9 the old switches raise once a program has used the new ones."""
+    backends: Any = torch.backends
+    homes: list[Any] = [
+        backends.cuda.matmul,
+        *(getattr(backends.cudnn, name, None) for name in ("conv", "rnn")),
+    ]
+    homes += [getattr(backends.mkldnn, name, None) for name in ("matmul", "conv", "rnn")]
+    with contextlib.ExitStack() as undo:
+        new = [home for home in homes if hasattr(home, "fp32_precision")]
+        for home in new:
+            undo.callback(setattr, home, "fp32_precision", home.fp32_precision)
+        with contextlib.suppress(RuntimeError):
+            if (before := torch.get_float32_matmul_precision()) != "highest":
+                undo.callback(torch.set_float32_matmul_precision, before)
+                torch.set_float32_matmul_precision("highest")
+        with contextlib.suppress(RuntimeError):
+            if backends.cudnn.allow_tf32:
+                undo.callback(setattr, backends.cudnn, "allow_tf32", True)
+                backends.cudnn.allow_tf32 = False
+        for home in new:
+            if home.fp32_precision not in ("none", "ieee"):
+                home.fp32_precision = "ieee"
+        yield
 
 
 def has_extra_state(module: nn.Module) -> bool:

@@ -15,12 +15,14 @@ from typing import Any
 from .._core.errors import quoted
 from .._core.tree import Shape
 from .._matching import patterns
-from .._matching.comparison import Advice, Comparison, Doubt, Hints, Shapes
+from .._matching.comparison import Advice, Comparison, Doubt, Evidence, Hints, Shapes
 from .._matching.patterns import fold
-from .._matching.rules import Named, Rename, Rules, Segments, strip
+from .._matching.rules import Named, Rename, RenamedKey, Rules, Segments, strip
 from .evidence import is_embedding
+from .guessing import about_leaving_out
 from .layers import COUNTER, Layer, layers_in, squeezed
-from .proposal import propose
+from .proposal import Proposal, propose, written
+from .reparametrized import explain
 from .words import NUMBER
 
 Compare = Callable[[Rules], Comparison]
@@ -39,6 +41,31 @@ def advise(before: Comparison, rules: Rules, compare: Compare, hints: Hints) -> 
             break
     advice.drops_rules = not _includes(advice.rename, start.rename)
     return advice if advice.after.ok else _leaving_out_the_rest(advice, compare, hints)
+
+
+def with_pairs(
+    start: Advice,
+    keys: Mapping[str, str],
+    transposed: Collection[str],
+    asked: Rules,
+    compare: Compare,
+    hints: Hints,
+) -> Advice | None:
+    """Advice that fills some names of the model from these `keys` of the file, and otherwise does as `start` does."""
+    found: dict[str, tuple[RenamedKey, Evidence]] = {
+        strip(key): (RenamedKey((strip(name),)), "outputs") for name, key in keys.items()
+    }
+    adapt = {name: how for name, how in start.adapted.items() if name not in keys}
+    adapt |= dict.fromkeys(transposed, "transpose")
+    if (proposal := written(found, adapt, start.after, start.rules, hints)) is None:
+        return None
+    moved = {move.old for move in proposal.moves}
+    proposal.moves += [move for move in start.moves if move.old not in moved]
+    for advice in _with_proposal(replace(start, adapt=dict(asked.adapt)), proposal, compare, hints):
+        if advice.rename is proposal.rename:
+            advice.drops_rules = not _includes(advice.rename, asked.rename)
+            return advice if advice.after.ok else _leaving_out_the_rest(advice, compare, hints)
+    return None
 
 
 def _includes(rename: Rename, given: Rename) -> bool:
@@ -61,8 +88,12 @@ def _inferred(start: Advice, compare: Compare, hints: Hints) -> Iterator[Advice]
     before = start.after
     if not (before.mismatched or (before.missing and before.unexpected)):
         return
-    if (proposal := propose(before, start.rules, hints)) is None:
-        return
+    if (proposal := propose(before, start.rules, hints)) is not None:
+        yield from _with_proposal(start, proposal, compare, hints)
+
+
+def _with_proposal(start: Advice, proposal: Proposal, compare: Compare, hints: Hints) -> Iterator[Advice]:
+    before = start.after
     by_way: dict[Named, dict[str, None]] = defaultdict(dict)
     for key, how in proposal.adapt.items():
         by_way[how][key] = None
@@ -87,23 +118,30 @@ def _inferred(start: Advice, compare: Compare, hints: Hints) -> Iterator[Advice]
             if rename is not proposal.rename and moves:
                 alone = Rules(rename)
                 moves[0].keys = [strip(key) for key in hints.keys if alone.renamed(key) != key]
-            inferred = replace(start, after=after, rename=rename, adapt=adapt, moves=moves)
+            inferred = replace(
+                start, after=after, rename=rename, adapt=adapt, moves=moves, guess=proposal.guess
+            )
             yield replace(inferred, adapted=proposal.adapt, grown=proposal.grown, rivals=proposal.rivals)
 
 
 def _leaving_out_the_rest(advice: Advice, compare: Compare, hints: Hints) -> Advice:
     after = advice.after
+    steps, keeps_weights = (None if after.firm else explain(after)) or ("", True)
+    advice = replace(advice, steps=steps)
+    if not keeps_weights:
+        return replace(advice, possible=False, doubt=Doubt(steps))
     # Another model, or another size of it.
     if after.matched < max(1, len(after.mismatched)) and not after.firm:
         return replace(advice, possible=False)
     if doubt := doubt_about(after, hints.embeddings, advice.grown):
-        return replace(advice, possible=False, doubt=doubt)
+        return replace(advice, possible=False, doubt=doubt._replace(advice=f"{doubt.advice} {steps}".strip()))
     unwanted = dict.fromkeys([*after.mismatched, *after.missing, *after.unexpected])
     kept = [key for key in (*after.file, *after.model) if key not in unwanted]
     extra = patterns.covering(unwanted, kept)
     if lenient := len(extra) > _MOST_PATTERNS:
         extra = patterns.covering(after.mismatched, kept)
-    advice = replace(advice, ignore=advice.ignore + extra, lenient=lenient)
+    guess = "; and ".join(filter(None, [advice.guess, about_leaving_out(after, hints)]))
+    advice = replace(advice, ignore=advice.ignore + extra, lenient=lenient, guess=guess)
     # Leaving keys out may upset a module's own loading code.
     final = compare(advice.rules) if extra else after
     works = final.tolerable if lenient else final.ok

@@ -95,13 +95,8 @@ def _side(side: Side) -> str:
 
 def _evidence(move: Move) -> str:
     """The weakest that any of its keys rests on."""
-    return (
-        "by order and shape"
-        if "order" in move.evidence
-        else "by shape"
-        if "shape" in move.evidence
-        else _BY_NAME
-    )
+    words = {"outputs": "by their outputs", "order": "by order and shape", "shape": "by shape"}
+    return next((text for evidence, text in words.items() if evidence in move.evidence), _BY_NAME)
 
 
 def _adapted(advice: Advice, detail: int) -> list[str]:

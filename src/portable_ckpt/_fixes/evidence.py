@@ -88,7 +88,7 @@ def judge(found: Pairs, spare: Collection[Layer]) -> dict[Pair, Evidence]:
     """`spare` layers need no counterpart."""
     pairs = _without_crossings(found)
     olds, news = ([layer for layer in tree.left if layer not in spare] for tree in (pairs.file, pairs.model))
-    named = {pair for pair in pairs.all if pair.found != "order" and _names_agree(pairs, pair, not news)}
+    named = {pair for pair in pairs.all if not pair.is_by_order and _names_agree(pairs, pair, not news)}
     # One head with other classes explains why something is left. More of them explain nothing.
     resized = [pair for pair in pairs.all if pair.found == "resized" and pair not in named]
     if len(resized) > 1:
@@ -116,7 +116,7 @@ def judge(found: Pairs, spare: Collection[Layer]) -> dict[Pair, Evidence]:
         if pair in named:
             verdicts[pair] = "name"
         elif pair.found != "resized" and _is_plain_copy(pair) and explains_all(pair):
-            verdicts[pair] = "order" if pair.found == "order" else "shape"
+            verdicts[pair] = "order" if pair.is_by_order else "shape"
     renamed = [pair for pair in verdicts if pair.old.path[-1:] != pair.new.path[-1:]]
     if len(renamed) == 1 and verdicts[renamed[0]] == "shape" and _is_head_for_another_task(renamed[0]):
         del verdicts[renamed[0]]

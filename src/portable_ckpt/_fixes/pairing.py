@@ -25,7 +25,7 @@ Members = Callable[[Family, Family], list[tuple[Layer, Layer]]]
 _MOST_ROUNDS = 8  # each one reads all that is left
 _DEEPEST = 4  # lists within lists
 Siblings = list[Family]
-Found = Literal["path", "likeness", "order", "resized"]
+Found = Literal["path", "likeness", "order", "position", "resized"]
 
 
 def align(
@@ -93,7 +93,7 @@ def _maybe_shifted(pairs: Pairs) -> set[Pair]:
         for _, other, _ in sorted(members, key=lambda member: member[0].numbers):
             homes[other.template].append(other.numbers)
         by_number = any(
-            pair.found != "order" and (len(homes[other.template]) > 1 or one.template == other.template)
+            not pair.is_by_order and (len(homes[other.template]) > 1 or one.template == other.template)
             for one, other, pair in members
         )
         if by_number and (len(homes) > 1 or any(numbers != sorted(numbers) for numbers in homes.values())):
@@ -261,7 +261,7 @@ def pair_in_order(pairs: Pairs, depths: Sequence[int], *, by_position: bool) -> 
     ]
     # Position counts only between models that keep to one order throughout.
     places = sorted((pair[0].position, pair[1].position) for each in (pairs.all, found) for pair in each)
-    return [new for _, new in places] == sorted(new for _, new in places) and pairs.add(found, "order")
+    return [new for _, new in places] == sorted(new for _, new in places) and pairs.add(found, "position")
 
 
 def _differ_in_role(siblings: Siblings) -> bool:
@@ -327,6 +327,11 @@ class Pair(NamedTuple):
     old: Layer
     new: Layer
     found: Found
+
+    @property
+    def is_by_order(self) -> bool:
+        """Whether it rests on the order of siblings: that of their numbers and words, or their mere position."""
+        return self.found in ("order", "position")
 
 
 class Tree:

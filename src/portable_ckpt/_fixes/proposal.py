@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from .._core.errors import quoted
 from .._matching.comparison import Comparison, Evidence, Hints, Move, Shapes
 from .._matching.rules import Named, RenamedKey, Rules, Segments, Side, spell, strip
 from .evidence import adaptations, judge, vocabularies
+from .guessing import about_pairs
 from .layers import Layer, layers_in
 from .pairing import Pair, Tree, align, is_sorted
 from .rule_writing import RuleWriter
@@ -28,6 +30,7 @@ class Proposal:
     grown: dict[int, int]  # the old and new sizes of vocabularies
     moves: list[Move]
     rivals: list[str]  # other prefixes of the file that would fit as well
+    guess: str = ""  # why the rules may be wrong, though all shapes fit
 
 
 def propose(comparison: Comparison, rules: Rules, hints: Hints) -> Proposal | None:
@@ -45,7 +48,8 @@ def propose(comparison: Comparison, rules: Rules, hints: Hints) -> Proposal | No
         if name in model or (name in failing and name in origins and name not in c.other_heads)
     }
     ties = {name: hints.file_ties.get(key, key) for name, key in origins.items()}
-    verdicts, rivals = _Sides(file, model, optional, ties, hints).verdicts()
+    sides = _Sides(file, model, optional, ties, hints)
+    verdicts, rivals = sides.verdicts()
 
     found: dict[str, tuple[RenamedKey, Evidence]] = {}
     for pair, evidence in verdicts.items():
@@ -58,9 +62,24 @@ def propose(comparison: Comparison, rules: Rules, hints: Hints) -> Proposal | No
                         evidence,
                     )
     adapt = {key: how for key, how in adaptations(verdicts, hints.embeddings).items() if key in model}
-    if not found and not adapt:
+    if not (found or adapt) or (proposal := written(found, adapt, c, rules, hints)) is None:
         return None
+    guess = about_pairs(verdicts, adapt, hints.embeddings, ordered=sides.ordered)
+    if equals := [prefix for prefix in rivals if not _FOLLOWER.search(prefix.lower())]:
+        guess = (
+            guess or f"the file holds the model twice, and {quoted(equals[0])} may be the one that you want"
+        )
+    return replace(proposal, grown=vocabularies(verdicts, hints.embeddings), rivals=rivals, guess=guess)
 
+
+def written(
+    found: Mapping[str, tuple[RenamedKey, Evidence]],
+    adapt: dict[str, Named],
+    c: Comparison,
+    rules: Rules,
+    hints: Hints,
+) -> Proposal | None:
+    """Rules that send some keys where they were `found` to belong. `c` was made under `rules`."""
     # What has its place keeps it, unless another key is to have that.
     claimed = {name for destination, _ in found.values() for name in destination.names}
     homeless = {*c.unexpected, *claimed}
@@ -79,9 +98,7 @@ def propose(comparison: Comparison, rules: Rules, hints: Hints) -> Proposal | No
             move = moves.setdefault(rule.old, Move(rule.old, rule.new))
             move.keys.append(key)
             move.evidence.add(found[key][1])
-    return Proposal(
-        writer.rename, adapt, vocabularies(verdicts, hints.embeddings), list(moves.values()), rivals
-    )
+    return Proposal(writer.rename, adapt, {}, list(moves.values()), [])
 
 
 def _one_prefix(c: Comparison) -> Move | None:
@@ -121,9 +138,7 @@ class _Sides:
         self._optional = {
             layer for layer in self._model if all(key in optional for key in layer.keys.values())
         }
-        self._ordered = (
-            hints.ordered and not is_sorted(file) and not (hints.of_two_files and is_sorted(model))
-        )
+        self.ordered = hints.ordered and not is_sorted(file) and not (hints.of_two_files and is_sorted(model))
         self._ties = {
             layer: frozenset(ties.get(key, key) for key in layer.keys.values())
             for layers, ties in ((self._file, file_ties), (self._model, hints.model_ties))
@@ -142,12 +157,12 @@ class _Sides:
             prefix: (len(found), not _FOLLOWER.search(prefix.lower())) for prefix, found in tried.items()
         }
         best, *equals = (prefix for prefix in tried if ranks[prefix] == max(ranks.values()))
-        if len(tried[best]) <= half or (equals and not self._ordered):
+        if len(tried[best]) <= half or (equals and not self.ordered):
             return verdicts, []
         return tried[best], [prefix for prefix in tried if prefix != best and len(tried[prefix]) > half]
 
     def _judged(self, file: list[Layer]) -> dict[Pair, Evidence]:
-        pairs = align(file, self._model, ordered=self._ordered, copies=self._copies)
+        pairs = align(file, self._model, ordered=self.ordered, copies=self._copies)
         return judge(pairs, self._optional | self._copies(pairs.file) | self._copies(pairs.model))
 
     def _copies(self, tree: Tree) -> set[Layer]:

@@ -24,6 +24,8 @@ from .._version import __version__
 VERSION = 1
 NAME = "portable_ckpt.json"
 
+Settings = dict[str, dict[str, Any]]  # by the path of each layer of a module, its settings by name
+
 
 class StepRecord(NamedTuple):
     """Where a `Run` stood when it saved a checkpoint, and what it found in the values."""
@@ -69,6 +71,13 @@ class Manifest:
     frozen: dict[KeyPath, Frozen] = field(
         default_factory=dict
     )  # the parameters that `trainable_only` left out
+    settings: dict[KeyPath, Settings] = field(default_factory=dict)  # of each module
+    examples: dict[KeyPath, dict[str, Any]] = field(
+        default_factory=dict
+    )  # for modules, as `_behaviour` records them
+    configs: dict[KeyPath, dict[str, Any]] = field(
+        default_factory=dict
+    )  # a `config.json` beside weights; never saved
     metadata: dict[str, str] = field(default_factory=dict)  # the caller's own
     milestone: StepRecord | None = None
 
@@ -146,6 +155,10 @@ class Manifest:
                 ]
                 for x in self.frozen.values()
             ]
+        if self.settings:
+            record |= _encode_settings(self.settings)
+        if self.examples:
+            record["examples"] = [{"path": path, **example} for path, example in self.examples.items()]
         if self.metadata:
             record["metadata"] = self.metadata
         if self.milestone:
@@ -189,8 +202,10 @@ class Manifest:
                     _path(path): _frozen(own, *rest)
                     for (path, *rest), own in zip(record.get("frozen", ()), blocks)
                 },
-                {name: str(text) for name, text in record.get("metadata", {}).items()},
-                _milestone(**record["run"]) if "run" in record else None,
+                settings=_parse_settings(record) if "settings" in record else {},
+                examples={_path(each.pop("path")): each for each in record.get("examples", ())},
+                metadata={name: str(text) for name, text in record.get("metadata", {}).items()},
+                milestone=_milestone(**record["run"]) if "run" in record else None,
             )
         except FormatError:
             raise
@@ -205,6 +220,33 @@ _TABLES = [each.name for each in fields(Manifest) if str(each.type).startswith("
 def json_metrics(metrics: dict[str, float]) -> dict[str, float | str]:
     """JSON has no NaN or infinity, so those become text."""
     return {name: x if math.isfinite(x) else str(x) for name, x in metrics.items()}
+
+
+def _encode_settings(settings: dict[KeyPath, Settings]) -> dict[str, Any]:
+    """A model has few distinct sets of settings. Each is stored once, and a layer has the number of its set."""
+    numbers: dict[str, int] = {}
+    distinct: list[dict[str, Any]] = []
+
+    def number_of(values: dict[str, Any]) -> int:
+        if (number := numbers.setdefault(repr(values), len(distinct))) == len(distinct):
+            distinct.append(values)
+        return number
+
+    modules = [
+        {"path": path, "layers": {layer: number_of(values) for layer, values in layers.items()}}
+        for path, layers in settings.items()
+    ]
+    return {"settings": modules, "setting_sets": distinct}
+
+
+def _parse_settings(record: dict[str, Any]) -> dict[KeyPath, Settings]:
+    distinct = record["setting_sets"]
+    for value in (value for values in distinct for value in values.values() if isinstance(value, dict)):
+        value.update(shapes=list(value["shapes"]), samples=list(map(float, value["samples"])))
+    return {
+        _path(each["path"]): {layer: distinct[number] for layer, number in each["layers"].items()}
+        for each in record["settings"]
+    }
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -44,6 +44,8 @@ class LoadOptions:
     adapt: Adapt = None
     classes: Classes = ()
     verify: bool = True
+    example: Any = None
+    check: bool = True
     group: torch.distributed.ProcessGroup | None = None
     progress: ProgressOption = None
     limits: Limits | None = None
@@ -52,7 +54,7 @@ class LoadOptions:
 
 def load_into(
     target: nn.Module | Stateful | Mapping[Any, Any],
-    f: Readable | Mapping[Any, Any],
+    f: Readable | nn.Module | Mapping[Any, Any],
     *,
     device: _devices.DeviceLike | None = None,
     strict: bool = True,
@@ -62,6 +64,8 @@ def load_into(
     adapt: Adapt = None,
     classes: Classes = (),
     verify: bool = True,
+    example: Any = None,
+    check: bool = True,
     group: torch.distributed.ProcessGroup | None = None,
     progress: ProgressOption = None,
     limits: Limits | None = None,
@@ -75,7 +79,7 @@ def load_into(
     Args:
         target: A module or any other object with `state_dict` and `load_state_dict`, or a dict of
             them, whose names choose the file's entries. A dict may also hold tensors and generators.
-        f: A path, a URL, `bytes`, a binary file or a loaded mapping.
+        f: A path, a URL, `bytes`, a binary file, a loaded mapping or a live module.
         device: Where the whole target ends up. `None` leaves each tensor where it is, except that
             those on `meta` are made on the CPU.
         strict: `False` only warns of missing and unexpected keys.
@@ -88,6 +92,8 @@ def load_into(
             `"reshape"`, or a function of `(tensor, shape)` that gives the same result each time.
         classes: Classes to trust in the state that is loaded, as in `load`.
         verify: Check checksums before anything changes.
+        example: If `f` is a live module, an input on which the two are compared, as in `save`.
+        check: If the checkpoint has an example, run it after loading, and compare each layer's output.
         group: Makes the call collective: if any rank fails, all raise and none has changed.
         progress: `True` for a bar, or a function of the bytes `(done, total)`.
         limits: What the file may make this call spend.
@@ -97,7 +103,8 @@ def load_into(
         What was renamed, excused or left out, and in `extra`, the file's other entries.
 
     Raises:
-        MismatchError: Names, shapes or values do not fit. `target` is unchanged.
+        MismatchError: Names, shapes or values do not fit, and `target` is unchanged. Or the outputs on the
+            example differ, and `target` has been loaded.
         FormatError: The file is damaged, over a limit, or no checkpoint.
         DeviceError: `device` is absent, cannot hold one of the tensors, or contradicts a parallel wrapper.
 
@@ -115,6 +122,8 @@ def load_into(
         adapt=adapt,
         classes=list(classes) if isinstance(classes, Iterator) else classes,
         verify=verify,
+        example=example,
+        check=check,
         group=group,
         progress=progress,
         limits=limits,
@@ -133,17 +142,22 @@ def load_for(call: Call, target: Any, f: Any, options: LoadOptions) -> Report:
             rules, device = Rules(options.rename, options.ignore, options.adapt), _resolve(options.device)
             progress = held.enter_context(reporting(options.progress, "loading"))
         files = held.enter_context(Files(options.storage_options))
-        opening = open_any(f, options.limits, verify=options.verify, files=files, **described.view)
+        opening = open_any(
+            f, options.limits, verify=options.verify, files=files, example=options.example, **described.view
+        )
         checkpoint = open_in_turn(f, files, ranks, lambda: held.enter_context(opening))
         # Every rank has the file before any runs the caller's code, which may make collective calls of its own.
         with ranks.together(), checkpoint.naming_errors():
-            plan = Plan(described, ValueLoader(checkpoint, classes=options.classes), rules, call)
+            plan = Plan(
+                described, ValueLoader(checkpoint, classes=options.classes), rules, call, check=options.check
+            )
             held.callback(verifying.release, plan)
             plan.check_target(device, named=options.device != "auto")
         verifying.verify(plan, device, progress, ranks, strict=options.strict)
         verdict = Verdict(plan, f, strict=options.strict)
         verdict.refuse_unless_it_fits(ranks)
         commit(plan, device, progress, ranks, verdict)
+        verdict.check_outputs(ranks)
     log.info("%s", verdict.report)
     return verdict.report
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from .._core.errors import MismatchError, warn
+from .._core.errors import CheckpointError, MismatchError, warn
 from .._matching.report import Report
 from .._ranks import Ranks
 from .planning.arguments import as_argument
 from .planning.plan import Plan
+from .planning.report_text import about_settings
 
 
 class Verdict:
@@ -29,23 +30,47 @@ class Verdict:
             self.report = Report(extra=plan.extra(self._file))
             for text in plan.warnings:
                 warn(text)
-            if not any(job.untried for job in plan.modules.values()):
+            if not plan.has_examples and not any(job.untried for job in plan.modules.values()):
                 self._conclude()
 
     def after_untried_code(self) -> None:
         """Decide again, now that the loading code which could not be rehearsed has run."""
         self._plan.review_untried()
         self._refuse_mismatch("")  # only the rollback can tell what became of the target
-        self._conclude()
+        if not self._plan.has_examples:
+            self._conclude()
+
+    def check_outputs(self, ranks: Ranks) -> None:
+        """Collective. After the load, run the checkpoint's examples, and raise if a module computes something else."""
+        plan = self._plan
+        # A rank without an example takes part too, as another may have one.
+        with ranks.together(slow=True), plan.checkpoint.naming_errors():
+            if not plan.has_examples:
+                return
+            try:
+                plan.check_outputs(is_loaded=True)
+                if self._strict and any(job.comparison.computes_otherwise for job in plan.modules.values()):
+                    report = plan.report("The checkpoint has been loaded.", self.report.extra)
+                    raise MismatchError(str(report), report)
+                self._conclude()
+            except CheckpointError as error:
+                error.target_changed = True
+                raise
 
     def _refuse_mismatch(self, outcome: str) -> None:
         if not self._plan.allows(strict=self._strict):
-            refusal = self._plan.report(outcome)
-            error = MismatchError(str(refusal), refusal)
-            error._is_refusal = bool(outcome)
-            raise error
+            raise _refusal(self._plan.report(outcome), says_outcome=bool(outcome))
 
     def _conclude(self) -> None:
         self.report = self._plan.report("What matches was loaded.", self.report.extra)
         if not self.report.ok:
             warn(str(self.report))
+        elif self.report.changed:
+            warn(about_settings(self._plan.checkpoint.label, self.report.changed))
+
+
+def _refusal(report: Report, *, says_outcome: bool) -> MismatchError:
+    """The error is made here, as a frame that holds it and raises it would keep the file's tensors in a cycle."""
+    error = MismatchError(str(report), report)
+    error._is_refusal = says_outcome
+    return error

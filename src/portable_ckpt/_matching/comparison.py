@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -10,7 +10,7 @@ from .._core.tree import Shape
 from .rules import How, Named, Rename, Rules, Side
 
 Shapes = dict[str, Shape | None]  # None for a value that is no tensor, or whose shape is not yet known
-Evidence = Literal["name", "order", "shape"]
+Evidence = Literal["name", "order", "shape", "outputs"]
 
 
 class Mismatch(NamedTuple):
@@ -19,6 +19,25 @@ class Mismatch(NamedTuple):
     file: Shape | None
     model: Shape | None
     cause: str = "shape"
+
+
+@dataclass(frozen=True)
+class OutputCheck:
+    """The result of running a checkpoint's example through a module.
+
+    Attributes:
+        text: What was proven, where the outputs differ, or why nothing was checked.
+        layer: The first layer whose output differs. The empty name stands for the module's own output.
+        is_gross: Whether that difference is as large as other weights would make it.
+        has_run: The layers that ran, if no difference counts.
+        covers_output: Whether the module's own output is among those that agree.
+    """
+
+    text: str
+    layer: str | None = None
+    is_gross: bool = False
+    has_run: Set[str] = frozenset()
+    covers_output: bool = False
 
 
 @dataclass
@@ -41,6 +60,10 @@ class Comparison:
     unasked: set[str] = field(default_factory=set)
     ignored: Shapes = field(default_factory=dict)  # the model's keys that `ignore` leaves as they are
     total: int = 0  # how many keys the whole model has
+    changed: dict[str, tuple[Any, Any]] = field(
+        default_factory=dict
+    )  # settings, in the file and in the model
+    check: OutputCheck | None = None  # if the checkpoint has an example
     # The rest is for working out a fix.
     names: Mapping[str, str] = field(default_factory=dict)  # the name that each key was given
     made_from: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the keys behind each other name
@@ -56,8 +79,17 @@ class Comparison:
             self.firm[name] = advice
 
     @property
-    def ok(self) -> bool:
+    def fits(self) -> bool:
+        """Whether all keys, shapes and values can be loaded."""
         return not (self.missing or self.unexpected or self.mismatched)
+
+    @property
+    def computes_otherwise(self) -> bool:
+        return self.check is not None and self.check.layer is not None
+
+    @property
+    def ok(self) -> bool:
+        return self.fits and not self.computes_otherwise
 
     @property
     def tolerable(self) -> bool:
@@ -116,6 +148,15 @@ class Advice:
     grown: dict[int, int] = field(default_factory=dict)  # the old and new sizes of vocabularies
     drops_rules: bool = False  # some of the caller's own `rename`
     rivals: list[str] = field(default_factory=list)
+    guess: str = (
+        ""  # why the model may compute something else with these arguments. Without one, they are a fix.
+    )
+    steps: str = ""  # what to do about a difference that no renaming can mend
+    proof: str = ""  # what the checkpoint's example has shown, if it reached the model's output
+    partial_proof: str = ""  # the same, if it did not
+    changed: dict[str, tuple[Any, Any]] = field(
+        default_factory=dict
+    )  # settings that differ once the rules are applied
 
     @classmethod
     def as_given(cls, comparison: Comparison, rules: Rules) -> Advice:

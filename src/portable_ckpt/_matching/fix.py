@@ -12,7 +12,7 @@ from .rules import Side
 
 _WIDTH = 120
 _MOST_RULES = 60  # a fix with more is not printed in full
-_BY_NAME = ("limits", "group", "storage_options")  # these have no source, or may hold secrets
+_BY_NAME = ("limits", "group", "storage_options", "example")  # these have no source, or may hold secrets
 _AND = " + "  # between the parts of a tuple, in a flag
 
 
@@ -24,6 +24,7 @@ class Call:
     positional: Sequence[str]
     options: dict[str, Any] = field(default_factory=dict)
     shell: bool = False
+    held_in: str = "fix"  # the attribute of a report that holds its options
 
     def lines(self) -> list[str]:
         return self._command() if self.shell else self._python()
@@ -35,7 +36,7 @@ class Call:
             return [f"{self.function}({', '.join([*self.positional, *arguments])})"]
         if isinstance(rename := self.options.get("rename"), Mapping) and len(rename) > _MOST_RULES:
             return [
-                f"{self.function}({', '.join(self.positional)}, **error.report.fix)  # {len(rename):,} rules"
+                f"{self.function}({', '.join(self.positional)}, **error.report.{self.held_in})  # {len(rename):,} rules"
             ]
         lines = list(map("{},".format, self.positional))
         for (name, value), argument in zip(self.options.items(), arguments):

@@ -29,9 +29,9 @@ class _Group:
     templates: set[str]
 
 
-def fold(keys: Collection[str], limit: int = 6) -> list[str]:
+def fold(keys: Collection[str], limit: int = 6, *, counted: bool = True) -> list[str]:
     """At most `limit` patterns, such as `layer{1-4}.* (312)`, as detailed as that allows."""
-    if len(keys) <= min(limit, 4):
+    if len(keys) <= min(limit, 4 if counted else 1):
         return [printable(key) for key in keys]
     groups: dict[str, _Group] = {}
     for key in keys:
@@ -49,10 +49,10 @@ def fold(keys: Collection[str], limit: int = 6) -> list[str]:
         groups, depth = coarser, depth - 1
     ranked = list(groups.items())
     if len(ranked) <= limit:
-        return [_describe(*item) for item in ranked]
+        return [_describe(*item, counted) for item in ranked]
     ranked.sort(key=lambda item: -item[1].count)
     rest = sum(group.count for _, group in ranked[limit - 1 :])
-    return [*(_describe(*item) for item in ranked[: limit - 1]), f"and {rest:,} more"]
+    return [*(_describe(*item, counted) for item in ranked[: limit - 1]), f"and {rest:,} more"]
 
 
 def _merge(groups: dict[str, _Group], name: str, group: _Group) -> None:
@@ -64,10 +64,10 @@ def _merge(groups: dict[str, _Group], name: str, group: _Group) -> None:
             numbers |= more
 
 
-def _describe(name: str, group: _Group) -> str:
+def _describe(name: str, group: _Group, counted: bool) -> str:
     first, *rest = (next(iter(group.templates)) if len(group.templates) == 1 else name + ".*").split(_HOLE)
     text = first + "".join(_ranges(numbers) + part for numbers, part in zip(group.numbers, rest))
-    return printable(text, 90) + (f" ({group.count:,})" if group.count > 1 else "")
+    return printable(text, 90) + (f" ({group.count:,})" if counted and group.count > 1 else "")
 
 
 def _ranges(numbers: Iterable[int]) -> str:

@@ -20,14 +20,19 @@ class Report:
     Attributes:
         missing_keys: Keys of the target that the checkpoint lacks.
         unexpected_keys: Keys of the checkpoint that the target lacks.
-        mismatched: Keys that cannot be loaded, each with its `file` shape, `model` shape and `cause`.
+        mismatched: Keys that cannot be loaded, each with its `file` shape, `model` shape and `cause`. If the outputs
+            on the checkpoint's example differ, it has the first layer that differs, or else `"output"`.
         renamed: For each key of the checkpoint that was matched under another name, that name.
-        notes: Harmless differences, and rules that matched nothing.
+        notes: Harmless differences, rules that matched nothing, and what the checkpoint's example has proven.
         extra: The checkpoint's other entries, such as the epoch, on the CPU. One that holds over
             8 MB of tensors is listed but not read, and asking for it raises.
         ignored: Keys of the target that `ignore` left as they were.
         fix: The keyword arguments of the call that the diff ends in, as in `load_into(model, f, **report.fix)`.
             `None` if it ends in none, in several, or in one for only a part of a dict target.
+        guess: The same, for a call that loads, but after which the model may compute something else. At most one of
+            `fix` and `guess` is set.
+        changed: For each setting that differs, such as `"blocks.0.norm.eps"`, its values in the checkpoint and in the
+            target. A changed setting does not make `ok` false.
     """
 
     missing_keys: list[str] = field(default_factory=list)
@@ -39,16 +44,20 @@ class Report:
     _text: str = ""
     ignored: list[str] = field(default_factory=list)
     fix: dict[str, Any] | None = None
+    guess: dict[str, Any] | None = None
+    changed: dict[str, tuple[Any, Any]] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         try:
-            pickle.dumps(self.fix)
+            pickle.dumps((self.fix, self.guess))
         except Exception:  # it may repeat a process group, or a lambda
-            return vars(self) | {"fix": None}
+            return vars(self) | {"fix": None, "guess": None}
         return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"ignored": [], "fix": None} | state)  # the first release had neither
+        vars(self).update(
+            {"ignored": [], "fix": None, "guess": None, "changed": {}} | state
+        )  # for earlier releases
 
     @property
     def ok(self) -> bool:

@@ -44,6 +44,7 @@ def save(
     trainable_only: bool = ...,
     dtype: torch.dtype | None = ...,
     metadata: Mapping[str, str] | None = ...,
+    example: Any = ...,
     progress: ProgressOption = ...,
 ) -> bytes: ...
 @overload
@@ -63,6 +64,7 @@ def save(
     trainable_only: bool = ...,
     dtype: torch.dtype | None = ...,
     metadata: Mapping[str, str] | None = ...,
+    example: Any = ...,
     progress: ProgressOption = ...,
     storage_options: StorageOptions = ...,
 ) -> None: ...
@@ -82,6 +84,7 @@ def save(
     trainable_only: bool = False,
     dtype: torch.dtype | None = None,
     metadata: Mapping[str, str] | None = None,
+    example: Any = None,
     progress: ProgressOption = None,
     storage_options: StorageOptions = None,
 ) -> bytes | None:
@@ -105,6 +108,8 @@ def save(
         trainable_only: Leave out the modules' frozen parameters. `load_into` checks that the model has them already.
         dtype: Cast floating-point weights, but not an optimizer's state. An overflow is refused.
         metadata: Text by name, which `inspect` shows.
+        example: An input for the model: a tensor, a tuple of arguments or a dict of keywords. For a dict `obj`, a dict
+            of those by the modules' names. The file then holds that input, and `load_into` checks the model's outputs.
         progress: `True` for a bar, or a function of the bytes `(done, total)`.
         storage_options: For fsspec, if `f` is a URL.
 
@@ -129,6 +134,7 @@ def save(
             trainable_only=trainable_only,
             dtype=dtype,
             metadata=metadata,
+            example=example,
             progress=progress,
             storage_options=storage_options,
         )
@@ -156,6 +162,7 @@ def save_async(
     trainable_only: bool = False,
     dtype: torch.dtype | None = None,
     metadata: Mapping[str, str] | None = None,
+    example: Any = None,
     progress: ProgressOption = None,
     storage_options: StorageOptions = None,
 ) -> Future[None]:
@@ -182,6 +189,7 @@ def save_async(
             trainable_only=trainable_only,
             dtype=dtype,
             metadata=metadata,
+            example=example,
             progress=progress,
             storage_options=storage_options,
         )

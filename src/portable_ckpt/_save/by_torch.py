@@ -42,7 +42,11 @@ def save(obj: Any, f: Any, options: Options, reason: str, *arguments: Any, in_gr
     """`arguments` are those of `torch.save` after the file."""
     ours = {name: getattr(options, name) for name in ("sharded", "trainable_only", "dtype", "metadata")}
     check_writable(f)
-    ours |= {"group": in_group, "a path of another format": format_for(f) is not Kind.TORCH_ZIP}
+    ours |= {
+        "example": options.example is not None,
+        "group": in_group,
+        "a path of another format": format_for(f) is not Kind.TORCH_ZIP,
+    }
     if other := next(filter(ours.get, ours), None):
         raise ValueError(
             f"{reason} leaves the encoding to torch, so it cannot go with {other}. Leave one out."

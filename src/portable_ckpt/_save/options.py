@@ -36,6 +36,7 @@ class Options:
     trainable_only: bool = False
     dtype: torch.dtype | None = None
     metadata: Mapping[str, str] | None = None
+    example: Any = None
     progress: ProgressOption = None
     storage_options: StorageOptions = None
 
@@ -50,9 +51,9 @@ class Options:
             isinstance(self.dtype, torch.dtype) and self.dtype.is_floating_point
         ):
             raise TypeError(f"dtype is a floating-point dtype, such as torch.bfloat16, not {self.dtype!r}.")
-        if self.pickle_modules and (self.trainable_only or self.dtype):
+        if self.pickle_modules and (self.trainable_only or self.dtype or self.example is not None):
             raise ValueError(
-                "pickle_modules=True stores modules whole, so it cannot go with trainable_only or dtype."
+                "pickle_modules=True stores modules whole, so it cannot go with trainable_only, dtype or example."
             )
         if self.metadata is not None and not isinstance(self.metadata, Mapping):
             raise TypeError(f"metadata is a dict of text by name, not a {type(self.metadata).__name__}.")

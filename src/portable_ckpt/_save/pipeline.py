@@ -14,6 +14,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from .._behaviour.recording import record_behaviour, warnings_for_a_save
 from .._core import torch_settings
 from .._core.errors import listing, log, warn
 from .._core.opaque import runs_anything
@@ -43,8 +44,12 @@ def rewrite(state: Capture, request: Request) -> Draft:
     """The draft of the checkpoint: the state as the options ask for it, with the other ranks' parts."""
     ranks, options, run = request.ranks, request.options, request.run
     with refusals(request.f):
-        with ranks.together():
-            manifest = _manifest_of(state)
+        with ranks.together(slow=options.example is not None):
+            manifest, modules = _manifest_of(state), state.modules
+            record_behaviour(manifest, modules, options.example, options.dtype)
+            if ranks.is_first:
+                for text in warnings_for_a_save(manifest, modules):
+                    warn(f"{label_of(request.f)} {text}")
         manifest.metadata = dict(options.metadata or {})
         if options.trainable_only:
             from .frozen import Bases, leave_out

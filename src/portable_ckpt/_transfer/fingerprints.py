@@ -54,7 +54,7 @@ def share_of(tensor: Tensor) -> Share | None:
     if not part.numel():
         return Share((), {}, [])
     bits, places = raw_view(part)[None], {}
-    for number, index in enumerate(_sampled(tuple(tensor.shape))):
+    for number, index in enumerate(sampled_indices(tuple(tensor.shape))):
         own = [at - start for at, start in zip(index, offsets)]
         if all(0 <= at < size for at, size in zip(own, part.shape)):
             places[number] = [0, *own]
@@ -105,7 +105,7 @@ def _checksum(shape: Shape, shares: Collection[Share]) -> int:
     return checksum
 
 
-def _sampled(shape: Shape) -> list[list[int]]:
+def sampled_indices(shape: Shape) -> list[list[int]]:
     """Indices that are spread by the golden ratio, and so fall into no one row or column."""
     count, indices = torch.Size(shape).numel(), []
     for number in range(min(count, _SAMPLES)):

@@ -71,6 +71,8 @@ def convert(
     written = (value for _, value in walk_nest(draft.root) if isinstance(value, (Lazy, torch.Tensor)))
     done.tensors = len(set(map(view_key, written)))
     done.left_out |= dict.fromkeys(map(named, rewrite.ignored), "ignored")
+    for path, what in rewrite.outdated:
+        done.left_out[f"the {what} of {named(path, 'the model')}"] = "no longer true of the changed weights"
     done.notes += [
         f"removed wrappers from the keys of {named(at, 'the weights')}" for at in rewrite.unwrapped
     ]

@@ -16,6 +16,7 @@ from ..._core.errors import CheckpointError, dotted, quoted
 from ..._core.nests import LEFT_OUT, map_nest
 from ..._core.tree import KeyPath, Lazy
 from ..._formats.draft import Draft
+from ..._formats.manifest import Manifest
 from ..._matching import keys
 from ..._matching.rules import Rules, prefixes, strip
 from ..._save.casting import Caster
@@ -34,6 +35,7 @@ class Rewrite:
         unwrapped: The dicts whose keys lost wrappers.
         caster: What has cast its tensors.
         notes: What was concatenated or adapted.
+        outdated: What the manifest said of each module that is no longer true, and so is left out.
     """
 
     def __init__(
@@ -45,8 +47,13 @@ class Rewrite:
         self.unwrapped: list[KeyPath] = []
         self.caster = Caster(dtype, draft.reader)
         self.notes: list[str] = []
+        self._altered: set[int] = (
+            set()
+        )  # the ids of the new dicts of weights that have other values or fewer keys
+        self._renamed: set[int] = set()  # of those that have other names
         self._done: dict[int, Any] = {}  # by the id of a dict, what it has become
         self._names: dict[KeyPath, dict[str, str]] = {}  # for each dict of weights, the new name of each key
+        self._tables: dict[KeyPath, Any] = {}  # each new dict of weights
         kept = map_nest(self._unless_ignored, draft.root, scalars=True) if rules.ignore else draft.root
         root = map_nest(self._rewritten, kept)
         manifest = draft.manifest.with_paths(self._new_path)
@@ -54,7 +61,23 @@ class Rewrite:
             # A `module` that is still in a key is a real child. Record that, or the next conversion drops it.
             if any(strip(name) != name for name in names.values()):
                 manifest.modules.setdefault(path, "Module")
+        self.outdated = self._drop_outdated(manifest)
         self.draft = replace(draft, root=root, manifest=manifest)
+
+    def _drop_outdated(self, manifest: Manifest) -> list[tuple[KeyPath, str]]:
+        """Settings go by the names of layers. An example's outputs also need every weight as it was."""
+        dropped = []
+        for what, records, outdating in (
+            ("settings", manifest.settings, self._renamed),
+            ("example", manifest.examples, self._renamed | self._altered),
+        ):
+            for path in list(records):
+                if path not in self._tables:  # the module itself is left out, or has no weights
+                    del records[path]
+                elif id(self._tables[path]) in outdating:
+                    del records[path]
+                    dropped.append((path, what))
+        return dropped
 
     def _unless_ignored(self, path: KeyPath, value: Any) -> Any:
         # A weight is judged later, by its new name.
@@ -73,6 +96,7 @@ class Rewrite:
             if id(value) not in self._done:
                 self._done[id(value)] = self._table(path, value)
             table, self._names[path] = self._done[id(value)]
+            self._tables[path] = table
             return table
         if not self._weights and isinstance(value, Lazy) and all(type(key) is int for key in path):
             return self.caster.cast(dotted(path), value)
@@ -111,6 +135,10 @@ class Rewrite:
                 if type(key) is str and name not in arranged.changed:
                     names[key] = name
         self.notes += arranged.notes
+        if arranged.made_from or any(strip(key) != strip(name) for key, name in names.items()):
+            self._renamed.add(id(table))
+        if len(names) < len(texts) or any(table[name] is not old[key] for key, name in names.items()):
+            self._altered.add(id(table))
         if (versions := getattr(old, compat.METADATA, None)) is not None:
             modules = {prefix[:-1] for name in names.values() for prefix in prefixes(name)}
             setattr(table, compat.METADATA, keys.align_metadata(versions, names, sorted(modules)))

@@ -23,7 +23,7 @@ class Unrecoverable(FormatError):
     """A part of the module keeps its weights in a form that only its own code understands."""
 
 
-def _attributes(node: Any) -> dict[Any, Any] | None:
+def attributes_of(node: Any) -> dict[Any, Any] | None:
     state = node.state if isinstance(node, Instance) else None
     if state is None and isinstance(node, Instance) and node.class_name.startswith("torch.fx.") and node.args:
         state = node.args[0]  # a GraphModule is rebuilt by a function
@@ -39,11 +39,11 @@ def _compiled(node: Any) -> bool:
 
 
 def is_module(node: Any) -> bool:
-    return _attributes(node) is not None or _compiled(node)
+    return attributes_of(node) is not None or _compiled(node)
 
 
 def wrapper_segment(node: Instance) -> str | None:
-    attributes = _attributes(node)
+    attributes = attributes_of(node)
     if attributes is None:
         return compat.COMPILE_SEGMENT if _compiled(node) else None
     names = attributes[compat.MEMBER_TABLES[2]]
@@ -61,7 +61,7 @@ def state_dict_of(root: Instance, context: ReadState) -> OrderedDict[str, Any]:
         prefix, node, depth = stack.pop()
         if depth > context.limits.depth:
             raise damaged("a module contains itself")
-        attributes = _attributes(node)
+        attributes = attributes_of(node)
         if attributes is None and _compiled(node):
             stack.append((prefix, node.args[0], depth + 1))
             continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections import OrderedDict
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..._core import compat
-from ..._core.errors import damaged, quoted
+from ..._core.errors import FormatError, damaged, quoted
 from ..._core.limits import exceeded
 from ..._core.tree import Source
 from ..folder import Folder, reading
@@ -27,6 +28,7 @@ WEIGHT_FILES = [
     for name in (f"{stem}.safetensors", f"{pickled}.bin")
     for index in ("", ".index.json")
 ]
+_CONFIG = "config.json"
 _VARIANT = re.compile(
     r"(diffusion_pytorch_model|pytorch_model|model)\.(\w+\.(safetensors|bin)|(safetensors|bin)\.index\.\w+\.json)"
 )
@@ -51,6 +53,14 @@ def matches(folder: Folder) -> bool:
 
 
 def open_folder(folder: Folder) -> Contents:
+    contents = _open_weights(folder)
+    if _CONFIG in folder:
+        with contextlib.suppress(FormatError, OSError):  # the weights load without it
+            contents.manifest.configs[()] = folder.json(_CONFIG)
+    return contents
+
+
+def _open_weights(folder: Folder) -> Contents:
     with reading(name := weights_file(folder) or ""):
         if not is_index(source := folder.source(name)):
             return folder.recognise(source)

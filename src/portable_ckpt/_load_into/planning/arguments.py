@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ..._behaviour.recording import record_behaviour
 from ..._core import compat
 from ..._core.errors import dotted, quoted
 from ..._core.limits import Limits
@@ -144,11 +145,20 @@ def held(
 
 
 @contextlib.contextmanager
-def open_any(f: Any, limits: Limits | None, **options: Any) -> Iterator[Checkpoint]:
+def open_any(f: Any, limits: Limits | None, *, example: Any = None, **options: Any) -> Iterator[Checkpoint]:
     """Open a file, as `open_checkpoint` does with these `options`, or show live objects as a checkpoint."""
     if isinstance(f, (Mapping, nn.Module, Opaque, list, tuple)):
-        label = type(f).__name__ if isinstance(f, nn.Module) else "the checkpoint"
-        yield Checkpoint.in_memory(Capture(f).root, label)
+        state = Capture(f)
+        checkpoint = Checkpoint.in_memory(
+            state.root, type(f).__name__ if isinstance(f, nn.Module) else "the checkpoint"
+        )
+        record_behaviour(checkpoint.contents.manifest, state.modules, example)
+        yield checkpoint
+    elif example is not None:
+        raise TypeError(
+            "example compares two live models, and a file cannot be run. Pass the old model in the file's place, or "
+            "give the example to save."
+        )
     else:
         with open_checkpoint(f, limits, **options) as checkpoint:
             yield checkpoint

@@ -112,7 +112,9 @@ def _is_usable(given: MatchInput, c: Comparison, name: str, node: Any) -> bool:
             given.loader.materialise(node)
     except Unusable as error:
         if name in c.model:
-            c.refuse(name, str(error))
+            c.refuse(
+                name, str(error), "" if str(error) == error.cause else "Pass classes= if you trust the file."
+            )
         else:
             c.unexpected.append(name)
         return False

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -12,18 +13,22 @@ from torch import nn
 from ..._core import compat
 from ..._core.tree import Blob, blobs_in
 from ..._libraries import library_rules
-from ..._matching.comparison import Advice, Comparison, Hints
+from ..._matching.comparison import Advice, Comparison, Hints, OutputCheck
 from ..._matching.patterns import fold
 from ..._matching.rules import Rules, strip
 from ..._state import moving
 from ..._state.model_keys import loose_tensors, shape_of
 from ..._transfer.views import ties_in
 from ..own_code.trial import HookedModule
+from . import behaviour
 from .copies import Copies, Copy
 from .hooked_match import without_bridgeable
 from .job import Job, Resized, Steps
 from .module_match import MatchInput, arrange, match_module
 from .optimizer_pairing import Destination, LoadedModule
+
+if TYPE_CHECKING:
+    from ..._behaviour.example import Example
 
 
 class ModuleJob(Job):
@@ -32,6 +37,8 @@ class ModuleJob(Job):
     Attributes:
         new_memory: The memory that will replace the module's tensors on meta.
         preloaded: The keys whose values are in `new_memory` already.
+        example: The checkpoint's example, if it is to be run.
+        ignored_settings: The settings that differ, and that the caller ignores.
     """
 
     copies: Copies
@@ -41,11 +48,15 @@ class ModuleJob(Job):
         self.path, self.needs_key = given.weights.path, given.weights.rivalled
         self.new_memory, self.preloaded = moving.NewMemory(), set[str]()
         self.hooked_modules: list[HookedModule] = []
+        self.example: Example | None = None
+        self.ignored_settings: Collection[str] = ()
+        self.comparison = Comparison("")
         self.match()
 
     def match(self) -> None:
         """Compare afresh. A hooked module whose code has run already is not tried again."""
         match = match_module(self.given, self.hooked_modules)
+        match.comparison.changed, match.comparison.check = self.comparison.changed, self.comparison.check
         self.comparison, self.copies, self.side_data = match.comparison, match.copies, match.side_data
         self.hooked_modules, self._left_on_meta = match.hooked_modules, match.left_on_meta
         if match.left_on_meta:
@@ -53,6 +64,34 @@ class ModuleJob(Job):
                 f"Ignored, so left on meta with no values: {', '.join(fold(match.left_on_meta, 3))}. Give them some "
                 "before the model runs, or build that part on a real device."
             ]
+
+    def compare_behaviour(self, name: str, *, with_example: bool) -> None:
+        """Compare the settings, and get the example ready. `name` is the module's, in a dict target."""
+        changed = self.changed_settings()
+        self.comparison.changed = behaviour.not_ignored(changed, self.given.rules, name)
+        self.ignored_settings = changed.keys() - self.comparison.changed.keys()
+        if with_example and self.path in self.given.loader.checkpoint.contents.manifest.examples:
+            from .proving import example_for
+
+            if isinstance(found := example_for(self), OutputCheck):
+                self.comparison.check = found
+            else:
+                self.example = found
+
+    def changed_settings(self) -> dict[str, tuple[Any, Any]]:
+        return behaviour.changed_settings(self.given, self.comparison)
+
+    @property
+    def saved_layers(self) -> Collection[str]:
+        """The paths of all layers of the saved module, if the checkpoint has them."""
+        return self.given.loader.checkpoint.contents.manifest.settings.get(self.path, ())
+
+    def check_outputs(self, *, is_loaded: bool) -> None:
+        """Run the example. Before a load that takes a trial, which is of use only if all keys fit."""
+        if self.example is not None and (is_loaded or self.comparison.fits):
+            from .proving import check_for_diff, check_loaded
+
+            self.comparison.check = (check_loaded if is_loaded else check_for_diff)(self, self.example)
 
     @property
     def untried(self) -> bool:
@@ -109,25 +148,40 @@ class ModuleJob(Job):
         """No rule is offered for keys that code which cannot be rehearsed may bridge: both might act on them."""
         from ..._fixes.advising import advise  # only a mismatch needs it
 
-        if (settled := self.settled()).ok:
-            self.comparison.is_uncertain = True
-            return Advice(self.comparison, possible=False)
-        return advise(
-            settled, self.given.rules, lambda rules: self._with_rules(rules).settled(), self._hints()
-        )
+        if not (settled := replace(self.settled(), check=None)).fits:
+            advice = advise(settled, self.given.rules, self.compare_with, self.hints())
+            if self.example is None:
+                return advice
+            from .proving import tried
+
+            return tried(self, self.example, advice)
+        none = replace(Advice.as_given(self.comparison, self.given.rules), possible=False)
+        self.comparison.is_uncertain = not self.comparison.fits
+        # Weights in each other's places give a gross difference. So does many a changed setting, which is likelier.
+        check = self.comparison.check
+        if self.example is not None and check is not None and check.is_gross and not self.comparison.changed:
+            from .proving import searched
+
+            found = searched(self, self.example, none)
+            if found is not None and found.proof and found.options != none.options:
+                return found
+        return none
 
     def mended(self) -> ModuleJob:
         """The job as it would be with its advice followed."""
-        return self if self.comparison.ok else self._with_rules(self._advice.rules)
+        return self if self.comparison.ok else self.with_rules(self._advice.rules)
 
-    def _with_rules(self, rules: Rules) -> ModuleJob:
+    def with_rules(self, rules: Rules) -> ModuleJob:
         job = ModuleJob(
             arrange(self.model_keys, self.given.weights, rules, self.given.loader, self.given.live)
         )
         job.check(None)
         return job
 
-    def _hints(self) -> Hints:
+    def compare_with(self, rules: Rules) -> Comparison:
+        return self.with_rules(rules).settled()
+
+    def hints(self) -> Hints:
         model_keys = self.model_keys
         tables = (
             place.prefix

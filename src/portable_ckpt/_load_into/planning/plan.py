@@ -104,7 +104,10 @@ class Plan:
         optimizers: Those of them that are for optimizers.
     """
 
-    def __init__(self, target: Target, loader: ValueLoader, rules: Rules, call: Call) -> None:
+    def __init__(
+        self, target: Target, loader: ValueLoader, rules: Rules, call: Call, *, check: bool = True
+    ) -> None:
+        """`check` says whether the checkpoint's examples are to be run."""
         self._key, self._call = target.key, call
         self.loader, self.rules, self.checkpoint = loader, rules, loader.checkpoint
         for path in target.chosen:
@@ -131,6 +134,8 @@ class Plan:
         self.jobs |= {
             name: _Unclaimed(path) for name, path in unclaimed.items() if not rules.ignores(dotted(name))
         }
+        for name, job in self.modules.items():
+            job.compare_behaviour(dotted(name), with_example=check)
         self.warnings = [text for job in self.jobs.values() for text in job.warnings]
         # The entries that a dict target leaves come back in `extra`, to be resumed from as well.
         loaded = [job.path for job in self.present.values()] if () in self.objects else [()]
@@ -213,7 +218,7 @@ class Plan:
         """The caller's call with this entry for one module, and with the rules that the entry needs, if any do."""
         job = self._trial(model_keys, candidate)
         advice = job.advise() if not job.comparison.ok else None
-        if advice is None or not advice.possible or advice.lenient or len(self.objects) > 1:
+        if advice is None or not advice.possible or advice.lenient or advice.guess or len(self.objects) > 1:
             advice = Advice.as_given(job.comparison, self.rules)
         key = as_key(candidate.path)
         if name:
@@ -289,6 +294,14 @@ class Plan:
         for job in self.present.values():
             job.check(device)
         self._check_shared_parts()
+
+    @property
+    def has_examples(self) -> bool:
+        return any(job.example is not None for job in self.modules.values())
+
+    def check_outputs(self, *, is_loaded: bool) -> None:
+        for job in self.modules.values():
+            job.check_outputs(is_loaded=is_loaded)
 
     def review_untried(self) -> None:
         """Compare again, now that the code which could not be rehearsed has run."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import glob
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +14,7 @@ from ..._core.errors import dotted, printable
 from ..._core.tree import KeyPath
 from ..._formats.checkpoint import as_key, as_path
 from ..._matching import text
-from ..._matching.comparison import Advice, Comparison
+from ..._matching.comparison import Advice, Comparison, Mismatch
 from ..._matching.fix import Call, source
 from ..._matching.report import Report
 from ..._matching.rules import Rules
@@ -34,6 +36,16 @@ class Part:
     needs_key: bool = False  # with the advice followed, another entry would fit as well
     is_module: bool = True
     is_plain: bool = False  # a number or the like, which is restored only within the caller's own dict
+
+    @property
+    def changed(self) -> dict[str, tuple[Any, Any]]:
+        return self.comparison.changed or self.advice.changed
+
+    @property
+    def checked(self) -> list[str]:
+        """The note on an example that showed no difference, or was not run."""
+        check = self.comparison.check
+        return [] if check is None or check.layer is not None else [check.text]
 
 
 @dataclass
@@ -61,7 +73,8 @@ def shown_options(**options: Any) -> dict[str, Any]:
             value = [value] if callable(value) else list(value) if isinstance(value, Collection) else value
         if name == "device" and isinstance(value, torch.device):
             value = str(value)
-        if name not in _NOT_REPEATED and value is not None and value is not True and value not in ([], {}):
+        is_default = value is None or value is True or (isinstance(value, (list, dict)) and not value)
+        if name not in _NOT_REPEATED and not is_default:
             shown[name] = value
     return shown
 
@@ -77,24 +90,66 @@ def report(parts: Sequence[Part], notes: list[str], wording: Wording, extra: Map
     failing = [part for part in parts if not part.comparison.ok]
     calls = _fixes(parts, wording) if failing else []
     whole = len(calls) == 1 and calls[0].positional == list(wording.call.positional)
+    is_guess = any(part.advice.guess for part in failing if part.advice.possible)
+    calls = [replace(call, held_in="guess") for call in calls] if is_guess else calls
+    mismatched = {named(part, key): why for part in parts for key, why in part.comparison.mismatched.items()}
+    for part in parts:
+        if (check := part.comparison.check) is not None and check.layer is not None:
+            mismatched[named(part, check.layer or "output")] = Mismatch(None, None, check.text)
+    changed = {named(part, name): pair for part in parts for name, pair in part.changed.items()}
+    shown_notes = noted(lambda part: part.comparison.changes + part.advice.after.notes)
+    options = calls[0].options if whole else None
     return Report(
-        [named(part, key) for part in parts for key in part.comparison.missing],
-        [named(part, key) for part in parts for key in part.comparison.unexpected],
-        {named(part, key): why for part in parts for key, why in part.comparison.mismatched.items()},
-        {named(p, old): named(p, new) for p in parts for old, new in p.comparison.renamed.items()},
-        noted(lambda part: part.comparison.changes + part.comparison.notes),
-        extra,
-        "\n".join(
-            _lines(
-                parts, noted(lambda part: part.comparison.changes + part.advice.after.notes), calls, wording
-            )
-        ),
-        [named(part, key) for part in parts for key in part.comparison.ignored],
-        calls[0].options if whole else None,
+        missing_keys=[named(part, key) for part in parts for key in part.comparison.missing],
+        unexpected_keys=[named(part, key) for part in parts for key in part.comparison.unexpected],
+        mismatched=mismatched,
+        renamed={named(p, old): named(p, new) for p in parts for old, new in p.comparison.renamed.items()},
+        notes=noted(lambda part: part.comparison.changes + part.comparison.notes + part.checked),
+        extra=extra,
+        _text="\n".join(_lines(parts, shown_notes, _behaviour(parts, changed, wording), calls, wording)),
+        ignored=[named(part, key) for part in parts for key in part.comparison.ignored],
+        fix=None if is_guess else options,
+        guess=options if is_guess else None,
+        changed=changed,
     )
 
 
-def _lines(parts: Sequence[Part], notes: list[str], calls: Sequence[Call], wording: Wording) -> list[str]:
+def about_settings(label: str, changed: Mapping[str, tuple[Any, Any]]) -> str:
+    """The warning for a load whose keys fit, and whose settings differ."""
+    lines = [f"{label} was saved from a model with other settings, so this one may compute something else."]
+    lines += text.changed(changed, Sides())
+    if any(isinstance(old, tuple) and all(type(x) is float for x in old) for old, _ in changed.values()):
+        lines.append(
+            "A list of values shows samples of tensors or layers that are in no state dict, and were not loaded."
+        )
+    pattern = [re.sub(r"(?<![^.])\d+(?![^.])", "*", glob.escape(next(iter(changed))))]
+    return "\n".join(
+        [*lines, f"If you meant to change a setting, ignore it by name, as in ignore={source(pattern)}."]
+    )
+
+
+def _behaviour(parts: Sequence[Part], changed: Mapping[str, tuple[Any, Any]], wording: Wording) -> list[str]:
+    """The lines on the example and on the settings. The settings nearest to a layer that differs come first."""
+    lines, near = [], []
+    for part in parts:
+        name, check = f"{printable(dotted(part.name))}: " if part.name else "", part.comparison.check
+        if check is not None:
+            lines.append(text.labelled("example", name + printable(check.text, 400)))
+        if check is not None and check.layer is not None:
+            near.append(dotted((*part.name, check.layer)))
+
+    def is_far(name: str) -> bool:
+        layer = name.rpartition(".")[0]
+        return not any(f"{each}.".startswith(f"{layer}.") for each in near)
+
+    return lines[:_MOST_SECTIONS] + text.changed(
+        dict(sorted(changed.items(), key=lambda x: is_far(x[0]))), wording.sides
+    )
+
+
+def _lines(
+    parts: Sequence[Part], notes: list[str], behaviour: list[str], calls: Sequence[Call], wording: Wording
+) -> list[str]:
     failing = [part for part in parts if not part.comparison.ok]
     fits, loading = "does not fit" if failing else "fits", wording.call.function != "diff"
     if parts[0].name:
@@ -104,22 +159,29 @@ def _lines(parts: Sequence[Part], notes: list[str], calls: Sequence[Call], wordi
     else:
         where = f" (entry {source(as_key(parts[0].path))})" if parts[0].path else ""
         tally = f": {text.tally(parts[0].comparison)} match" if parts[0].is_module else ""
+        if failing and parts[0].comparison.fits:
+            fits, tally = "fits", f"{tally}, but the model computes something else"
         lines = [f"{wording.label}{where} {fits} {parts[0].comparison.kind}{tally}."]
     if not failing:
         partial = [part for part in parts if part.comparison.ignored]
         lines += (_outcome("ignored", part, part.comparison, loading) for part in partial[:_MOST_SECTIONS])
-        return lines + text.notes(notes, 10)
+        return lines + behaviour + text.notes(notes, 10)
     from ..._fixes.differences import differences  # only a mismatch needs it
 
-    shown_notes = text.notes(notes, 3)
+    shown_notes = behaviour + text.notes(notes, 3)
     # Hide optimizers that would fit once their module's fix is applied.
     shown = [part for part in failing if part.is_module or not part.advice.after.ok] or failing
     hidden, shown = len(shown) - _MOST_SECTIONS, shown[:_MOST_SECTIONS]
-    outcomes = [
-        _outcome("fix", part, part.advice.final or part.advice.after, loading)
-        for part in shown
-        if part.is_module and part.advice.possible
-    ]
+    outcomes = []
+    for part in (part for part in shown if part.is_module and part.advice.possible):
+        advice = part.advice
+        outcomes.append(
+            _outcome("guess" if advice.guess else "fix", part, advice.final or advice.after, loading)
+        )
+        if advice.proof or advice.partial_proof:
+            outcomes.append(
+                text.labelled("proven" if advice.proof else "tried", advice.proof or advice.partial_proof)
+            )
     closing = _closing(failing, bool(calls), wording)
     room = (text.MOST_LINES - 2 - len(closing) - len(calls) - len(outcomes) - len(shown_notes)) // len(shown)
     for part in shown:
@@ -149,10 +211,22 @@ def _outcome(label: str, part: Part, comparison: Comparison, loading: bool) -> s
 def _closing(failing: Sequence[Part], has_fix: bool, wording: Wording) -> list[str]:
     """What became of the target, and what to do next."""
     steps = [part.advice.doubt.advice for part in failing if part.advice.doubt][:1]
-    if has_fix:
+    guesses = [part.advice for part in failing if part.advice.possible and part.advice.guess]
+    if has_fix and guesses:
+        steps += filter(None, [guesses[0].steps])
+        steps.append(f"A guess, to check: {printable(guesses[0].guess, 600)}.")
+        if not guesses[0].partial_proof:
+            steps.append(
+                "To settle it, save the old model with example=x, or call diff(model, old_model, example=x)."
+            )
+    elif has_fix:
         partial = any(not part.advice.possible or not part.advice.after.ok for part in failing)
         action = "To compare" if wording.call.function == "diff" else "To load"
         steps.append(f"{action} {'the rest' if partial else 'it'}:")
+    elif not steps and all(part.comparison.fits for part in failing):
+        what = "settings" if any(part.changed for part in failing) else "code"
+        otherwise = "" if wording.call.function == "diff" else " If the change is meant, pass check=False."
+        steps.append(f"Compare the model's {what} with the saved one's.{otherwise}")
     elif not steps and not any(part.comparison.file for part in failing):
         steps.append("It holds nothing for this target: check that it is the right file.")
     elif not steps and all(part.comparison.is_uncertain for part in failing):
