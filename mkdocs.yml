@@ -6,6 +6,7 @@ nav:
   - index.md
   - recipes.md
   - fixes.md
+  - behaviour.md
   - errors.md
   - migration.md
   - devices.md

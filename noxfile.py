@@ -82,9 +82,10 @@ def lint(session):
 
 @nox.session
 def pretrained(session):
-    """Save three pretrained models from DDP into another process, and fine-tune one. Downloads about 1 GB."""
+    """Save three pretrained models from DDP into another process, and fine-tune and port one. Downloads about 1 GB."""
     install(session, "pretrained")
     session.run("python", "examples/pretrained.py", *session.posargs)
+    session.run("python", "examples/port.py")
     with tempfile.TemporaryDirectory() as folder:
         session.run("python", "examples/lora.py", folder)
 

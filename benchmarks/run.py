@@ -22,6 +22,7 @@ from torch import nn
 
 import portable_ckpt as pc
 
+import behaviour
 import far
 import gpu_rows
 import local
@@ -46,6 +47,7 @@ CASES = {
     "cold": local.cold,
     "one_thread": local.one_thread,
     "plain": local.plain,
+    "behaviour": behaviour.rows,
     "bucket": far.on_a_bucket,
     "traffic": far.from_memory_and_in_a_group,
     "mount": far.on_a_mount,

@@ -52,7 +52,10 @@ def tests(*names):
 STEPS = {
     "Card": (20, ["-c", CARD]),
     "Transfers": (70, tests("bus")),
-    "Placement, replicas, and awkward values": (90, tests("placement", "several_devices", "awkward")),
+    "Placement, replicas, awkward values, and an example's outputs": (
+        90,
+        tests("placement", "several_devices", "awkward", "outputs"),
+    ),
     "Optimizers, AMP and random state, resumed bit for bit": (40, tests("resuming")),
     "NCCL and gloo": (120, tests("groups")),
     "Benchmark": (120, ["-W", "ignore", "-c", BENCHMARK]),

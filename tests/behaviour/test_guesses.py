@@ -19,7 +19,7 @@ from support.refactors import ARCHITECTURES, DIFFERENT, SAME, Model, judge, refa
 
 @pytest.mark.parametrize(
     ("name", "with_example", "fixes", "with_guesses"),
-    [("x.pt", False, 52, 66), ("x.safetensors", False, 53, 60), ("x.pt", True, 100, 100)],
+    [("x.pt", False, 54, 66), ("x.safetensors", False, 55, 60), ("x.pt", True, 100, 100)],
 )
 def test_the_score_that_the_docs_give(name, with_example, fixes, with_guesses):
     verdicts = {case: judge(case, name, with_example=with_example)[:2] for case in refactors()}
@@ -136,7 +136,8 @@ def remove_parametrization(layer):
 # How a layer was made so, what the message calls that, and the steps that the message gives.
 FORMS = {
     "weight_norm": (nn.utils.weight_norm, "weight norm", parametrizations.weight_norm, remove_parametrization),
-    "new weight_norm": (parametrizations.weight_norm, "weight norm", parametrizations.weight_norm, remove_parametrization),
+    "new weight_norm": (parametrizations.weight_norm, "weight norm", parametrizations.weight_norm,
+        remove_parametrization),
     "spectral_norm": (nn.utils.spectral_norm, "spectral norm", nn.utils.spectral_norm, nn.utils.remove_spectral_norm),
     "new spectral_norm": (
         parametrizations.spectral_norm, "spectral norm", parametrizations.spectral_norm, remove_parametrization,

@@ -91,3 +91,14 @@ def test_a_changed_config_is_named_by_the_folder_the_settings_and_the_example(fa
     assert list(pc.diff(build(family, **change), pc.save(source, example=inputs(family))).mismatched) == [
         layer
     ]
+
+
+def test_a_part_of_a_model_loads_from_its_folder_without_an_alarm_or_a_guess():
+    whole = build("T5ForConditionalGeneration")
+    whole.save_pretrained("t5")
+    assert not pc.load_into(hf.T5EncoderModel(whole.config), "t5").changed
+    config = build("BertForMaskedLM").config
+    hf.BertForPreTraining(config).save_pretrained("bert")
+    assert pc.diff(hf.BertForMaskedLM(config), "bert").fix == {
+        "ignore": ["bert.pooler.*", "cls.seq_relationship.*"]
+    }

@@ -22,7 +22,7 @@ _DEEPEST = 4  # configs within configs
 _NOT_OF_THE_MODEL = re.compile(
     r"^_|architectures|auto_map|label|token|^output_|^return_|problem_type|task_specific|summary_|torchscript|tie_|"
     r"use_bfloat16|chunk_size|pretraining_tp|mask_(time|feature)|loss|_cost|sample|beam|penalty|temperature|top_[kp]|"
-    r"length|ngram|early_stopping|prefix|model_type|vocab_size"
+    r"length|ngram|early_stopping|prefix|model_type|vocab_size|is_encoder_decoder"
 )
 
 

@@ -18,7 +18,8 @@ from .words import NUMBER
 _EITHER_WAY = re.compile(r"(?<![a-z])(up|dec|expan|lateral|fpn|level|top_?down)")
 _HEAD = re.compile(
     r"head|classif|^(fc|linear|dense|out|cls)$|^(fc|linear|proj)_(out|final|last)|^(out|final|last)\w*_(fc|layer|conv|"
-    r"linear|proj\w*)$|output|logit|pool|predict|score|regress|^aux|^lm_|^decoder$|proj(ector|ection)|class_|bbox"
+    r"linear|proj\w*)$|output|logit|pool|predict|score|regress|^aux|^lm_|^decoder$|proj(ector|ection)|class_|bbox|"
+    r"seq_relationship"
 )
 # What is used only in training, or lies beside the model.
 _BESIDE = re.compile(r"(?<![a-z])(ema|teacher|disc|criterion|loss|metric|queue)|_k$")
