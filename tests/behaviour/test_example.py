@@ -202,7 +202,9 @@ class Outer(nn.Module):
         return self.head(self.backbone(x + self._shift))
 
 
-@pytest.mark.parametrize(("shift", "said"), [(0, PROVEN), (1, "may have given that layer other inputs")])
+@pytest.mark.parametrize(
+    ("shift", "said"), [(0, f'{PROVEN} at "backbone"'), (1, "may have given that layer other inputs")]
+)
 def test_a_part_of_the_saved_model(shift, said):
     data = pc.save(Outer(shift), example=X)
     assert said in str(pc.load_into(mlp(), data, rename={"backbone.": ""}, ignore="head.*"))

@@ -19,6 +19,7 @@ from .running import Outputs, distance, run
 FINE, COARSE = 1e-5, 0.1
 _SUBTLE = 1e-2  # a larger difference that is gone by the model's output only shows that a step has moved between layers
 _MARGIN = 5  # a difference must be so many times what rounding alone gives in that layer
+_MEANINGLESS = 0.5  # other weights give errors of about 1
 _PLAIN = {"float16", "bfloat16", "float32", "float64"}
 
 
@@ -103,7 +104,7 @@ def check(
     ends = [("", ""), ("", olds[""]), (paths.get("", ""), "")]
     end_gaps = {pair: found for pair in ends if pair[0] in outputs and (found := gap(*pair)) is not None}
     gaps = {new: found for new in outputs if new in olds and (found := gap(new, olds[new])) is not None}
-    end = min(end_gaps, key=end_gaps.__getitem__, default=None)
+    end = min(end_gaps, key=lambda pair: max(end_gaps[pair], tolerance), default=None)
     if end is not None:
         gaps.pop("", None)
         gaps[end[0]], olds[end[0]] = end_gaps[end], end[1]
@@ -125,14 +126,22 @@ def check(
             return not_checked(
                 "its first layer differs, and the saved model may have given that layer other inputs"
             )
+        if (
+            distance(run(model, inputs, twice=True).outputs.get(first[0], []), outputs[first[0]]) or 0
+        ) > tolerance:
+            return not_checked(
+                "the model keeps state between calls, and the saved one may have had other state"
+            )
         return _difference(first[0], gaps[first[0]], allowed(first[0], tolerance))
     if not counting:
         return not_checked("no layer with a saved output runs before those that were left out")
     widest = max([tolerance, *(allowed(new, tolerance) for new in counting if gaps[new] > tolerance)])
+    if widest > _MEANINGLESS:
+        return not_checked("errors as small as those of rounding change the model's outputs completely")
     agreeing = [new for new in counting if gaps[new] <= widest and new != (end or [None])[0]]
     if end is not None and end[0] in counting:
-        text = f"the example gives the saved output, and that of {counted(len(agreeing), 'layer')}"
-        return OutputCheck(f"{text}, within {widest:.1g}", has_run=set(outputs), covers_output=True)
+        text = _agreement(end, len(agreeing), widest)
+        return OutputCheck(text, has_run=set(outputs), covers_output=True)
     text = f"the example gives the saved outputs in {counted(len(agreeing), 'layer')}, within {widest:.1g}"
     rest = (
         "what was left out, and all that runs after it, is not checked"
@@ -140,6 +149,16 @@ def check(
         else "the model returns no tensor"
     )
     return OutputCheck(f"{text}; {rest}", has_run=set(outputs))
+
+
+def _agreement(end: tuple[str, str], layers: int, tolerance: float) -> str:
+    """`end` has the two layers whose outputs were compared last. One may be a layer inside its model."""
+    new, old = end
+    text = f"the example gives the saved output{f' at {quoted(new or old)}' if new or old else ''}"
+    text += f", and that of {counted(layers, 'layer')}, within {tolerance:.1g}"
+    if new or old:
+        return f"{text}; the {'' if new else 'saved '}model goes on from there, so the final outputs differ"
+    return text
 
 
 def _difference(layer: str, gap: float, tolerance: float) -> OutputCheck:

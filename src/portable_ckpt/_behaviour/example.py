@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,8 +98,11 @@ def by_module(example: Any, modules: Mapping[KeyPath, nn.Module]) -> dict[KeyPat
     return given
 
 
-def record(model: nn.Module, example: Any, dtype: torch.dtype | None = None) -> dict[str, Any]:
-    """Run a model on the caller's example, with its weights rounded to `dtype`. Returns the record for a manifest."""
+def record(model: nn.Module, example: Any, dtype: torch.dtype | None, written: Any) -> dict[str, Any]:
+    """Run a model on the caller's example, and return the record for a manifest.
+
+    Those of its weights that are in the nest `written` are rounded to `dtype`, as they will be in the file.
+    """
     if why := obstacle(model):
         return {"skipped": why}
     if isinstance(example, Mapping):
@@ -112,8 +115,10 @@ def record(model: nn.Module, example: Any, dtype: torch.dtype | None = None) -> 
             f"example has {nbytes / 1e6:,.0f} MB of tensors, and may have {_LARGEST / 1e6:.0f}. One sample is enough."
         )
     encoded = _encoded(tuple(inputs), 0)
-    state = model.state_dict(keep_vars=True).values() if dtype else ()
-    floats = (x for x in state if isinstance(x, Tensor) and compat.has_memory(x) and x.is_floating_point())
+    cast = {x.data_ptr() for x in _floats_in(written)} if dtype else ()
+    floats = (
+        (x for x in _floats_in(model.state_dict(keep_vars=True)) if x.data_ptr() in cast) if dtype else ()
+    )
     try:
         with with_values({x: x.detach().to(dtype).to(x.dtype) for x in floats if x.dtype != dtype}):
             outputs, is_random = run(model, inputs)
@@ -125,13 +130,23 @@ def record(model: nn.Module, example: Any, dtype: torch.dtype | None = None) -> 
     return {
         "inputs": encoded,
         "outputs": {
-            path: [[x.shape, x.is_exact, *(float(f"{n:.8g}") for n in (x.norm, *x.sums))] for x in each]
+            path: [
+                [x.name, x.shape, x.is_exact, *(float(f"{n:.8g}") for n in (x.norm, *x.sums))] for x in each
+            ]
             for path, each in outputs.items()
         },
         "device": device_name(model),
         "dtypes": dtypes_of(model),
         "is_random": is_random,
     }
+
+
+def _floats_in(nest: Any) -> Iterator[Tensor]:
+    return (
+        x
+        for _, x in walk_nest(nest)
+        if isinstance(x, Tensor) and compat.has_memory(x) and x.is_floating_point()
+    )
 
 
 def _encoded(value: Any, depth: int) -> Any:
@@ -177,11 +192,11 @@ def parse(saved: Mapping[str, Any], context: ReadState) -> Example:
         raise damaged("its example cannot be read") from error
 
 
-def _fingerprint(shape: Any, is_exact: Any, *numbers: Any) -> Fingerprint:
+def _fingerprint(name: Any, shape: Any, is_exact: Any, *numbers: Any) -> Fingerprint:
     norm, *sums = map(float, numbers)
     if len(sums) != SUMS or len(shape) > 64 or not all(map(math.isfinite, (norm, *sums))):
         raise ValueError("a fingerprint is malformed")
-    return Fingerprint(tuple(map(int, shape)), bool(is_exact), norm, tuple(sums))
+    return Fingerprint(str(name), tuple(map(int, shape)), bool(is_exact), norm, tuple(sums))
 
 
 def _decoded(value: Any, depth: int, context: ReadState) -> Any:

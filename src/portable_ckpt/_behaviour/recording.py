@@ -17,16 +17,20 @@ from .settings import settings_of
 
 
 def record_behaviour(
-    manifest: Manifest, modules: Mapping[KeyPath, nn.Module], example: Any, dtype: torch.dtype | None = None
+    manifest: Manifest,
+    modules: Mapping[KeyPath, nn.Module],
+    example: Any,
+    dtype: torch.dtype | None = None,
+    written: Any = None,
 ) -> None:
-    """`example` is the caller's, or None. `dtype` is what the weights will be cast to."""
+    """`example` is the caller's, or None. The weights in the nest `written` will be cast to `dtype`."""
     for path, module in modules.items():
         manifest.settings[path] = settings_of(wrappers.places(module, loading=True))
     if example is not None:
         from .example import by_module, record
 
         for path, inputs in by_module(example, modules).items():
-            manifest.examples[path] = record(modules[path], inputs, dtype)
+            manifest.examples[path] = record(modules[path], inputs, dtype, written)
 
 
 def warnings_for_a_save(manifest: Manifest, modules: Mapping[KeyPath, nn.Module]) -> list[str]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
-import random
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,12 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from .._core import compat
+from .._core.errors import dotted
 from .._core.nests import map_nest, walk_nest
-from .._state import randomness, wrappers
+from .._state import wrappers
+from .isolation import in_full_precision, put_back, seeded
 
 SUMS = 8
 _COLUMNS = 256
 _MOST_TENSORS = 4  # of one layer's output. The rest are usually caches.
+_MOST_OF_THE_MODEL = 64  # of the model's own output
 
 
 class Inputs(NamedTuple):
@@ -33,6 +36,7 @@ class Inputs(NamedTuple):
 class Fingerprint(NamedTuple):
     """A tensor in a few numbers. The sums are of its values under fixed signs, so they show any change of them."""
 
+    name: str  # its keys, if the output is a dict
     shape: tuple[int, ...]
     is_exact: bool  # whether its values are integers
     norm: float
@@ -52,22 +56,23 @@ class Run(NamedTuple):
     is_random: bool  # whether the model drew random numbers
 
 
-def fingerprints(output: Any) -> list[Fingerprint]:
+def fingerprints(output: Any, most: int = _MOST_TENSORS) -> list[Fingerprint]:
     if dataclasses.is_dataclass(output) and not isinstance(output, dict):
         output = vars(output)
-    tensors = (
-        value for _, value in walk_nest(output) if isinstance(value, Tensor) and compat.has_memory(value)
-    )
-    return [_fingerprint(tensor) for tensor, _ in zip(tensors, range(_MOST_TENSORS))]
+    tensors = ((path, x) for path, x in walk_nest(output) if isinstance(x, Tensor) and compat.has_memory(x))
+    return [
+        _fingerprint(dotted(path) if isinstance(output, dict) else "", tensor)
+        for path, tensor in itertools.islice(tensors, most)
+    ]
 
 
-def _fingerprint(tensor: Tensor) -> Fingerprint:
+def _fingerprint(name: str, tensor: Tensor) -> Fingerprint:
     flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1).float()
     numbers = _norm_and_sums(flat)
     if not all(map(math.isfinite, numbers)):  # a mask, or a model that has diverged
         numbers = _norm_and_sums(flat.nan_to_num(-1e4).clamp(-1e4, 1e4))
     is_exact = not (tensor.is_floating_point() or tensor.is_complex())
-    return Fingerprint(tuple(tensor.shape), is_exact, numbers[0], tuple(numbers[1:]))
+    return Fingerprint(name, tuple(tensor.shape), is_exact, numbers[0], tuple(numbers[1:]))
 
 
 def _norm_and_sums(flat: Tensor) -> list[float]:
@@ -93,8 +98,10 @@ def _signs(count: int, device: torch.device) -> Tensor:
 
 def distance(ours: list[Fingerprint], theirs: list[Fingerprint], *, exact_too: bool = True) -> float | None:
     """About the largest relative error between two outputs. None if they have nothing to compare."""
+    by_name = {each.name: each for each in theirs if each.name}
+    named = [(each, by_name[each.name]) for each in ours if each.name in by_name]
     found = []
-    for a, b in zip(ours, theirs):
+    for a, b in named or zip(ours, theirs):
         if math.prod(a.shape) != math.prod(b.shape):
             found.append(math.inf)
         elif exact_too or not (a.is_exact or b.is_exact):
@@ -114,6 +121,7 @@ def run(
     inputs: Inputs,
     *,
     noise: float = 0,
+    twice: bool = False,
     visit: Visitor | None = None,
     swapped: Collection[Tensor] = (),
 ) -> Run:
@@ -121,14 +129,16 @@ def run(
 
     Args:
         noise: A relative error to add to each layer's output, as rounding would.
+        twice: Whether to call the model once before, so that it has the state that a call leaves.
         visit: Is called before each layer first runs.
         swapped: Tensors whose memory the caller will put back, and that `visit` may give other values.
     """
     model, outputs = wrappers.peel(model), Outputs()
     device = device_of(model)
-    args, kwargs = map_nest(
-        lambda _, x: x.to(device, copy=True) if isinstance(x, Tensor) else x, tuple(inputs)
-    )
+
+    def copied_inputs() -> Any:
+        return map_nest(lambda _, x: x.to(device, copy=True) if isinstance(x, Tensor) else x, tuple(inputs))
+
     visited, is_paused = set[str](), False
 
     def after(path: str, module: nn.Module, _: Any, output: Any) -> Any:
@@ -151,7 +161,15 @@ def run(
             visit(path, lambda: fingerprints(module(*args, **kwargs)))
             is_paused = False
 
-    with _put_back(model, swapped), _seeded(device) as has_drawn, _in_full_precision(device), torch.no_grad():
+    with put_back(model, swapped), seeded(device) as has_drawn, in_full_precision(device), torch.no_grad():
+        if twice:
+            with seeded(device):
+                args, kwargs = copied_inputs()
+                model(*args, **kwargs)
+            for value in (value for module in model.modules() for value in vars(module).values()):
+                if isinstance(value, torch.Generator):  # a copy, which `put_back` has seeded
+                    value.manual_seed(0)
+        args, kwargs = copied_inputs()
         layers = {
             id(x.module): x for x in reversed(list(wrappers.places(model, loading=True))) if not x.segment
         }
@@ -162,7 +180,7 @@ def run(
                     module.register_forward_pre_hook(functools.partial(before, prefix[:-1]), with_kwargs=True)
         if visit is not None and not compat.children(model):
             before("", model, args, kwargs)
-        outputs[""] = fingerprints(model(*args, **kwargs))
+        outputs[""] = fingerprints(model(*args, **kwargs), _MOST_OF_THE_MODEL)
         return Run(outputs, has_drawn())
 
 
@@ -171,86 +189,6 @@ def _with_noise(tensor: Tensor, noise: float) -> Tensor:
         return tensor
     errors = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(tensor.numel()), device="cpu")
     return tensor + tensor * (noise * errors).to(tensor)
-
-
-@contextlib.contextmanager
-def _put_back(model: nn.Module, swapped: Collection[Tensor]) -> Iterator[None]:
-    """Within the block the model is in eval mode, and is neither parallel nor compiled. Afterwards it is as it was.
-
-    Each module gets copies of its containers, its buffers and its plain tensors, so `forward` may change those.
-    """
-    copies: dict[int, Any] = {id(tensor): tensor for tensor in swapped}
-
-    def copied(value: Any) -> Any:
-        if type(value) is Tensor and id(value) not in copies:
-            copies[id(value)] = value.detach().clone()
-        elif isinstance(value, (dict, list, set)) and type(value).__module__ in ("builtins", "collections"):
-            copies.setdefault(id(value), value.copy())
-        return copies.get(id(value), value)
-
-    originals = [(module, dict(vars(module))) for module in model.modules()]
-    try:
-        for module, attributes in originals:
-            if isinstance(module, torch.jit.ScriptModule):  # its attributes are kept in C++
-                attributes["training"], module.training = module.training, False
-                continue
-            # `train()` is not called, as some layers merge their weights there.
-            vars(module).update({name: copied(value) for name, value in attributes.items()}, training=False)
-            compat.uncompile(module)
-            parameters, buffers, children = (vars(module)[name] for name in compat.MEMBER_TABLES)
-            buffers.update({name: copied(buffer) for name, buffer in buffers.items()})
-            children.update({name: _unwrapped(child) for name, child in children.items()})
-            if (
-                getattr(module, "max_norm", None) and "weight" in parameters
-            ):  # an embedding rescales its rows in place
-                parameters["weight"] = nn.Parameter(parameters["weight"].detach().clone())
-        yield
-    finally:
-        for module, attributes in originals:
-            if isinstance(module, torch.jit.ScriptModule):
-                module.training = attributes["training"]
-            else:
-                vars(module).clear()
-                vars(module).update(attributes)
-
-
-def _unwrapped(child: nn.Module | None) -> nn.Module | None:
-    return child if child is None else wrappers.peel(child)
-
-
-@contextlib.contextmanager
-def _seeded(device: torch.device) -> Iterator[Callable[[], bool]]:
-    """Within the block all generators start from one seed. Yields a function that says whether any has been used."""
-    backend = None if device.type == "cpu" else getattr(torch, device.type, None)
-    backend = backend if hasattr(backend, "get_rng_state") else None
-
-    def states() -> tuple[dict[str, Any], list[int]]:
-        return randomness.host_generators(), backend.get_rng_state(device).tolist() if backend else []
-
-    on_host, on_device = states()
-    try:
-        random.seed(0)
-        torch.default_generator.manual_seed(0)
-        if "numpy" in on_host:
-            sys.modules["numpy"].random.seed(0)
-        if backend:
-            backend.set_rng_state(torch.Generator(device).manual_seed(0).get_state(), device)
-        seeded = states()
-        yield lambda: states() != seeded
-    finally:
-        randomness.set_host_generators(on_host)
-        if backend:
-            backend.set_rng_state(torch.tensor(on_device, dtype=torch.uint8, device="cpu"), device)
-
-
-@contextlib.contextmanager
-def _in_full_precision(device: torch.device) -> Iterator[None]:
-    has_autocast = torch.amp.is_autocast_available(device.type)
-    with (
-        compat.without_tf32(),
-        torch.autocast(device.type, enabled=False) if has_autocast else contextlib.nullcontext(),
-    ):
-        yield
 
 
 @contextlib.contextmanager

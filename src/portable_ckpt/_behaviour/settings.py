@@ -20,9 +20,10 @@ from torch import Tensor, nn
 
 from .._core import compat
 from .._formats.manifest import Settings
-from .._state import closures, wrappers
+from .._state import wrappers
 from .._state.wrappers import ModulePosition
 from .._transfer.fingerprints import sampled_indices
+from . import methods
 
 CLASS = "class"  # the name of the setting that holds a layer's class. No attribute can have this name.
 NO_SETTING: Any = object()
@@ -36,7 +37,8 @@ _NO_EFFECT = re.compile(
     r"drop|cache|checkpoint|grad(_|$)|init(_|ializ|$)|^max_(seq|len|pos)|batch_size|decay|learning"
     r"|^(global_|current_|train_)?(step|epoch|iter(ation)?)s?(_count|$)"
     r"|(^|_)(training|inplace|momentum|dtype|device|lr|seed|rank|world|verbose|debug|version|idx|ids?|sparse"
-    r"|path|dir|file|name|url|flash|fused|sdpa|implementation|frozen|freeze|trainable|calls|counter)(_|$)"
+    r"|path|dir|file|name|url|flash|fused|sdpa|implementation|frozen|freeze|trainable|calls|counter"
+    r"|best|losses|history|nested|timestamp|start_time)(_|$)"
 )
 # In torch's own layers, these follow from the shapes of the weights.
 _SIZES = re.compile(r"(in|out|in1|in2|num)_(features|channels|embeddings)|embedding_dim|normalized_shape")
@@ -61,6 +63,8 @@ def settings_of(places: Iterable[ModulePosition]) -> Settings:
 def _of_layer(module: nn.Module) -> dict[str, Any]:
     cls: type = type(module)
     found: dict[str, Any] = {}
+    if isinstance(module, torch.jit.ScriptModule):  # its class and its attributes are kept in C++
+        return found
     if not compat.children(module) and (kind := _kind_of(cls, has_weights=compat.has_tensors(module))):
         found[CLASS] = kind
         if kind == "Identity":
@@ -78,7 +82,7 @@ def attributes_of(module: nn.Module) -> list[tuple[str, Any]]:
     return [
         (name, value)
         for name, value in members.items()
-        if name[0] != "_" and _may_be_setting(cls, name) and not _is_derived(module, name, value)
+        if name and name[0] != "_" and _may_be_setting(cls, name) and not _is_derived(module, name, value)
     ]
 
 
@@ -86,27 +90,12 @@ def attributes_of(module: nn.Module) -> list[tuple[str, Any]]:
 def _may_be_setting(cls: type, name: str) -> bool:
     if not has_effect(name) or (_SIZES.fullmatch(name) and _torchs_class(cls)):
         return False
-    return name not in _set_while_running(cls)
+    return name not in methods.set_while_running(cls)
 
 
 def has_effect(name: str) -> bool:
     """Whether a setting of this name may affect a model's output."""
     return _NO_EFFECT.search(name.lower()) is None
-
-
-@functools.lru_cache(maxsize=512)
-def _set_while_running(cls: type) -> frozenset[str]:
-    """The attributes that a class assigns in `forward`, in the methods that this calls, or while it loads."""
-
-    def own_method(name: str) -> types.FunctionType | None:
-        method = getattr(getattr(cls, name, None), "__wrapped__", getattr(cls, name, None))
-        is_own = isinstance(method, types.FunctionType) and not str(method.__module__).startswith("torch.")
-        return method if is_own else None
-
-    called = closures.names_in(forward.__code__) if (forward := own_method("forward")) else ()
-    names = ("forward", "set_extra_state", "load_state_dict", compat.LOADING_METHOD, *called)
-    methods = filter(None, (own_method(name) for name in names if name != "__init__"))
-    return frozenset().union(*map(closures.assigned_attributes, methods))
 
 
 def _is_derived(module: nn.Module, name: str, value: Any) -> bool:

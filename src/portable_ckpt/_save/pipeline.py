@@ -44,17 +44,18 @@ def rewrite(state: Capture, request: Request) -> Draft:
     """The draft of the checkpoint: the state as the options ask for it, with the other ranks' parts."""
     ranks, options, run = request.ranks, request.options, request.run
     with refusals(request.f):
-        with ranks.together(slow=options.example is not None):
+        with ranks.together():
             manifest, modules = _manifest_of(state), state.modules
-            record_behaviour(manifest, modules, options.example, options.dtype)
-            if ranks.is_first:
-                for text in warnings_for_a_save(manifest, modules):
-                    warn(f"{label_of(request.f)} {text}")
         manifest.metadata = dict(options.metadata or {})
         if options.trainable_only:
             from .frozen import Bases, leave_out
 
             manifest.frozen = leave_out(state, ranks, run.bases if run else Bases())
+        with ranks.together(slow=options.example is not None):
+            record_behaviour(manifest, modules, options.example, options.dtype, state.root)
+            if ranks.is_first:
+                for text in warnings_for_a_save(manifest, modules):
+                    warn(f"{label_of(request.f)} {text}")
         draft = Draft(state.root, manifest, request.protocol, wrappers.peel, ranks)
         draft.alignment = torch_settings.alignment()
         draft.checksums = run is not None or torch_settings.wants_checksums()  # a run depends on them

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._behaviour import comparing, example, search
 from ..._behaviour.comparing import LeftOut, not_checked
@@ -69,18 +69,24 @@ def check_loaded(job: ModuleJob, saved: Example, given: ModuleJob | None = None)
         heads=sides(unused - dropped, unfilled - chosen),
         loaded=set(map(layer_of, c.model)) - set(map(layer_of, unfilled)),
         is_a_part=any(old != new for old, new in renamed)
-        and all(old.endswith(new) or new.endswith(old) for old, new in renamed),
+        and all(old.endswith(new) or new.endswith(old) for old, new in renamed)
+        and not job.changed_settings(),
     )
 
 
 def check_for_diff(job: ModuleJob, saved: Example) -> OutputCheck:
     """A module that has been given some of these weights by other means, as in a port, is checked with its own."""
-    matrices = (copy for copy in job.copies.plain if copy.target.dim() > 1 and has_values(copy.target))
-    live = ((copy.target, copy.values) for copy in matrices if isinstance(copy.values, Tensor))
-    if not example.obstacle(job.obj) and any(target.equal(values.to(target)) for target, values in live):
+    live = ((copy.target, copy.values) for copy in job.copies.plain if isinstance(copy.values, Tensor))
+    if not example.obstacle(job.obj) and any(_was_copied(target, values) for target, values in live):
         found = check_loaded(job, saved)
         return replace(found, text=f"with the weights that the model has now, {found.text}")
     return _on_trial(job, saved)
+
+
+def _was_copied(target: Tensor, values: Tensor) -> bool:
+    """Two fresh models have equal buffers, and equal matrices of zeros or ones. They have no other equal matrix."""
+    is_learned = isinstance(target, nn.Parameter) and target.dim() > 1 and has_values(target)
+    return is_learned and target.equal(values.to(target)) and len(target.flatten()[:1024].unique()) > 2
 
 
 def _on_trial(job: ModuleJob, saved: Example, given: ModuleJob | None = None) -> OutputCheck:
