@@ -110,9 +110,9 @@ def test_a_users_text_is_stored_as_a_hash_and_saves_stay_the_same(name):
     assert b"SECRET" not in data and b"reflect" in data
     pc.save(source, name)
     assert Path(name).read_bytes() == data
-    assert list(safetensors.torch.load_file(name) if "safe" in name else torch.load(name)) == list(
-        source.state_dict()
-    )
+    assert list(
+        safetensors.torch.load_file(name) if "safe" in name else torch.load(name, weights_only=True)
+    ) == list(source.state_dict())
     report = pc.diff(model("hf_OTHER"), name)
     assert (list(report.changed), "OTHER" in str(report)) == (["key", "keys"], False)
 
