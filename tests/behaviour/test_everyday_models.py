@@ -125,3 +125,12 @@ def test_what_forward_changes_in_place_is_put_back():
     assert_same(model, before)
     assert_same(model.norms[0], before.norms[0])
     assert model.seen == {"inputs": []}
+
+
+@pytest.mark.parametrize(("eps", "changed"), [(1e-5, {}), (1e-3, {"0.1.eps": (1e-5, 1e-3)})])
+def test_a_diff_with_a_fix_compares_the_settings_of_the_layers_that_the_fix_pairs(eps, changed):
+    old = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 2))
+    new = nn.Sequential(nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8, eps)), nn.Linear(8, 2))
+    for first in (new, pc.save(new)):
+        report = pc.diff(first, pc.save(old))
+        assert (report.fix or report.guess) and report.changed == changed

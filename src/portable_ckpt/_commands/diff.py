@@ -116,6 +116,9 @@ def compare(
         if (frozen := each.contents.manifest.frozen)
     ]
     advice = match.advise(ordered=first.keeps_order and second.keeps_order)
+    if advice.possible and advice.rules.rename != rules.rename:  # other layers are then paired
+        changed = _changed_settings(first, second, ours, theirs, advice.after, advice.rules)
+        advice = replace(advice, changed=changed)
     part = report_text.Part((), match.comparison, advice, theirs.path)
     wording = report_text.Wording(second.label, call, key, sides=Sides("second", "first"))
     report = report_text.report([part], notes, wording, {})

@@ -60,9 +60,7 @@ class Comparison:
     unasked: set[str] = field(default_factory=set)
     ignored: Shapes = field(default_factory=dict)  # the model's keys that `ignore` leaves as they are
     total: int = 0  # how many keys the whole model has
-    changed: dict[str, tuple[Any, Any]] = field(
-        default_factory=dict
-    )  # settings, in the file and in the model
+    changed: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # settings: the file's, the model's
     check: OutputCheck | None = None  # if the checkpoint has an example
     # The rest is for working out a fix.
     names: Mapping[str, str] = field(default_factory=dict)  # the name that each key was given
@@ -154,9 +152,7 @@ class Advice:
     steps: str = ""  # what to do about a difference that no renaming can mend
     proof: str = ""  # what the checkpoint's example has shown, if it reached the model's output
     partial_proof: str = ""  # the same, if it did not
-    changed: dict[str, tuple[Any, Any]] = field(
-        default_factory=dict
-    )  # settings that differ once the rules are applied
+    changed: dict[str, tuple[Any, Any]] | None = None  # settings that differ under these rules, if compared
 
     @classmethod
     def as_given(cls, comparison: Comparison, rules: Rules) -> Advice:

@@ -150,11 +150,11 @@ class ModuleJob(Job):
 
         if not (settled := replace(self.settled(), check=None)).fits:
             advice = advise(settled, self.given.rules, self.compare_with, self.hints())
-            if self.example is None:
-                return advice
-            from .proving import tried
+            if self.example is not None:
+                from .proving import tried
 
-            return tried(self, self.example, advice)
+                advice = tried(self, self.example, advice)
+            return self._with_changed_settings(advice)
         none = replace(Advice.as_given(self.comparison, self.given.rules), possible=False)
         self.comparison.is_uncertain = not self.comparison.fits
         # Weights in each other's places give a gross difference. So does many a changed setting, which is likelier.
@@ -166,6 +166,14 @@ class ModuleJob(Job):
             if found is not None and found.proof and found.options != none.options:
                 return found
         return none
+
+    def _with_changed_settings(self, advice: Advice) -> Advice:
+        """Advice that renames pairs other layers than this job does, so their settings are compared again."""
+        has_settings = self.saved_layers or self.comparison.changed
+        if not (advice.possible and has_settings and advice.rules.rename != self.given.rules.rename):
+            return advice
+        changed = behaviour.not_ignored(self.with_rules(advice.rules).changed_settings(), advice.rules)
+        return replace(advice, changed={k: v for k, v in changed.items() if k not in self.ignored_settings})
 
     def mended(self) -> ModuleJob:
         """The job as it would be with its advice followed."""

@@ -39,7 +39,7 @@ class Part:
 
     @property
     def changed(self) -> dict[str, tuple[Any, Any]]:
-        return self.comparison.changed or self.advice.changed
+        return self.comparison.changed if self.advice.changed is None else self.advice.changed
 
     @property
     def checked(self) -> list[str]:
