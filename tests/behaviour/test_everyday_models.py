@@ -134,3 +134,10 @@ def test_a_diff_with_a_fix_compares_the_settings_of_the_layers_that_the_fix_pair
     for first in (new, pc.save(new)):
         report = pc.diff(first, pc.save(old))
         assert (report.fix or report.guess) and report.changed == changed
+
+
+def test_an_output_under_another_key_is_still_compared():
+    old = Layer(lambda _, y: {"mu": y, "sigma": y.exp()})
+    assert PROVEN in loaded(Layer(lambda _, y: {"mu": y, "std": y.exp()}), old)
+    with pytest.raises(pc.MismatchError, match="output differs"):
+        loaded(Layer(lambda _, y: {"mu": y, "std": -y}), old)

@@ -98,16 +98,23 @@ def _signs(count: int, device: torch.device) -> Tensor:
 
 def distance(ours: list[Fingerprint], theirs: list[Fingerprint], *, exact_too: bool = True) -> float | None:
     """About the largest relative error between two outputs. None if they have nothing to compare."""
-    by_name = {each.name: each for each in theirs if each.name}
-    named = [(each, by_name[each.name]) for each in ours if each.name in by_name]
     found = []
-    for a, b in named or zip(ours, theirs):
+    for a, b in _paired(ours, theirs):
         if math.prod(a.shape) != math.prod(b.shape):
             found.append(math.inf)
         elif exact_too or not (a.is_exact or b.is_exact):
             error = math.dist(a.sums, b.sums) / math.sqrt(SUMS)
             found.append(error / max(a.norm, b.norm, sys.float_info.min))
     return max(found, default=None)
+
+
+def _paired(ours: list[Fingerprint], theirs: list[Fingerprint]) -> list[tuple[Fingerprint, Fingerprint]]:
+    """By their keys, or if they share none, in order. Beside shared keys, a tensor of the same shape may be renamed."""
+    by_name = {each.name: each for each in theirs if each.name}
+    named = [(each, by_name[each.name]) for each in ours if each.name in by_name]
+    shared = {each.name for each, _ in named}
+    rest = zip(*([each for each in side if each.name not in shared] for side in (ours, theirs)))
+    return named + [(a, b) for a, b in rest if not named or a.shape == b.shape]
 
 
 def device_of(model: nn.Module) -> torch.device:
