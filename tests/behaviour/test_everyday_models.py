@@ -141,3 +141,13 @@ def test_an_output_under_another_key_is_still_compared():
     assert PROVEN in loaded(Layer(lambda _, y: {"mu": y, "std": y.exp()}), old)
     with pytest.raises(pc.MismatchError, match="output differs"):
         loaded(Layer(lambda _, y: {"mu": y, "std": -y}), old)
+
+
+def test_a_model_that_cannot_be_called_twice_gets_a_report():
+    class Cached(Layer):
+        def forward(self, x):
+            self.past = torch.cat([self.past, self.fc(x)])
+            return self._then(self, self.past) + x
+
+    new, old = Cached(lambda _, y: -y, past=torch.empty(0, 4)), Cached(past=torch.empty(0, 4))
+    assert "keeps state between calls" in loaded(new, old)

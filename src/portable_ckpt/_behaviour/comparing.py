@@ -13,7 +13,7 @@ from .._core.errors import counted, quoted, summarised
 from .._matching.comparison import OutputCheck
 from .._matching.rules import prefixes
 from .example import Example, device_name, dtypes_of, obstacle
-from .running import Outputs, distance, run
+from .running import Inputs, Outputs, distance, run
 
 # Relative errors. With other kernels, float32 moves by about 2e-6. 16 bits move by up to 4e-2.
 FINE, COARSE = 1e-5, 0.1
@@ -126,9 +126,7 @@ def check(
             return not_checked(
                 "its first layer differs, and the saved model may have given that layer other inputs"
             )
-        if (
-            distance(run(model, inputs, twice=True).outputs.get(first[0], []), outputs[first[0]]) or 0
-        ) > tolerance:
+        if _keeps_state(model, inputs, first[0], outputs, tolerance):
             return not_checked(
                 "the model keeps state between calls, and the saved one may have had other state"
             )
@@ -149,6 +147,15 @@ def check(
         else "the model returns no tensor"
     )
     return OutputCheck(f"{text}; {rest}", has_run=set(outputs))
+
+
+def _keeps_state(model: nn.Module, inputs: Inputs, layer: str, outputs: Outputs, tolerance: float) -> bool:
+    """Whether a second call fails, or gives another output in this layer than the first did."""
+    try:
+        again = run(model, inputs, twice=True).outputs
+    except Exception:
+        return True
+    return (distance(again.get(layer, []), outputs[layer]) or 0) > tolerance
 
 
 def _agreement(end: tuple[str, str], layers: int, tolerance: float) -> str:
