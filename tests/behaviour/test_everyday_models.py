@@ -151,3 +151,12 @@ def test_a_model_that_cannot_be_called_twice_gets_a_report():
 
     new, old = Cached(lambda _, y: -y, past=torch.empty(0, 4)), Cached(past=torch.empty(0, 4))
     assert "keeps state between calls" in loaded(new, old)
+
+
+def test_an_ignored_setting_stays_silent_when_the_example_refutes_a_fix():
+    def make(activation, eps):
+        return nn.Sequential(nn.Linear(4, 4), activation, nn.LayerNorm(4, eps))
+
+    data = pc.save(make(nn.ReLU(), 1e-5), example=X)
+    report = pc.diff(Layer(fc=make(nn.Tanh(), 1e-3)), data, ignore="*.eps")
+    assert (report.fix, report.changed) == (None, {"fc.1.class": ("ReLU", "Tanh")})

@@ -172,8 +172,14 @@ class ModuleJob(Job):
         has_settings = self.saved_layers or self.comparison.changed
         if not (advice.possible and has_settings and advice.rules.rename != self.given.rules.rename):
             return advice
-        changed = behaviour.not_ignored(self.with_rules(advice.rules).changed_settings(), advice.rules)
-        return replace(advice, changed={k: v for k, v in changed.items() if k not in self.ignored_settings})
+        return replace(advice, changed=self.changed_under(advice))
+
+    def changed_under(self, advice: Advice) -> dict[str, tuple[Any, Any]]:
+        """The settings that differ, and are not ignored, between the layers that some advice pairs."""
+        rules = advice.rules
+        changed = behaviour.changed_settings(replace(self.given, rules=rules), advice.final or advice.after)
+        shown = behaviour.not_ignored(changed, rules)
+        return {name: pair for name, pair in shown.items() if name not in self.ignored_settings}
 
     def mended(self) -> ModuleJob:
         """The job as it would be with its advice followed."""

@@ -137,7 +137,7 @@ def _judged(job: ModuleJob, saved: Example, advice: Advice) -> Advice:
     found = _on_trial(mended, saved, job)
     if found.layer is not None:
         failed = f"The rules above were tried, and with them {found.text} {advice.steps}".strip()
-        changed = mended.changed_settings()
+        changed = job.changed_under(advice)
         return replace(advice, possible=False, doubt=Doubt(failed), guess="", changed=changed)
     # A layer that never ran proves nothing, and layers that share an input are told apart only by later ones.
     inner = found.has_run - {prefix[:-1] for path in found.has_run if path for prefix in prefixes(path)}
