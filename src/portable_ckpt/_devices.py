@@ -175,4 +175,4 @@ def kind_name(dtype: torch.dtype, layout: torch.layout) -> str:
     """The word for tensors that a device cannot hold."""
     if layout is not torch.strided:
         return "nested" if layout is torch.jagged else "sparse"
-    return "quantized" if dtype in compat.QUANTIZED else str(dtype).removeprefix("torch.")
+    return "quantized" if dtype in compat.QUANTIZED else compat.dtype_name(dtype)

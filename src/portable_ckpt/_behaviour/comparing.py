@@ -30,9 +30,6 @@ class LeftOut:
     file: Collection[str] = ()
     model: Collection[str] = ()
 
-    def __bool__(self) -> bool:
-        return bool(self.file or self.model)
-
 
 def not_checked(why: str) -> OutputCheck:
     return OutputCheck(f"not checked on the example, as {why}")
@@ -121,16 +118,16 @@ def check(
     counting = [new for new in gaps if positions[new] < last and saved_positions[olds[new]] < last_saved]
     if not differing:
         counting = list(gaps)
-    elif first := [new for new in differing if new in set(counting)][:1]:
-        if is_a_part and first[0] == next(iter(gaps)):
+    elif (first := next(filter(set(counting).__contains__, differing), None)) is not None:
+        if is_a_part and first == next(iter(gaps)):
             return not_checked(
                 "its first layer differs, and the saved model may have given that layer other inputs"
             )
-        if _keeps_state(model, inputs, first[0], outputs, tolerance):
+        if _keeps_state(model, inputs, first, outputs, tolerance):
             return not_checked(
                 "the model keeps state between calls, and the saved one may have had other state"
             )
-        return _difference(first[0], gaps[first[0]], allowed(first[0], tolerance))
+        return _difference(first, gaps[first], allowed(first, tolerance))
     if not counting:
         return not_checked("no layer with a saved output runs before those that were left out")
     widest = max([tolerance, *(allowed(new, tolerance) for new in counting if gaps[new] > tolerance)])

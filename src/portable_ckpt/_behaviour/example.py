@@ -52,7 +52,7 @@ class Example:
             return self.inputs
 
         def cast(_: KeyPath, value: Any) -> Any:
-            is_of_the_weights = isinstance(value, Tensor) and _name(value.dtype) in self.dtypes
+            is_of_the_weights = isinstance(value, Tensor) and compat.dtype_name(value.dtype) in self.dtypes
             return value.to(first) if is_of_the_weights else value
 
         return Inputs(*map_nest(cast, tuple(self.inputs)))
@@ -66,11 +66,9 @@ def device_name(model: nn.Module) -> str:
 
 def dtypes_of(model: nn.Module) -> list[str]:
     weights = (x for x in model.parameters() if x.is_floating_point() or compat.has_dispatch(x))
-    return sorted({type(x).__name__ if compat.has_dispatch(x) else _name(x.dtype) for x in weights})
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+    return sorted(
+        {type(x).__name__ if compat.has_dispatch(x) else compat.dtype_name(x.dtype) for x in weights}
+    )
 
 
 def obstacle(model: nn.Module) -> str | None:
@@ -157,11 +155,11 @@ def _encoded(value: Any, depth: int) -> Any:
         return ["float", str(value)]
     if type(value) in _PLAIN:
         return value
-    if isinstance(value, Tensor) and compat.has_memory(value) and not compat.holds_no_data(value):
+    if isinstance(value, Tensor) and compat.has_dense_values(value):
         copy = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value.detach())
         return [
             "tensor",
-            _name(copy.dtype),
+            compat.dtype_name(copy.dtype),
             list(copy.shape),
             base64.b64encode(as_buffer(copy, copy.nbytes)).decode(),
         ]

@@ -12,6 +12,11 @@ def layer_of(key: str) -> str:
     return key.rpartition(".")[0]
 
 
+def innermost(layers: Collection[str]) -> set[str]:
+    """Those of some layers within which none of the others lies."""
+    return set(layers) - {prefix[:-1] for path in layers if path for prefix in prefixes(path)}
+
+
 def spelled(key: str, layers: Collection[str]) -> str:
     """A key of the file, without wrappers unless it lies in one of the file's recorded layers as it is."""
     return key if layer_of(key) in layers else strip(key)

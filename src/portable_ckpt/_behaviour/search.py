@@ -16,15 +16,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._core.compat import COUNTER
 from .._matching.rules import prefixes
 from .._transfer.lazy import Values
 from .._transfer.reading import Reader
 from .comparing import precision
 from .example import Example
+from .layer_paths import innermost
 from .running import Fingerprint, Outputs, distance, run, with_values
 
 MOST_RUNS, MOST_CALLS, MOST_SECONDS = 100, 20_000, 60
-_COUNTER = "num_batches_tracked"
 
 
 class Match(NamedTuple):
@@ -109,11 +110,11 @@ def search(
 
 def _innermost(outputs: Outputs, keys: Collection[str]) -> dict[str, dict[str, str]]:
     """The layers that ran, and within which no other ran. Each has its keys, by their names within the layer."""
-    outer = {prefix[:-1] for path in outputs if path for prefix in prefixes(path)}
+    inner = innermost(outputs)
     layers: dict[str, dict[str, str]] = defaultdict(dict)
     for key in keys:
         for prefix in prefixes(key):
-            if prefix[:-1] in outputs and prefix[:-1] not in outer:
+            if prefix[:-1] in inner:
                 layers[prefix[:-1]][key[len(prefix) :]] = key
     return layers
 
@@ -126,7 +127,7 @@ def _fitting(
 ) -> Iterator[Match]:
     """Each layer of the file that has the tensors of one layer of the model, as it is or transposed."""
     for layer, theirs in olds.items():
-        if own.keys() - {_COUNTER} != theirs.keys() - {_COUNTER}:
+        if own.keys() - {COUNTER} != theirs.keys() - {COUNTER}:
             continue
         keys = {name: theirs[role] for role, name in own.items() if role in theirs}
         shapes = {name: (tuple(table[key].shape), tuple(tensors[name].shape)) for name, key in keys.items()}

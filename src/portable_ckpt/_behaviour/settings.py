@@ -147,7 +147,7 @@ def recorded(value: Any) -> Any:
     if isinstance(value, (types.FunctionType, types.BuiltinFunctionType)):
         return value.__name__ if str(value.__module__).partition(".")[0] == "torch" else NO_SETTING
     if tensors := tensors_in(value)[:MOST_TENSORS]:
-        if not all(compat.has_memory(x) and not compat.holds_no_data(x) for x in tensors):
+        if not all(compat.has_dense_values(x) for x in tensors):
             return NO_SETTING
         return {
             "shapes": [list(x.shape) for x in tensors],

@@ -30,7 +30,7 @@ def unsaved_in(model: nn.Module, settings: Settings, saved: Collection[nn.Module
         tensor.data_ptr()
         for each in saved
         for tensor in (*each.parameters(), *each.buffers())
-        if _is_real(tensor)
+        if compat.has_dense_values(tensor)
     }
     for place in wrappers.places(model, loading=True):
         if place.segment is None and place.prefix[:-1] in sampled:
@@ -38,14 +38,10 @@ def unsaved_in(model: nn.Module, settings: Settings, saved: Collection[nn.Module
                 lost = [
                     tensor
                     for tensor in tensors_in(value)
-                    if _is_real(tensor) and tensor.data_ptr() not in kept
+                    if compat.has_dense_values(tensor) and tensor.data_ptr() not in kept
                 ]
                 if lost and (not isinstance(value, Tensor) or _looks_random(value)):
                     yield place.prefix + name
-
-
-def _is_real(tensor: Tensor) -> bool:
-    return compat.has_memory(tensor) and not compat.holds_no_data(tensor)
 
 
 def _looks_random(tensor: Tensor) -> bool:

@@ -213,7 +213,7 @@ class Unfit(Exception):
 def dense(node: Any) -> Values:
     if isinstance(node, Lazy):
         return node
-    if isinstance(node, Tensor) and compat.has_memory(node) and not compat.holds_no_data(node):
+    if isinstance(node, Tensor) and compat.has_dense_values(node):
         return node.detach()
     raise Unfit("cannot be made from what the file has, which is no dense tensor with data")
 

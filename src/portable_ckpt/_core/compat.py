@@ -71,9 +71,19 @@ def _has_storage(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor) and (tensor.is_cpu or not torch._is_functional_tensor(tensor))
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """Its key in `DTYPES`."""
+    return str(dtype).removeprefix("torch.")
+
+
 def holds_no_data(tensor: Tensor) -> bool:
     """Whether it is on `meta`, not yet initialised, or has lost its memory."""
     return nn.parameter.is_lazy(tensor) or tensor.is_meta or (has_memory(tensor) and is_unbacked(tensor))
+
+
+def has_dense_values(tensor: Tensor) -> bool:
+    """Whether its values are there, in plain memory."""
+    return has_memory(tensor) and not holds_no_data(tensor)
 
 
 def is_unbacked(tensor: Tensor) -> bool:
@@ -479,6 +489,7 @@ REPLICA_TABLES = (*MEMBER_TABLES, "_former_parameters", "_flat_weights", "_flat_
 FORWARD_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 LOADING_METHOD = "_load_from_state_dict"
 EXTRA_STATE = "_extra_state"
+COUNTER = "num_batches_tracked"
 METADATA = "_metadata"
 ASSIGN_FLAG = "assign_to_params_buffers"
 

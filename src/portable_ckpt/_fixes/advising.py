@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from dataclasses import replace
 from typing import Any
 
+from .._core.compat import COUNTER
 from .._core.errors import quoted
 from .._core.tree import Shape
 from .._matching import patterns
@@ -20,7 +21,7 @@ from .._matching.patterns import fold
 from .._matching.rules import Named, Rename, RenamedKey, Rules, Segments, strip
 from .evidence import is_embedding
 from .guessing import about_leaving_out
-from .layers import COUNTER, Layer, layers_in, squeezed
+from .layers import Layer, layers_in, squeezed
 from .proposal import Proposal, propose, written
 from .reparametrized import explain
 from .words import NUMBER
@@ -197,7 +198,7 @@ def _counterparts(c: Comparison, embeddings: Collection[str], grown: Mapping[int
     unused, unfilled = unfit.union(c.unexpected) - c.other_heads, unfit.union(c.missing)
     if not unused or not unfilled:
         return set()
-    origins = {name: key for key, name in c.names.items()}
+    origins = c.origins()
     loaded = {origins[name]: name for name in c.model if name in origins and name not in unfit}
     twins = {_block(key): _block(name) for key, name in loaded.items()}
     olds = _Leftovers({origins.get(name, name): x for name, x in c.file.items() if name in unused}, loaded)

@@ -111,7 +111,7 @@ def _adapted(advice: Advice, detail: int) -> list[str]:
 def _side_by_side(advice: Advice, sides: Sides, rows: int) -> list[str]:
     """The keys as a rule would have to spell them. Those that may belong together come first."""
     c, first = advice.after, advice.doubt.keys if advice.doubt else ()
-    origins = {name: key for key, name in c.names.items()}
+    origins = c.origins()
     file = _column({origins.get(name, name): c.file.get(name) for name in c.unexpected}, first, rows)
     model = _column({name: c.model.get(name) for name in c.missing}, first, rows)
     file.insert(0, f"unexpected: {counted(len(c.unexpected), 'key')} in the {sides.file} only")

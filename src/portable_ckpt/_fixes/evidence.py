@@ -7,9 +7,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
+from .._core.compat import COUNTER
 from .._matching.comparison import Evidence
 from .._matching.rules import Named, Segments
-from .layers import COUNTER, Layer, squeezed
+from .layers import Layer, squeezed
 from .pairing import Pair, Pairs, Tree
 from .words import ANY_HEAD, KINDS
 

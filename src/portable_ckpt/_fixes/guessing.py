@@ -6,11 +6,12 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
+from .._core.compat import COUNTER
 from .._core.errors import listing, quoted
 from .._matching.comparison import Comparison, Evidence, Hints, Shapes
 from .._matching.patterns import fold
 from .._matching.rules import Named, prefixes, strip
-from .layers import COUNTER, Layer, layers_in
+from .layers import Layer, layers_in
 from .pairing import Pair, is_sorted
 from .words import NUMBER
 
@@ -93,20 +94,21 @@ def _names(layers: Collection[Layer]) -> str:
 
 def about_leaving_out(c: Comparison, hints: Hints) -> str:
     """Why ignoring the keys that do not fit may change what the model computes, or an empty text."""
-    origins = {name: key for key, name in c.names.items()}
-    file = {strip(origins.get(name, name)): shape for name, shape in c.file.items()}
-    unused = {
-        strip(origins.get(name, name)) for name in (*c.unexpected, *c.mismatched) if name not in c.other_heads
-    }
-    others = {strip(origins.get(name, name)) for name in c.other_heads}
-    file = {key: shape for key, shape in file.items() if key not in others}
+    origins = c.origins()
+
+    def in_file(name: str) -> str:
+        return strip(origins.get(name, name))
+
+    unused = {in_file(name) for name in (*c.unexpected, *c.mismatched) if name not in c.other_heads}
+    others = set(map(in_file, c.other_heads))
+    file = {key: shape for name, shape in c.file.items() if (key := in_file(name)) not in others}
     # A layer with another number of outputs is a head, unless it lies in a block.
     resized = {name for name, why in c.mismatched.items() if _has_other_outputs(why.file, why.model)}
     sides = (
         (c.model, {*c.missing, *c.mismatched}, True),
         (
             file,
-            unused - {strip(origins.get(name, name)) for name in resized},
+            unused - set(map(in_file, resized)),
             hints.ordered and not is_sorted(file),
         ),
     )

@@ -13,13 +13,13 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from .._core.compat import COUNTER
 from .._core.tree import Shape
 from .._matching.comparison import Shapes
 from .._matching.rules import Segments
 from .words import FUSED, NUMBER, Words, contradict, moment, words, words_of
 
 Index = tuple[int, ...]
-COUNTER = "num_batches_tracked"
 _ROLES = {name: name for name in ("weight", "bias", "running_mean", "running_var", COUNTER)}
 _ROLES |= {"moving_mean": "running_mean", "moving_variance": "running_var"}
 # These mean a weight and a bias only together. Alone, `gamma` is as often a layer of its own.

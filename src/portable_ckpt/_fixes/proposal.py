@@ -37,7 +37,7 @@ def propose(comparison: Comparison, rules: Rules, hints: Hints) -> Proposal | No
     """`comparison` was made under `rules`."""
     if not rules.rename and (move := _one_prefix(comparison)):
         return Proposal({move.old: move.new}, {}, {}, [move], [])
-    c, origins = comparison, {name: key for key, name in comparison.names.items()}
+    c, origins = comparison, comparison.origins()
     failing = {*c.missing, *c.unexpected, *c.mismatched}
     # Leave out what one side alone has, but the model's own code or its library has dealt with.
     model = {name: shape for name, shape in c.model.items() if name in failing or name in c.file}

@@ -145,12 +145,12 @@ class Manifest:
             record |= self.savers._asdict() | {"by_rank": list(self.by_rank)}
         if self.frozen:
             record["frozen"] = [
-                [path, x.position, _name(x.dtype), x.shape, x.samples, x.checksum]
+                [path, x.position, compat.dtype_name(x.dtype), x.shape, x.samples, x.checksum]
                 for path, x in self.frozen.items()
             ]
             record["frozen_blocks"] = [
                 [
-                    [offsets, sizes, {_name(dtype): crc for dtype, crc in crcs.items()}]
+                    [offsets, sizes, {compat.dtype_name(dtype): crc for dtype, crc in crcs.items()}]
                     for offsets, sizes, crcs in x.blocks
                 ]
                 for x in self.frozen.values()
@@ -247,10 +247,6 @@ def _parse_settings(record: dict[str, Any]) -> dict[KeyPath, Settings]:
         _path(each["path"]): {layer: distinct[number] for layer, number in each["layers"].items()}
         for each in record["settings"]
     }
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _frozen(blocks: Any, position: Any, dtype: Any, shape: Any, samples: Any, checksum: Any) -> Frozen:

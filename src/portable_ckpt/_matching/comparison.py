@@ -70,6 +70,10 @@ class Comparison:
     empty: list[str] = field(default_factory=list)  # the keys that would stay on meta if they were ignored
     other_heads: set[str] = field(default_factory=set)  # unexpected keys that are known to be no counterpart
 
+    def origins(self) -> dict[str, str]:
+        """The file's key for each name."""
+        return {name: key for key, name in self.names.items()}
+
     def refuse(self, name: str, cause: str, advice: str = "") -> None:
         """Record why a key cannot be loaded. With `advice` on what to do, no fix may simply ignore that key."""
         self.mismatched.setdefault(name, Mismatch(self.file.get(name), self.model.get(name), cause))

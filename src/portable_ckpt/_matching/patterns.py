@@ -90,7 +90,7 @@ def covering(unwanted: Collection[str], kept: Collection[str]) -> list[str]:
         prefix = next((prefix for prefix in prefixes(key) if prefix not in shared), None)
         found[glob.escape(key) if prefix is None else glob.escape(prefix) + "*"] = None
     patterns = list(found)
-    for widen in (lambda pattern: _INDEX.sub("*", pattern), _ending):
+    for widen in (any_index, _ending):
         if len(patterns) > _FEW:
             groups: dict[str, list[str]] = defaultdict(list)
             for pattern in patterns:
@@ -99,6 +99,11 @@ def covering(unwanted: Collection[str], kept: Collection[str]) -> list[str]:
             safe = {wide for wide in largest if len(groups[wide]) > 1 and not _hits(wide, kept)}
             patterns = [p for wide, group in groups.items() for p in ([wide] if wide in safe else group)]
     return _join_digits(patterns) if len(patterns) > _FEW else patterns
+
+
+def any_index(pattern: str) -> str:
+    """`blocks.0.norm` becomes `blocks.*.norm`."""
+    return _INDEX.sub("*", pattern)
 
 
 def _ending(pattern: str) -> str:

@@ -47,7 +47,7 @@ class Share:
 def share_of(tensor: Tensor) -> Share | None:
     """The share without its CRCs. None if its values are not plain memory."""
     sharded, part = compat.is_dtensor(tensor), compat.own_part(tensor)
-    if compat.holds_no_data(part) or not compat.has_memory(part) or part.is_complex() or part.is_neg():
+    if not compat.has_dense_values(part) or part.is_complex() or part.is_neg():
         return None
     if (offsets := compat.local_offsets(tensor) if sharded else (0,) * tensor.dim()) is None:
         return None

@@ -251,7 +251,7 @@ def _is_dense(value: Any) -> bool:
     """Whether a value becomes chunks. An expanded tensor does not, as chunks would store every repeat."""
     if not isinstance(value, Tensor):
         return isinstance(value, Lazy)
-    if compat.holds_no_data(value) or not compat.has_memory(value):
+    if not compat.has_dense_values(value):
         return False
     return value.numel() <= extent(value.shape, value.stride())
 

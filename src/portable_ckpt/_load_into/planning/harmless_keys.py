@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core import compat
 from ..._core.tree import Lazy
 from ..._libraries.library_rules import LibraryKeyRules
 from ..._matching.rules import strip
@@ -86,7 +87,7 @@ def for_missing(
     if leaf == AVERAGED_COUNTER:
         return "not in the file, so AveragedModel's counter keeps its value"
     # A counter that is missing along with its whole module is simply missing.
-    if leaf == "num_batches_tracked" and module in modules_in_file:
+    if leaf == compat.COUNTER and module in modules_in_file:
         return "not in the file, so BatchNorm's counter keeps its value"
     allowing = (each.library for each in declared if name in each.optional)
     return next((f"not in the file, which {library} allows, so left as it is" for library in allowing), None)

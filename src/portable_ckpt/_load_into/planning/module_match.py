@@ -159,7 +159,7 @@ def _check_base(
 
 def _excuse_unexpected(given: MatchInput, match: ModuleMatch) -> None:
     c, buffers, remaining = match.comparison, given.model_keys.transient, []
-    origins = {name: key for key, name in c.names.items()} if c.unexpected else {}
+    origins = c.origins() if c.unexpected else {}
     for name in c.unexpected:
         node = given.arranged.entries.get(name)
         if name in buffers and name in given.on_meta and c.file.get(name) == shape_of(buffers[name]):

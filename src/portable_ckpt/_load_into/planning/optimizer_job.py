@@ -372,7 +372,7 @@ def _dense_in(state: Any) -> list[tuple[KeyPath, Values]]:
 def _is_dense(node: Any) -> bool:
     """Whether a node is a tensor that can be read straight into a new one."""
     if type(node) is Tensor:
-        return compat.has_memory(node) and not compat.holds_no_data(node)
+        return compat.has_dense_values(node)
     return isinstance(node, Lazy)
 
 

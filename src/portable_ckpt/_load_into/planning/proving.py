@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..._behaviour import comparing, example, search
 from ..._behaviour.comparing import LeftOut, not_checked
 from ..._behaviour.example import Example
-from ..._behaviour.layer_paths import layer_of, spelled
+from ..._behaviour.layer_paths import innermost, layer_of, spelled
 from ..._behaviour.running import with_values
 from ..._core.errors import CheckpointError
 from ..._core.tree import Lazy
@@ -140,7 +140,7 @@ def _judged(job: ModuleJob, saved: Example, advice: Advice) -> Advice:
         changed = job.changed_under(advice)
         return replace(advice, possible=False, doubt=Doubt(failed), guess="", changed=changed)
     # A layer that never ran proves nothing, and layers that share an input are told apart only by later ones.
-    inner = found.has_run - {prefix[:-1] for path in found.has_run if path for prefix in prefixes(path)}
+    inner = innermost(found.has_run)
     moved = (name for name in mended.comparison.renamed.values() if name not in job.comparison.file)
     have_run = all(
         layer_of(name) in found.has_run or inner & {x[:-1] for x in prefixes(name)} for name in moved
@@ -200,7 +200,7 @@ def searched(job: ModuleJob, saved: Example, advice: Advice) -> Advice | None:
 
 def _lone_tensors(job: ModuleJob, saved: Example) -> Iterator[tuple[str, str]]:
     """Tensors such as a class token, which no call of one layer can test. Each is paired if its shape is unique."""
-    c, origins = job.comparison, {name: key for key, name in job.comparison.names.items()}
+    c, origins = job.comparison, job.comparison.origins()
 
     def lone(names: Collection[str], shapes: Any) -> dict[Any, str]:
         own = [

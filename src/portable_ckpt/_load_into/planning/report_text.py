@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +15,7 @@ from ..._formats.checkpoint import as_key, as_path
 from ..._matching import text
 from ..._matching.comparison import Advice, Comparison, Mismatch
 from ..._matching.fix import Call, source
+from ..._matching.patterns import any_index
 from ..._matching.report import Report
 from ..._matching.rules import Rules
 from ..._matching.text import Sides
@@ -122,7 +122,7 @@ def about_settings(label: str, changed: Mapping[str, tuple[Any, Any]]) -> str:
         lines.append(
             "A list of values shows samples of tensors or layers that are in no state dict, and were not loaded."
         )
-    pattern = [re.sub(r"(?<![^.])\d+(?![^.])", "*", glob.escape(next(iter(changed))))]
+    pattern = [any_index(glob.escape(next(iter(changed))))]
     return "\n".join(
         [*lines, f"If you meant to change a setting, ignore it by name, as in ignore={source(pattern)}."]
     )
