@@ -20,24 +20,30 @@ __all__ = [
     "Run",
     "Summary",
     "__version__",
+    "convert",
     "diff",
     "inspect",
     "load",
     "load_into",
+    "patched",
     "save",
     "save_async",
     "unwrap",
+    "verify",
     "wrap",
 ]
 
 if _typing.TYPE_CHECKING:
+    from ._commands.convert.api import convert
     from ._commands.diff import diff
     from ._commands.inspect import Summary, inspect
+    from ._commands.verify import verify
     from ._core.limits import Limits
     from ._core.opaque import Opaque
     from ._load import load
     from ._load_into.api import load_into
     from ._matching.report import Report
+    from ._patching.api import patched
     from ._run.api import Run
     from ._save.api import save, save_async
     from ._state.randomness import RandomState
@@ -51,13 +57,16 @@ else:
         "Report": "_matching.report",
         "Run": "_run.api",
         "Summary": "_commands.inspect",
+        "convert": "_commands.convert.api",
         "diff": "_commands.diff",
         "inspect": "_commands.inspect",
         "load": "_load",
         "load_into": "_load_into.api",
+        "patched": "_patching.api",
         "save": "_save.api",
         "save_async": "_save.api",
         "unwrap": "_wrap.api",
+        "verify": "_commands.verify",
         "wrap": "_wrap.api",
     }
 

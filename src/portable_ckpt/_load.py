@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import pickle
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ._building.builder import Builder
 from ._building.devices import MapLocation, Placement
+from ._building.naming import find_entry
 from ._building.trust import Classes, Trust
 from ._core import torch_settings
 from ._core.errors import CheckpointError, dotted, listing, printable, summarised, warn
@@ -19,10 +21,79 @@ from ._formats.checkpoint import Checkpoint, as_path, open_checkpoint
 from ._formats.opened import Kind
 from ._state import randomness
 from ._state.moving import retarget
+from ._steps.latest import latest_if_run
 from ._storage.opening import Readable
 from ._storage.progress import ProgressOption, reporting
 from ._storage.remote import StorageOptions
 from ._storage.sources import as_stream
+
+_IF_TRUSTED = "If you trust the file, load it with weights_only=False"
+
+
+class NeedsTrust(CheckpointError):
+    """The file holds an object that only its own code can build, and the caller takes no stand-in for it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The options of one call of `load`.
+
+    Attributes:
+        trusted: Whether the file may run code.
+        allows_stand_ins: Whether an `Opaque`, a state dict or a plain dict may come back in place of an object.
+    """
+
+    map_location: MapLocation
+    pickle_module: Any
+    trusted: bool
+    mmap: bool | None
+    key: Any = None
+    classes: Classes = ()
+    verify: bool = True
+    progress: ProgressOption = None
+    limits: Limits | None
+    storage_options: StorageOptions = None
+    pickle_options: dict[str, Any]
+    allows_stand_ins: bool = True
+
+    @property
+    def is_mapped(self) -> bool:
+        return torch_settings.maps_by_default() if self.mmap is None else bool(self.mmap)
+
+    @property
+    def has_foreign_pickle(self) -> bool:
+        return self.pickle_module not in (pickle, None)
+
+    @property
+    def text(self) -> tuple[str, str] | None:
+        """The encoding and the error handler for Python 2's text, if the caller has chosen them."""
+        options = self.pickle_options
+        if self.has_foreign_pickle or options.keys().isdisjoint({"encoding", "errors"}):
+            return None
+        return options.get("encoding", "utf-8"), options.get("errors", "strict")
+
+    def problem(self) -> Exception | None:
+        """The error for an option, or a setting of torch's, that `load` does not honour."""
+        if torch_settings.skips_data():
+            return ValueError(
+                'load does not honour skip_data. For tensors without values, pass map_location="meta".'
+            )
+        if self.is_mapped and torch_settings.maps_shared():
+            return ValueError(
+                "load does not honour MAP_SHARED, from set_default_mmap_options: a change to a tensor would fail the "
+                "file's checksums. Use MAP_PRIVATE, and save again."
+            )
+        if self.has_foreign_pickle:
+            if self.trusted and self.key is None and not self.classes:
+                return None
+            return ValueError(
+                "pickle_module runs the file's code, so it needs weights_only=False, and no key or classes."
+            )
+        if not self.pickle_options.get("fix_imports", True):
+            return ValueError("fix_imports=False is not supported: Python 2's names are always translated.")
+        if unknown := self.pickle_options.keys() - {"encoding", "errors", "fix_imports"}:
+            return TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
+        return None
 
 
 def load(
@@ -46,13 +117,15 @@ def load(
     other object as an `Opaque`, each with a warning.
 
     Args:
-        f: A path, a URL, `bytes` or a binary file. The format is told from the content.
+        f: A path, a URL, `bytes` or a binary file. The format is told from the content. The folder of a `Run`
+            stands for its latest sound checkpoint.
         map_location: As in `torch.load`, or `"auto"`. By default a tensor goes to the device that it
             was saved from, or if that is absent here, to the nearest one that is present.
         pickle_module: As in `torch.load`, which then reads the verified file. It needs `weights_only=False`.
         weights_only: `False` trusts the file: it may import and run anything.
         mmap: Map tensors from the file instead of reading them, where the format allows.
-        key: Return only this entry, and read only its tensors. A tuple is a path.
+        key: Return only this entry, and read only its tensors. It may be any name that `inspect` prints, such as
+            `"model.fc.weight"`, or a part of a state dict, such as `"model.encoder"`. A tuple is a path.
         classes: Classes to trust, found by name wherever they lived when saved, or
             `{"old.module.Name": cls}`.
         verify: Check the checksums of tensor data, where the format has them.
@@ -72,57 +145,76 @@ def load(
         >>> load("last.pt", key="epoch")
         3
     """
-    trusted = weights_only is not None and not weights_only
-    is_foreign = pickle_module not in (pickle, None)
-    mapped = torch_settings.maps_by_default() if mmap is None else bool(mmap)
-    _check_settings(mapped=mapped)
-    if is_foreign and (not trusted or key is not None or classes):
-        raise ValueError(
-            "pickle_module runs the file's code, so it needs weights_only=False, and no key or classes."
-        )
-    text = None if is_foreign else _check_pickle_options(pickle_load_args)
+    request = Request(
+        map_location=map_location,
+        pickle_module=pickle_module,
+        trusted=weights_only is not None and not weights_only,
+        mmap=mmap,
+        key=key,
+        classes=classes,
+        verify=verify,
+        progress=progress,
+        limits=limits,
+        storage_options=storage_options,
+        pickle_options=pickle_load_args,
+    )
+    if (problem := request.problem()) is not None:
+        raise problem
+    return load_for(latest_if_run(f, storage_options, limits, verify=verify), request)
+
+
+def load_for(f: Readable, request: Request) -> Any:
     with (
-        reporting(progress, "loading") as counter,
+        reporting(request.progress, "loading") as counter,
         open_checkpoint(
             f,
-            limits,
-            entries=[as_path(key)],
-            storage_options=storage_options,
-            text=text,
-            partial=trusted,
-            verify=verify,
+            request.limits,
+            entries=[as_path(request.key)],
+            storage_options=request.storage_options,
+            text=request.text,
+            partial=request.trusted,
+            verify=request.verify,
         ) as checkpoint,
     ):
         checkpoint.reader.progress = counter
+        contents, map_location = checkpoint.contents, request.map_location
         if map_location is None:
             map_location = torch_settings.restorer(
                 lambda: {blob.device for blob in blobs_in(checkpoint.root)}
             )
-        placement = Placement(checkpoint, map_location, mapped=mapped)
-        if is_foreign:
-            result = _by_torch(checkpoint, map_location, placement, pickle_module, pickle_load_args)
+        placement = Placement(checkpoint, map_location, mapped=request.is_mapped)
+        if request.has_foreign_pickle:
+            result = _by_torch(
+                checkpoint, map_location, placement, request.pickle_module, request.pickle_options
+            )
             _warn_of_states(checkpoint, ())
             return result
-        contents = checkpoint.contents
-        if trusted and key is None and contents.kind is Kind.TORCHSCRIPT and contents.source:
-            return _script_module(checkpoint, contents.source, placement)
+        if contents.kind is Kind.TORCHSCRIPT and request.key is None and contents.source:
+            if request.trusted:
+                return _script_module(checkpoint, contents.source, placement)
+            if not request.allows_stand_ins:
+                raise NeedsTrust(f"{checkpoint.label} is TorchScript, which holds code. {_IF_TRUSTED}.")
         if contents.refusal is not None:
             raise contents.refusal
-        builder = Builder(checkpoint, placement, Trust(classes, checkpoint.context.names, everything=trusted))
-        result = builder.build(checkpoint.select(as_path(key)))
+        path = find_entry(checkpoint, as_path(request.key))
+        trust = Trust(request.classes, checkpoint.context.names, everything=request.trusted)
+        builder = Builder(checkpoint, placement, trust)
+        result = builder.build(checkpoint.select(path))
     if randomness.Generator.__name__ in contents.manifest.objects.values():
         result = randomness.with_generators(result)
     for wrapper in builder.data_parallel:
         retarget(wrapper, placement.device_for)
+    if not request.allows_stand_ins:
+        _refuse_stand_ins(checkpoint.label, builder)
     _warn_of_stand_ins(checkpoint.label, builder)
     for warning in placement.warnings.values():
         warn(warning)
-    if about_ranks := contents.manifest.warning_about_ranks([as_path(key)]):
+    if about_ranks := contents.manifest.warning_about_ranks([path]):
         warn(about_ranks)
     if contents.caveats:
         warn(f"Not all of {checkpoint.label} was read: {'; '.join(contents.caveats[:3])}.")
-    if trusted:
-        _warn_of_states(checkpoint, as_path(key))
+    if request.trusted and request.allows_stand_ins:
+        _warn_of_states(checkpoint, path)
     return result
 
 
@@ -171,6 +263,14 @@ def _script_module(checkpoint: Checkpoint, source: Source, placement: Placement)
         ) from error
 
 
+def _refuse_stand_ins(label: str, builder: Builder) -> None:
+    if names := {**builder.flattened, **builder.simplified, **builder.opaque}:
+        raise NeedsTrust(
+            f"{label} holds objects whose code would have to run: {listing(names)}. {_IF_TRUSTED}, or list them in "
+            "torch.serialization.add_safe_globals. For the weights alone, rewrite the file with portable_ckpt.convert."
+        )
+
+
 def _warn_of_stand_ins(label: str, builder: Builder) -> None:
     parts = [
         f"{what}: {listing(names)}"
@@ -203,23 +303,3 @@ def _warn_of_states(checkpoint: Checkpoint, path: KeyPath) -> None:
             f"{checkpoint.label} holds only the state of a {listing(dict.fromkeys(kinds), 3)}, not the object. Use "
             f"load_into, or save it with classes=[{printable(kinds[0])}]."
         )
-
-
-def _check_settings(*, mapped: bool) -> None:
-    if torch_settings.skips_data():
-        raise ValueError(
-            'load does not honour skip_data. For tensors without values, pass map_location="meta".'
-        )
-    if mapped and torch_settings.maps_shared():
-        raise ValueError(
-            "load does not honour MAP_SHARED, from set_default_mmap_options: a change to a tensor would fail the "
-            "file's checksums. Use MAP_PRIVATE, and save again."
-        )
-
-
-def _check_pickle_options(options: dict[str, Any]) -> tuple[str, str] | None:
-    if not options.pop("fix_imports", True):
-        raise ValueError("fix_imports=False is not supported: Python 2's names are always translated.")
-    if unknown := options.keys() - {"encoding", "errors"}:
-        raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
-    return (options.get("encoding", "utf-8"), options.get("errors", "strict")) if options else None

@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
+import contextvars
 import importlib.util
 import io
 import json
-import math
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from ._core.errors import CheckpointError, FormatError, counted, is_damage, listing, printable
+import portable_ckpt as pc
+
+from ._core.errors import CheckpointError, FormatError, is_damage, listing, printable
 from ._version import __version__
-
-if TYPE_CHECKING:
-    from ._matching.rules import Rules
 
 __all__ = ["main"]
 
 _FINE, _DIFFERS, _TROUBLE = 0, 1, 2
-_LISTED = 20
 
 
 class _Result(NamedTuple):
@@ -43,8 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     stream = sys.stdout
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="torch")  # such as that numpy is not installed
+        warnings.showwarning = lambda message, *_: print(f"portable-ckpt: {message}", file=sys.stderr)
         try:
-            result: _Result = options.run(options)
+            result = contextvars.copy_context().run(_run_in_shell, options)
         except (CheckpointError, OSError, ImportError, ValueError) as error:
             status = _DIFFERS if is_damage(error) else _TROUBLE
             result = _Result(
@@ -65,6 +63,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     return result.status
 
 
+def _run_in_shell(options: argparse.Namespace) -> _Result:
+    from ._matching.fix import IN_SHELL
+
+    IN_SHELL.set(True)
+    result: _Result = options.run(options)
+    return result
+
+
 def _explained(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
@@ -79,9 +85,9 @@ def _pair(text: str) -> str:
     return text
 
 
-def _rules(options: argparse.Namespace) -> Rules:
+def _rules(options: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments that `diff` and `convert` share."""
     from ._matching.fix import parse_flag
-    from ._matching.rules import Rules
 
     rename: Any = dict(map(parse_flag, options.rename))
     adapt: Any = dict(map(parse_flag, options.adapt))
@@ -89,7 +95,13 @@ def _rules(options: argparse.Namespace) -> Rules:
         raise ValueError("Two rules have the same left side. Only one can apply.")
     if any(not isinstance(pattern, str) for pattern in adapt):
         raise ValueError("--adapt takes one glob. Repeat it for more.")
-    return Rules(rename, options.ignore, adapt)
+    return {
+        "key": tuple(options.key) or None,
+        "rename": rename,
+        "ignore": options.ignore,
+        "adapt": adapt,
+        "storage_options": options.storage_options,
+    }
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -120,7 +132,10 @@ def _parser() -> argparse.ArgumentParser:
         )
         if rules:
             sub.add_argument(
-                "--key", action="append", default=[], help="use only this entry; repeat to go deeper"
+                "--key",
+                action="append",
+                default=[],
+                help="use only this entry, such as model.encoder; repeat to go deeper",
             )
             sub.add_argument(
                 "--rename",
@@ -163,89 +178,58 @@ def _shows_progress() -> bool:
     return sys.stderr.isatty() and importlib.util.find_spec("tqdm") is not None
 
 
-def _shown(file: str) -> str:
-    from ._storage.opening import is_url
-    from ._storage.remote import shown
-
-    return shown(file) if is_url(file) else file
-
-
-def _cut(lines: list[str]) -> list[str]:
-    if len(lines) <= _LISTED:
-        return lines
-    return [*lines[:_LISTED], f"  and {len(lines) - _LISTED:,} more: see --json"]
-
-
 def _inspect(options: argparse.Namespace) -> _Result:
-    from ._commands.inspect import inspect
-    from ._run import run_folder as run
+    from ._steps.latest import run_at
+    from ._steps.run_folder import as_table, checkpoints_in
 
-    def name(dtype: Any) -> str:
-        return str(dtype).removeprefix("torch.")
+    run = run_at(options.file, options.storage_options)
+    rows = checkpoints_in(run) if run else []
+    try:
+        summary = pc.inspect(options.file, storage_options=options.storage_options)
+    except FormatError:
+        if not rows:
+            raise
+        return _Result(_FINE, as_table(rows), {"checkpoints": rows})  # which says why none is sound
+    lines, data = str(summary).splitlines(), _summary_as_json(summary)
+    if rows:
+        return _Result(_FINE, [*as_table(rows), "", *lines], {"checkpoints": rows, **data})
+    return _Result(_FINE, lines, data)
 
-    if rows := run.checkpoints_in(options.file, options.storage_options):
-        return _Result(_FINE, run.as_table(rows), {"checkpoints": rows})
-    summary = inspect(options.file, storage_options=options.storage_options)
-    data = {
-        field.name: getattr(summary, field.name)
-        for field in dataclasses.fields(summary)
-        if field.name[0] != "_"
-    } | {
+
+def _summary_as_json(summary: pc.Summary) -> dict[str, Any]:
+    from ._core.compat import dtype_name
+
+    return {name: value for name, value in vars(summary).items() if name[0] != "_"} | {
         "entries": {str(key): text for key, text in summary.entries.items()},
         "tensors": {
-            key: info._asdict() | {"dtype": name(info.dtype)} for key, info in summary.tensors.items()
+            key: info._asdict() | {"dtype": dtype_name(info.dtype)} for key, info in summary.tensors.items()
         },
-        "dtypes": {name(dtype): count for dtype, count in summary.dtypes.items()},
+        "dtypes": {dtype_name(dtype): count for dtype, count in summary.dtypes.items()},
         "devices": dict(summary.devices),
         "metadata": dict(summary.metadata),
     }
-    return _Result(_FINE, str(summary).splitlines(), data)
 
 
 def _diff(options: argparse.Namespace) -> _Result:
-    from ._commands.diff import compare, with_values
-    from ._commands.verify import spelled_key
-    from ._formats.checkpoint import open_checkpoint
     from ._matching.fix import Call
-    from ._storage.opening import printable_path
 
-    a, b, remote, rules = options.a, options.b, options.storage_options, _rules(options)
-    key = spelled_key([b, a], tuple(options.key), remote)
-    given = {
-        name: value for name, value in {"values": options.values, "storage_options": remote}.items() if value
-    }
-    call = Call("diff", [printable_path(a) or "URL_A", printable_path(b) or "URL_B"], given, shell=True)
-    with (
-        open_checkpoint(b, embedded=True, storage_options=remote) as second,
-        open_checkpoint(a, embedded=True, storage_options=remote) as first,
-    ):
-        report, found = compare(first, second, key, rules, call)
-    names = ("missing_keys", "unexpected_keys", "renamed", "ignored", "notes", "changed")
+    report = pc.diff(options.a, options.b, values=options.values, **_rules(options))
+    names = ("ok", "missing_keys", "unexpected_keys", "renamed", "ignored", "notes", "changed")
     data: dict[str, Any] = {name: getattr(report, name) for name in names}
-    data["mismatched"] = {name: why._asdict() for name, why in report.mismatched.items()}
+    values = report._values or {}
+    unequal = {*values.get("values", ()), *values.get("entries", ())}
+    data["mismatched"] = {
+        name: why._asdict() for name, why in report.mismatched.items() if name not in unequal
+    }
     for name, advised in (("fix", report.fix), ("guess", report.guess)):
-        flags = dataclasses.replace(call, options=advised or {}).flags()
+        flags = Call("diff", (), advised or {}).flags()
         words = [flag if value is None else f"{flag}={value}" for flag, value in flags]
         data[name] = None if advised is None else words
-    if options.values:
-        report = with_values(report, found)
-        # JSON has no infinity, which stands for a difference from NaN or infinity.
-        data["values"] = {
-            name: {
-                "differing": x.differing,
-                "total": math.prod(x.shape),
-                "largest": x.largest if math.isfinite(x.largest) else None,
-            }
-            for name, x in found.ranked().items()
-        }
-        data |= {"entries": found.entries, "not_compared": found.not_compared}
-    return _Result(_FINE if report.ok else _DIFFERS, str(report).split("\n"), {"ok": report.ok, **data})
+    return _Result(_FINE if report.ok else _DIFFERS, str(report).split("\n"), data | values)
 
 
 def _convert(options: argparse.Namespace) -> _Result:
-    from ._commands.convert.api import convert
     from ._core.compat import DTYPES
-    from ._transfer.publishing import exists
 
     floats = {name: dtype for name, dtype in DTYPES.items() if dtype.is_floating_point}
     floats |= {"fp32": floats["float32"], "fp16": floats["float16"], "bf16": floats["bfloat16"]}
@@ -253,53 +237,35 @@ def _convert(options: argparse.Namespace) -> _Result:
         raise ValueError(
             f"--dtype {options.dtype} is no floating-point dtype. Choose from: {listing(floats, 30)}."
         )
-    destination = _shown(options.destination)
-    if options.destination.lower().endswith(("/", ".onnx", ".gguf", ".h5", ".npz")):
-        raise ValueError(
-            f"OUT is a file in torch's format, or one ending in .safetensors, not {destination}."
-        )
-    if not options.force and exists(options.destination, options.storage_options):
-        raise CheckpointError(f"{destination} exists. Pass --force to replace it.")
-    done = convert(
+    done = pc.convert(
         options.source,
         options.destination,
-        key=tuple(options.key),
-        rules=_rules(options),
         dtype=options.dtype and floats[options.dtype.removeprefix("torch.")],
+        force=options.force,
         progress=_shows_progress(),
-        storage_options=options.storage_options,
+        **_rules(options),
     )
-    lines = [f"Wrote {counted(done.tensors, 'tensor')} to {destination}."]
-    lines += _cut([f"  left out {name}: {why}" for name, why in done.left_out.items()])
-    return _Result(
-        _FINE, lines + [f"  note: {note}" for note in done.notes], {"file": destination, **vars(done)}
-    )
+    return _Result(_FINE, str(done).split("\n"), vars(done))
 
 
 def _verify(options: argparse.Namespace) -> _Result:
-    from ._commands.verify import verify
+    from ._commands.verify import steps_at
+    from ._storage.opening import name_of
 
     status, lines, data = _FINE, [], []
-    for file in options.files:
+    remote = options.storage_options
+    for file in (path for each in options.files for path in steps_at(each, remote).values() or [each]):
         try:
-            found = verify(
-                file,
-                finite=options.finite,
-                progress=_shows_progress(),
-                storage_options=options.storage_options,
-            )
+            found = pc.verify(file, options.finite, progress=_shows_progress(), storage_options=remote)
         except (CheckpointError, OSError, ImportError, ValueError) as error:
             unsound = isinstance(error, FormatError) and (is_damage(error) or not os.path.isdir(file))
             status = max(status, _DIFFERS if unsound else _TROUBLE)
             lines += _explained(error).splitlines()
-            data.append({"file": _shown(file), "ok": False, "error": _explained(error)})
+            data.append({"file": name_of(file), "ok": False, "error": _explained(error)})
             continue
-        status = max(status, _DIFFERS if found.not_finite else _FINE)
-        caveat = "" if found.checksummed else "; it has no checksums, so a changed value cannot be detected"
-        lines.append(
-            f"{_shown(file)}: {'not finite' if found.not_finite else 'ok'}, {counted(found.tensors, 'tensor')}{caveat}"
+        status = max(status, _FINE if found.ok else _DIFFERS)
+        lines += str(found).split("\n")
+        data.append(
+            {"ok": found.ok} | {name: value for name, value in vars(found).items() if name != "steps"}
         )
-        lines += _cut([f"  {name}: {count:,} NaN or infinite" for name, count in found.not_finite.items()])
-        lines += [f"  note: {note}" for note in found.notes]
-        data.append({"file": _shown(file), "ok": not found.not_finite, **vars(found)})
     return _Result(status, lines, {"ok": status == _FINE, "files": data})

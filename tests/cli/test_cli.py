@@ -61,7 +61,7 @@ def test_diff(run):
     pc.save(tree(net=model), "c.pt")
     assert "are equal" in run("diff", "a.pt", "b.safetensors", "--values")
     *text, fix = run("diff", "a.pt", "c.pt", status=1).splitlines()
-    assert text == str(pc.diff("a.pt", "c.pt")).splitlines()[:-1]
+    assert text == str(pc.diff("a.pt", "c.pt")).replace("values=True", "--values").splitlines()[:-1]
     assert fix == "  portable-ckpt diff a.pt c.pt --rename net.="
     model.head.bias.data[0] += 0.5
     model.bn.running_mean[1] = float("nan")

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import portable_ckpt as pc
 from portable_ckpt._formats import manifest
-from portable_ckpt._run import run_folder
+from portable_ckpt._steps import run_folder
 from portable_ckpt.cli import main
 
 from support import flip_bit, posix_only, python

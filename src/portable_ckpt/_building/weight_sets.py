@@ -50,7 +50,11 @@ def candidates(checkpoint: Checkpoint, start: KeyPath, *, with_frozen: bool = Fa
         attributes = node.state if isinstance(node, Instance) else getattr(node, "__dict__", None)
         metadata = attributes.get(compat.METADATA) if isinstance(attributes, Mapping) else None
         if tensors:
-            whole = is_module(node) or path in checkpoint.contents.scripts
+            home = path[:-1] if path in checkpoint.parts else path
+            whole = (
+                is_module(node if home is path else checkpoint.select(home))
+                or home in checkpoint.contents.scripts
+            )
             found.append(Weights(path, table, metadata, whole))
         elif path == start:
             fallback = Weights(path, table, metadata)

@@ -1,1 +1,1 @@
-"""What builds on loading and saving: `diff`, `inspect`, and the command line's `convert` and `verify`."""
+"""What builds on loading and saving: `diff`, `inspect`, `convert` and `verify`."""

@@ -9,32 +9,35 @@ from typing import Any
 
 from torch import nn
 
-from .._building.arranging import RenamedWeights
+from .._building.naming import Labels, find_entry, labelled, look_for, names_of, parameter_labels
 from .._building.values import ValueLoader
 from .._building.weight_sets import Weights, candidates
 from .._core.errors import counted, dotted
 from .._core.limits import Limits
 from .._core.tree import Frozen, KeyPath
-from .._fixes.advising import advise
-from .._formats.checkpoint import Checkpoint, as_path, as_tensor, names_of
-from .._load_into.planning import behaviour, find_weights, report_text, subclasses
+from .._formats.checkpoint import Checkpoint, as_path, as_tensor
+from .._load_into.planning import behaviour, find_weights, report_text
 from .._load_into.planning.arguments import as_argument, describe, is_target, open_any
+from .._load_into.planning.optimizer_job import OptimizerJob
 from .._load_into.planning.plan import Plan
-from .._matching import keys
-from .._matching.comparison import Advice, Comparison, Hints
-from .._matching.fix import Call
+from .._matching.comparison import Comparison
+from .._matching.fix import IN_SHELL, Call, option
 from .._matching.report import Report
-from .._matching.rules import Adapt, Ignore, Rename, Rules, strip
+from .._matching.rules import Adapt, Ignore, Rename, Rules
 from .._matching.text import Sides
+from .._state import optimizers
 from .._state.capture import Capture
-from .._state.model_keys import shape_of
+from .._steps.latest import latest_if_run
 from .._storage.opening import Readable
 from .._storage.remote import StorageOptions
 from .._transfer.pieces import localised
-from .._transfer.views import ties_in
-from .values import Comparer, Differences
+from .differences import Differences
+from .table_match import TableMatch
+from .values import Comparer
 
 Comparable = nn.Module | Mapping[Any, Any] | Readable
+
+_TWO_FILES = Sides("second", "first")
 
 
 def diff(
@@ -57,13 +60,13 @@ def diff(
 
     Args:
         a: A module, a dict of them, a mapping or a file.
-        b: The same.
+        b: The same. The folder of a `Run` stands for its latest sound checkpoint.
         key: As in `load_into`. Between two checkpoints, it applies to each that has the entry.
         rename: As in `load_into`.
         ignore: As in `load_into`.
         adapt: As in `load_into`.
         values: Also compare the values of tensors and of plain entries, such as a learning rate. Those that
-            differ are in `mismatched`.
+            differ are in `mismatched`, by layer, with the largest relative change first.
         example: For two live models, an input on which their layers' outputs are compared, as in `save`. `a` is run
             with the weights of `b`, unless it has some of them already. It is then run with its own, to check a port.
         limits: What a file may make this call spend.
@@ -75,6 +78,7 @@ def diff(
         (False, ['bias'])
     """
     rules, options = Rules(rename, ignore, adapt), {"limits": limits, "storage_options": storage_options}
+    a, b = (latest_if_run(each, storage_options, limits) for each in (a, b))
     opened = partial(open_any, limits=limits, storage_options=storage_options, rewind=True)
     shapes_only = isinstance(b, nn.Module) and any(parameter.is_meta for parameter in b.parameters())
     if is_target(a) and not shapes_only:
@@ -84,28 +88,29 @@ def diff(
             plan.check_values()
             plan.check_outputs(is_loaded=False)
             report = plan.report(extra=plan.extra(call.positional[1]))
-            return with_values(report, _from_target(plan)) if values else report
+            return _with_values(report, _from_target(plan) if values else None)
     if example is not None:
         raise TypeError(
             "example compares two live models that have values. Pass the new model, and then the old one."
         )
     given = {name: value for name, value in (options | {"values": values}).items() if value}
-    call = Call("diff", [as_argument(a, "a"), as_argument(b, "b")], given)
+    stand_ins = ("URL_A", "URL_B") if IN_SHELL.get() else ("a", "b")
+    call = Call("diff", [as_argument(a, stand_ins[0]), as_argument(b, stand_ins[1])], given)
     with opened(b, embedded=True) as second, opened(a, embedded=True) as first:
-        report, differences = compare(first, second, key, rules, call)
-        return with_values(report, differences) if values else report
+        return _with_values(*_compare(first, second, key, rules, call))
 
 
-def compare(
+def _compare(
     first: Checkpoint, second: Checkpoint, key: Any, rules: Rules, call: Call
-) -> tuple[Report, Differences]:
+) -> tuple[Report, Differences | None]:
     """The diff of keys and shapes, and if `call` asks for them, the values that differ.
 
     Two files are open here, so each step that may find one damaged says which file it reads.
     """
     first = _with_entries_of(second, first, key)
     second = _with_entries_of(first, second, key)
-    ours, theirs = pair_up(first, second, key, rules, shell=call.shell)
+    starts, labels = _starts(first, second, key), _labels(first, second, rules)
+    ours, theirs = _pair_up(first, second, starts, labels, rules)
     match = TableMatch(ours, theirs, rules, second)
     match.comparison.kind = first.label
     match.comparison.changed = _changed_settings(first, second, ours, theirs, match.comparison, rules)
@@ -120,16 +125,18 @@ def compare(
         changed = _changed_settings(first, second, ours, theirs, advice.after, advice.rules)
         advice = replace(advice, changed=changed)
     part = report_text.Part((), match.comparison, advice, theirs.path)
-    wording = report_text.Wording(second.label, call, key, sides=Sides("second", "first"))
+    wording = report_text.Wording(second.label, call, key, sides=_TWO_FILES)
     report = report_text.report([part], notes, wording, {})
     if not call.options.get("values"):
-        return report, Differences()
+        return report, None
 
-    comparer = Comparer(ValueLoader(first), ValueLoader(second), rules)
+    comparer = Comparer(ValueLoader(first), ValueLoader(second), rules, _TWO_FILES)
+    for checkpoint, own in zip((first, second), labels):
+        for path, names in own.items():
+            comparer.label(checkpoint.select(path), names)
     comparer.found.not_compared += sorted(match.padded)
     for name in (name for name in match.ours if name in match.theirs and name not in match.padded):
         comparer.trees((name,), match.ours[name], match.theirs[name], tensors=True, one_sided=True)
-    starts = [as_path(key) if each.has(as_path(key)) else () for each in (first, second)]
     # If the weights lie at the same place in both, the walk of the whole finds the plain entries among them too.
     if alike := ours.path[len(starts[0]) :] == theirs.path[len(starts[1]) :]:
         comparer.found.entries.clear()
@@ -161,6 +168,28 @@ def _with_entries_of(other: Checkpoint, checkpoint: Checkpoint, key: Any) -> Che
         return checkpoint.with_entries([as_path(key)] if as_path(key) else [(name,) for name in names])
 
 
+def _starts(first: Checkpoint, second: Checkpoint, key: Any) -> list[KeyPath]:
+    """The entry that `key` names in each checkpoint, or the whole of one that has none such."""
+    words = as_path(key)
+    paths = [words, words]
+    if not (first.has(words) or second.has(words)):
+        paths = [look_for(first, words), look_for(second, words)]
+    starts = [path if each.has(path) else () for each, path in zip((first, second), paths)]
+    if not any(starts):
+        find_entry(second, words)  # which raises, unless there is no key
+    return starts
+
+
+def _labels(first: Checkpoint, second: Checkpoint, rules: Rules) -> list[Labels]:
+    """The parameters' names in the optimizers for which both checkpoints have them. The others go by number."""
+    with first.naming_errors():
+        ours = parameter_labels(first)
+    with second.naming_errors():
+        theirs = parameter_labels(second, rules.trial().renamed)
+    both = [path for path in ours if path in theirs]
+    return [{path: each[path] for path in both} for each in (ours, theirs)]
+
+
 def _compare_bases(
     first: Mapping[KeyPath, Frozen], second: Mapping[KeyPath, Frozen], found: Differences
 ) -> None:
@@ -178,11 +207,19 @@ def _compare_bases(
 def _from_target(plan: Plan) -> Differences:
     """Between what each object has, and what it would be given."""
     states = {name: Capture(plan.objects[name]).root for name in plan.present if name not in plan.modules}
-    comparer = Comparer(ValueLoader(Checkpoint.in_memory(states, "the target")), plan.loader, plan.rules)
+    comparer = Comparer(
+        ValueLoader(Checkpoint.in_memory(states, "the target")), plan.loader, plan.rules, Sides()
+    )
     for name, state in states.items():
-        comparer.trees(
-            name, state, plan.checkpoint.select(plan.jobs[name].path), tensors=True, one_sided=False
-        )
+        job = plan.jobs[name]
+        saved = plan.checkpoint.select(job.path)
+        if isinstance(job, OptimizerJob) and job.labels:
+            live = enumerate(optimizers.parameters_of(job.optimizer))
+            comparer.label(
+                state.get("state"), {at: job.parameters.labels.get(id(p), str(at)) for at, p in live}
+            )
+            comparer.label((plan.checkpoint.entries(saved) or {}).get("state"), job.labels)
+        comparer.trees(name, state, saved, tensors=True, one_sided=False)
     for name, job in plan.modules.items():
         model_keys, entries = job.model_keys, job.given.arranged.entries
         copies = {
@@ -200,19 +237,21 @@ def _from_target(plan: Plan) -> Differences:
     return comparer.found
 
 
-def with_values(report: Report, differences: Differences) -> Report:
+def _with_values(report: Report, differences: Differences | None) -> Report:
     first, *rest = str(report).split("\n")
+    if differences is None:
+        unchecked = f"{first} Values were not compared: pass {option('values', True)}."
+        return replace(report, _text="\n".join([unchecked, *rest]))
     # A fix stays at the end.
     lines = [first, *rest, *differences.lines()] if report.ok else [first, *differences.lines(), *rest]
-    return replace(report, mismatched=report.mismatched | differences.mismatched(), _text="\n".join(lines))
+    mismatched = report.mismatched | differences.mismatched()
+    return replace(report, mismatched=mismatched, _text="\n".join(lines), _values=differences.as_json())
 
 
-def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules, *, shell: bool) -> tuple[Weights, Weights]:
+def _pair_up(
+    a: Checkpoint, b: Checkpoint, starts: list[KeyPath], labels: list[Labels], rules: Rules
+) -> tuple[Weights, Weights]:
     """The weights to compare. Where both hold several sets, all of them, each under its path."""
-    path = as_path(key)
-    starts = [path if checkpoint.has(path) else () for checkpoint in (a, b)]
-    if path and not any(starts):
-        b.select(path)
     with a.naming_errors():
         ours, everything = candidates(a, starts[0]), [a.tensors(starts[0])]
     with b.naming_errors():
@@ -225,7 +264,8 @@ def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules, *, shell: bool
     beyond = [len(tensors) > size for tensors, size in zip(everything, sizes)]
     if unnamed or all(beyond) or (same_layout and any(beyond)):
         below = [
-            {path[len(at) :]: node for path, node in each.items()} for each, at in zip(everything, starts)
+            {labelled(path, names)[len(at) :]: node for path, node in each.items()}
+            for each, at, names in zip(everything, starts, labels)
         ]
         spelled = names_of(*below)
         first, second = (
@@ -239,74 +279,7 @@ def pair_up(a: Checkpoint, b: Checkpoint, key: Any, rules: Rules, *, shell: bool
     if len(ours) == 1:
         with b.naming_errors():
             fit = partial(compared, ours[0])
-            return ours[0], find_weights.choose(b, starts[1] or None, ours[0].table, rules, fit, shell=shell)
+            return ours[0], find_weights.choose(b, starts[1] or None, ours[0].table, rules, fit)
     names, fit = list(map(rules.trial().renamed, theirs[0].table)), partial(compared, second=theirs[0])
     with a.naming_errors():
-        return find_weights.choose(a, starts[0] or None, names, Rules(), fit, shell=shell), theirs[0]
-
-
-def _tensors(found: Weights) -> dict[str, Any]:
-    """A table without the side data that lies among its tensors."""
-    table = {key: node for key, node in found.table.items() if "." in key or as_tensor(node) is not None}
-    return table or found.table
-
-
-class TableMatch:
-    """Two sets of weights, of which the first takes the model's part. The second lies in `file`.
-
-    Attributes:
-        ours: The first one's values that are not ignored, by their names without wrappers.
-        theirs: The second one's, under the same names.
-        padded: Those of them that were filled up to the first one's shape.
-    """
-
-    def __init__(self, a: Weights, b: Weights, rules: Rules, file: Checkpoint) -> None:
-        self._a, self._b, self._rules, self._file = a, b, rules, file
-        whole, table = _tensors(a), _tensors(b)
-        bare = {strip(key): key for key in whole}
-        wrapped_keys = bare if len(bare) == len(whole) else {}
-        whole = {name: whole[key] for name, key in wrapped_keys.items()} or whole
-        shapes = {name: shape_of(node) for name, node in whole.items()}
-        with file.naming_errors():
-            alignment = keys.align(table, whole, wrapped_keys, rules)
-            arranged = RenamedWeights(table, alignment, rules, shapes, file.reader)
-            arranged.adapt({})
-        self.ours = {name: node for name, node in whole.items() if not rules.ignores(name)}
-        self.theirs, self.padded = arranged.entries, arranged.padded
-        self.comparison = c = arranged.start_comparison("")
-        c.ignored = {name: shape for name, shape in shapes.items() if name not in self.ours}
-        c.missing = [name for name in self.ours if name not in self.theirs and name not in c.mismatched]
-        c.unexpected = [name for name in self.theirs if name not in self.ours]
-        c.renamed = {key: name for key, name in arranged.names.items() if key != name and name in self.ours}
-        self._compare_common()
-
-    def _compare_common(self) -> None:
-        c, ours, theirs = self.comparison, self.ours, self.theirs
-        both = [name for name in theirs if name in ours]
-        for name in both:
-            if c.file[name] != c.model[name]:
-                c.refuse(name, "shape")
-            elif (one := subclasses.scheme_of(ours[name])) != (other := subclasses.scheme_of(theirs[name])):
-                c.refuse(
-                    name,
-                    f"is {one} in the first, and {other} in the second",
-                    "Quantize or convert both alike.",
-                )
-        c.matched = sum(name not in c.mismatched for name in both)
-        dtypes = ((getattr(ours[name], "dtype", None), getattr(theirs[name], "dtype", None)) for name in both)
-        for first, second in dict.fromkeys(pair for pair in dtypes if pair[0] != pair[1]):
-            c.notes.append(
-                f"some tensors are {first} in the first and {second} in the second".replace("torch.", "")
-            )
-
-    def advise(self, *, ordered: bool) -> Advice:
-        if self.comparison.ok:
-            return Advice(self.comparison)
-        table = _tensors(self._b)
-        hints = Hints(table, ordered, ties_in(table), ties_in(self.ours), of_two_files=True)
-        return advise(
-            self.comparison,
-            self._rules,
-            lambda other: TableMatch(self._a, self._b, other, self._file).comparison,
-            hints,
-        )
+        return find_weights.choose(a, starts[0] or None, names, Rules(), fit), theirs[0]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._building import plain
+from .._building.naming import named_tensors
 from .._building.values import ValueLoader
 from .._core import compat
 from .._core.errors import as_size, counted, dotted, listing, printable, public
@@ -27,13 +28,14 @@ from .._core.tree import (
     stored_bytes,
     walk,
 )
-from .._formats.checkpoint import Checkpoint, as_tensor, names_of, open_checkpoint
+from .._formats.checkpoint import Checkpoint, as_tensor, open_checkpoint
 from .._formats.manifest import Manifest
 from .._formats.opened import Kind
 from .._formats.pickling import pickled_modules
 from .._formats.pickling.allowed import is_allowed
 from .._matching.patterns import fold
-from .._storage.opening import Readable, path_of
+from .._steps.latest import latest_if_run
+from .._storage.opening import Readable, name_of, path_of
 from .._storage.remote import StorageOptions
 
 _ROWS = 20
@@ -58,7 +60,8 @@ class Summary:
     Attributes:
         format: The kind of file, such as `"torch zip"` or `"safetensors, in gzip"`.
         entries: A few words on each top-level entry.
-        tensors: The `shape`, `dtype`, `device` and `nbytes` of each tensor, by its dotted path.
+        tensors: The `shape`, `dtype`, `device` and `nbytes` of each tensor, by its dotted path, which `key=` takes. An
+            optimizer's state has its parameter's name in that path if the file has names.
         dtypes: How many tensors have each dtype.
         devices: How many tensors were saved from each device.
         wrappers: The wrappers that its keys or modules show, or that `save` removed.
@@ -145,7 +148,7 @@ def inspect(f: Readable, *, limits: Limits | None = None, storage_options: Stora
     """Describe a checkpoint from its index, without reading its tensors or running its code.
 
     Args:
-        f: Whatever `load` takes.
+        f: Whatever `load` takes. For the folder of a `Run`, tensors are read to find the latest sound checkpoint.
         limits: What the file may make this call spend.
         storage_options: For fsspec, if a file is a URL.
 
@@ -154,17 +157,19 @@ def inspect(f: Readable, *, limits: Limits | None = None, storage_options: Stora
         >>> dict(summary.entries), summary.tensors["model.weight"].shape
         ({'model': 'Linear, 2 tensors', 'epoch': '3'}, (1, 2))
     """
+    path = latest_if_run(f, storage_options, limits)
     with open_checkpoint(
-        f, limits, embedded=True, storage_options=storage_options, partial=True, rewind=True
+        path, limits, embedded=True, storage_options=storage_options, partial=True, rewind=True
     ) as checkpoint:
         contents, tensors = checkpoint.contents, checkpoint.tensors()
-        names = names_of(tensors)
-        infos = {name: _info(tensors[path]) for path, name in names.items()}
+        named = named_tensors(checkpoint)
+        infos = {name: _info(ref) for name, ref in named.items()}
         entries = (
             {} if checkpoint.unrecoverable and not tensors else checkpoint.entries(checkpoint.root) or {}
         )
-        per_entry = Counter(path[0] for path in tensors if path)
+        per_entry = Counter(at[0] for at in tensors if at)
         notes = [
+            *([] if path is f else [f"the run's latest sound checkpoint is {name_of(path)}"]),
             *_notes_on(contents.manifest),
             *contents.notes,
             *map(str, filter(None, [contents.refusal, *checkpoint.unrecoverable[:1]])),
@@ -182,10 +187,10 @@ def inspect(f: Readable, *, limits: Limits | None = None, storage_options: Stora
             tuple(name.dotted for name in checkpoint.context.names if not _is_plumbing(name.dotted)),
             stored_bytes(list(tensors.values())),
             contents.checksummed,
-            why_torch_refuses(checkpoint, f),
+            why_torch_refuses(checkpoint, path),
             tuple(notes),
             MappingProxyType(contents.manifest.metadata),
-            {name: cls.name for path, name in names.items() if (cls := getattr(tensors[path], "subclass", None))},
+            {name: cls.name for name, ref in named.items() if (cls := getattr(ref, "subclass", None))},
         )  # fmt: skip
 
 

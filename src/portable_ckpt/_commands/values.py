@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,75 +12,32 @@ from torch import Tensor
 from .._building import plain
 from .._building.values import Unusable, ValueLoader
 from .._core import compat
-from .._core.errors import counted, dotted, printable
-from .._core.tree import SCALARS, KeyPath, Lazy, Ref, Shape, walk
+from .._core.errors import dotted
+from .._core.tree import SCALARS, KeyPath, Lazy, Ref, walk
 from .._formats.checkpoint import as_tensor
-from .._matching.comparison import Mismatch
-from .._matching.patterns import fold
 from .._matching.rules import Rules, strip
+from .._matching.text import Sides
 from .._state.model_keys import shape_of
 from .._transfer import pieces
 from .._transfer.lazy import Computed
+from .differences import Difference, Differences
 
-_LISTED = 20
 _ABSENT = object()
 
 Side = tuple[ValueLoader, Any]  # a checkpoint, and one of its nodes
 
 
-@dataclass
-class Difference:
-    """How many values of two tensors differ, and by how much at most."""
-
-    shape: Shape
-    differing: int = 0
-    largest: float = 0.0
-
-    def __str__(self) -> str:
-        return f"{self.differing:,} of {math.prod(self.shape):,}, by up to {self.largest:.3g}"
-
-
-@dataclass
-class Differences:
-    """The values that differ between two checkpoints. NaN equals NaN."""
-
-    tensors: dict[str, Difference] = field(default_factory=dict)
-    entries: dict[str, tuple[str, str]] = field(default_factory=dict)  # how each side's value reads
-    not_compared: list[str] = field(default_factory=list)
-
-    def mismatched(self) -> dict[str, Mismatch]:
-        found = {name: Mismatch(x.shape, x.shape, f"differs in {x}") for name, x in self.tensors.items()}
-        return found | {name: Mismatch(None, None, f"{a} -> {b}") for name, (a, b) in self.entries.items()}
-
-    def ranked(self) -> dict[str, Difference]:
-        return dict(sorted(self.tensors.items(), key=lambda item: -item[1].largest))
-
-    def lines(self) -> list[str]:
-        lines = []
-        if self.not_compared:
-            lines.append(f"Not compared, as one side lacks values: {', '.join(fold(self.not_compared, 3))}")
-        if self.tensors:
-            lines += [
-                f"The values of {counted(len(self.tensors), 'tensor')} differ:",
-                *_listed(self.ranked()),
-            ]
-        if self.entries:
-            texts = {name: f"{a} -> {b}" for name, (a, b) in self.entries.items()}
-            lines += ["Plain entries differ:", *_listed(texts)]
-        return lines or ["The tensors that match in name and shape are equal."]
-
-
-def _listed(found: Mapping[str, object]) -> list[str]:
-    lines = [f"  {printable(name)}: {text}" for name, text in found.items()]
-    return lines if len(lines) <= _LISTED else [*lines[:_LISTED], f"  and {len(lines) - _LISTED:,} more"]
-
-
 class Comparer:
     """Compares nodes of two checkpoints, and collects what differs in `found`."""
 
-    def __init__(self, first: ValueLoader, second: ValueLoader, rules: Rules) -> None:
+    def __init__(self, first: ValueLoader, second: ValueLoader, rules: Rules, sides: Sides) -> None:
         self._first, self._second, self._rules = first, second, rules.trial()
-        self.found = Differences()
+        self.found = Differences(sides)
+        self._labels: dict[int, Mapping[Any, str]] = {}
+
+    def label(self, node: Any, names: Mapping[Any, str]) -> None:
+        """Have the members of a container, such as an optimizer's `state`, compared under these names."""
+        self._labels[id(node)] = names
 
     def tensors(self, name: str, x: Any, y: Any) -> None:
         if shape_of(x) != shape_of(y) and None not in (shape_of(x), shape_of(y)):
@@ -89,14 +45,9 @@ class Comparer:
         if not (_has_values(x) and _has_values(y)):
             self.found.not_compared.append(name)
             return
-        difference = Difference(tuple(x.shape))
+        difference = Difference(tuple(x.shape), x.dtype.is_floating_point or x.dtype.is_complex)
         for left, right in numbers((self._first, x), (self._second, y)):
-            unequal = (left != right) & ~(left.isnan() & right.isnan())
-            if count := int(unequal.sum()):
-                wide = torch.complex128 if left.is_complex() or right.is_complex() else torch.float64
-                gaps = (left[unequal].to(wide) - right[unequal].to(wide)).abs().nan_to_num(math.inf, math.inf)
-                difference.differing += count
-                difference.largest = max(difference.largest, float(gaps.max()))
+            difference.add(left, right)
         if difference.differing:
             self.found.tensors[name] = difference
 
@@ -118,9 +69,9 @@ class Comparer:
             elif (id(x), id(y)) not in seen:
                 seen.add((id(x), id(y)))
                 self._first.checkpoint.context.count(len(ours))
-                ours, theirs = (
-                    _by_name(ours, strip),
-                    _by_name(theirs, lambda key: strip(self._rules.renamed(key))),
+                ours = _by_name(ours, strip, self._labels.get(id(x)))
+                theirs = _by_name(
+                    theirs, lambda key: strip(self._rules.renamed(key)), self._labels.get(id(y))
                 )
                 queue += (
                     ((*path, key), ours.get(key, _ABSENT), theirs.get(key, _ABSENT)) for key in ours | theirs
@@ -137,10 +88,15 @@ class Comparer:
             self.found.entries[name] = plain.shown(left), plain.shown(right)
 
 
-def _by_name(entries: Mapping[Any, Any], name: Callable[[str], str]) -> dict[Any, Any]:
-    """With the keys of a state dict as they are matched, unless two would then be one."""
+def _by_name(
+    entries: Mapping[Any, Any], name: Callable[[str], str], labels: Mapping[Any, str] | None
+) -> dict[Any, Any]:
+    """With the keys of a state dict as they are matched, or with its labels, unless two keys would then be one."""
     kept = {key: value for key, value in entries.items() if type(key) in (*SCALARS, tuple)}
-    named = {name(key) if type(key) is str and "." in key else key: value for key, value in kept.items()}
+    if labels is not None:
+        named = {labels.get(key, key): value for key, value in kept.items()}
+    else:
+        named = {name(key) if type(key) is str and "." in key else key: value for key, value in kept.items()}
     return named if len(named) == len(kept) else kept
 
 

@@ -8,6 +8,7 @@ import datetime
 import functools
 import gc
 import importlib.util
+import inspect
 import math
 import multiprocessing
 import os
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from . import torch_settings
 from .tree import WrapperRef, extent
 
 # --- Tensors and storages
@@ -351,7 +353,7 @@ def weights_only_names() -> set[str]:
 
 def loads_safetensors_by_name() -> bool:
     return (
-        ".safetensors" in torch.load.__code__.co_consts
+        ".safetensors" in inspect.unwrap(torch_settings.LOAD).__code__.co_consts
         and importlib.util.find_spec("safetensors") is not None
     )
 
@@ -641,7 +643,12 @@ def load_own_state(
 
 def run_post_load_hooks(module: nn.Module, missing: list[str], unexpected: list[str]) -> None:
     for hook in list(module._load_state_dict_post_hooks.values()):
-        hook(module, nn.modules.module._IncompatibleKeys(missing, unexpected))
+        hook(module, incompatible_keys(missing, unexpected))
+
+
+def incompatible_keys(missing: list[str], unexpected: list[str]) -> Any:
+    """What `load_state_dict` returns."""
+    return nn.modules.module._IncompatibleKeys(missing, unexpected)
 
 
 class _HooksAndLast(collections.UserDict[Any, Any]):
@@ -653,6 +660,11 @@ class _HooksAndLast(collections.UserDict[Any, Any]):
 
     def values(self) -> Any:
         return [*self.data.values(), self._last]  # a list, so that a hook may remove itself
+
+
+def is_being_loaded(module: nn.Module) -> bool:
+    """Whether `load_into` is running the module's own loading code."""
+    return isinstance(module._load_state_dict_pre_hooks, _HooksAndLast)
 
 
 @contextlib.contextmanager

@@ -72,6 +72,7 @@ class Fault(enum.Enum):
     """What a `FormatError` says about its file. It is no subclass, so that a traceback shows the public name."""
 
     FOREIGN = enum.auto()  # the file never was a checkpoint that this library opens
+    EMPTY = enum.auto()  # the file has no bytes, or the stream has no more
     DAMAGED = enum.auto()
     MAY_BE_SOUND = enum.auto()  # the file is over a limit, of a later version, or being written
 
@@ -120,6 +121,14 @@ def damaged(cause: str) -> FormatError:
 def truncated(missing: int | None = None, *, at_least: bool = False) -> FormatError:
     amount = "its end is" if missing is None else f"{'at least ' if at_least else ''}{missing:,} bytes are"
     return _format_error(Fault.DAMAGED, f"it is truncated: {amount} missing. Copy or download it again.")
+
+
+def empty() -> FormatError:
+    return _format_error(
+        Fault.EMPTY,
+        "it is empty. If it is a stream, it is at its end: seek back, and note that one which cannot seek is "
+        "read to its end by the first load. Otherwise, save or download it again.",
+    )
 
 
 def unreadable_here(cause: str) -> FormatError:
@@ -203,6 +212,10 @@ def dotted(path: Iterable[object]) -> str:
 def listing(names: Collection[Any], limit: int = 6) -> str:
     shown = ", ".join(printable(str(name)) for name in itertools.islice(names, limit))
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def shortened(lines: list[str], limit: int = 20) -> list[str]:
+    return lines if len(lines) <= limit else [*lines[:limit], f"  and {len(lines) - limit:,} more"]
 
 
 def counted(number: int, noun: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import os
 import sys
 from collections.abc import Callable, Collection
 from typing import Any
@@ -40,6 +41,24 @@ def maps_by_default() -> bool:
 
 def maps_shared() -> bool:
     return sys.platform != "win32" and serialization.get_default_mmap_options() == mmap.MAP_SHARED
+
+
+def trusts_file(weights_only: bool | None, pickle_module: Any) -> bool:
+    """Whether a call of `torch.load` lets its file run code, by the rules that torch has had since 2.6."""
+
+    def is_set(name: str) -> bool:
+        return os.environ.get(name, "").lower() in ("1", "y", "yes", "true")
+
+    if is_set("TORCH_FORCE_WEIGHTS_ONLY_LOAD"):
+        return False
+    if weights_only is None:
+        return pickle_module is not None or is_set("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
+    return not weights_only
+
+
+def makes_fake_tensors() -> bool:
+    """Whether `torch.load` would give fake tensors, with no values."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def default_byte_order() -> str:

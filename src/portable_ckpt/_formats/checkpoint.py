@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -44,6 +44,7 @@ class Checkpoint:
         label: How messages refer to it.
         reader: The way to the values of its tensors.
         unrecoverable: Why `descend` skipped each pickled module that it did.
+        parts: The parts of state dicts that a `key` has named, such as `encoder` for the keys `encoder.*`, by path.
     """
 
     def __init__(self, label: str, contents: Contents, context: ReadState, *, verify: bool = True) -> None:
@@ -51,6 +52,7 @@ class Checkpoint:
         self.root = contents.root
         self.reader = Reader(context.budget, verify=verify)
         self.unrecoverable: list[FormatError] = []
+        self.parts: dict[KeyPath, Table] = {}
         self._flattened: dict[int, OrderedDict[str, Any]] = {}
         self._numbered: dict[int, tuple[Any, Table]] = {}  # by id, each list and its entries
 
@@ -81,7 +83,9 @@ class Checkpoint:
         if not names or not has_other_view or any(self.has((name,)) for name in names):
             return self
         if (inner := outer.sole_member) is None:
-            contents = outer.whole(names)
+            contents = outer.whole({str(name).partition(".")[0] for name in names} | names)
+        elif any(str(name).startswith(f"{member}.") for name in names for member in outer.root):
+            return self
         else:
             contents = replace(
                 inner, caveats=outer.caveats, remarks=outer.remarks, checksummed=outer.checksummed
@@ -126,26 +130,21 @@ class Checkpoint:
         return self._numbered[id(items)][1]
 
     def has(self, path: KeyPath) -> bool:
-        return not path or (self.has(path[:-1]) and path[-1] in (self.entries(self.select(path[:-1])) or ()))
-
-    def spelled(self, words: KeyPath) -> KeyPath:
-        """A path that was typed, with a number in place of each word that names one."""
-        path: KeyPath = ()
-        for word in words:
-            path = (*path, int(word) if word.isdecimal() and not self.has((*path, word)) else word)
-        return path
+        if not path or path in self.parts:
+            return True
+        return self.has(path[:-1]) and path[-1] in (self.entries(self.select(path[:-1])) or ())
 
     def select(self, path: KeyPath) -> Any:
         node = self.root
         for depth, key in enumerate(path):
-            entries = self.entries(node) or {}
-            if key not in entries:
+            if key in (entries := self.entries(node) or {}):
+                node = entries[key]
+            elif (node := self.parts.get(path[: depth + 1])) is None:
                 where = f" in {quoted(dotted(path[:depth]))}" if depth else ""
                 present = listing([repr(name) for name in entries], 12) or "none"
                 raise CheckpointError(
                     f"There is no entry {key!r}{where} in {self.label}. Choose a key from its entries: {present}."
                 )
-            node = entries[key]
         return node
 
     def descend(self, start: KeyPath = ()) -> Iterator[tuple[KeyPath, Any, Table]]:
@@ -200,16 +199,6 @@ def as_tensor(node: Any) -> Ref | torch.Tensor | None:
         native = node.dtype.newbyteorder("=")
         return torch.from_numpy(numpy.require(node, native, requirements=["C", "W"]))
     return None
-
-
-def names_of(*tables: Collection[KeyPath]) -> dict[KeyPath, str]:
-    """A name for each path: its dotted form, unless two paths of one table share that, as `"a.b"` and `a`, `b` do."""
-    clashes = {name for paths in tables for name, count in Counter(map(dotted, paths)).items() if count > 1}
-    return {
-        path: "".join(f"[{key!r}]" for key in path) if (name := dotted(path)) in clashes else name
-        for paths in tables
-        for path in paths
-    }
 
 
 def as_path(key: Any) -> KeyPath:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from .._core.errors import FormatError, printable
+from .._core.errors import FormatError, empty, printable
 from .._core.tree import Source
 
 _AGAIN = "Download it again from the direct link, signed in if need be."
@@ -47,10 +47,7 @@ _SIGNATURES = [
 def of_unknown(source: Source) -> FormatError:
     head = source.read(0, 1024)
     if not head:
-        return FormatError(
-            "it is empty. If it is a stream, it is at its end: seek back, and note that one which cannot seek is "
-            "read to its end by the first load. Otherwise, save or download it again."
-        )
+        return empty()
     for pattern, description in _SIGNATURES:
         if re.match(pattern, head):
             return FormatError(f"it is {description}")

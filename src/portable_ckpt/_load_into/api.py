@@ -20,6 +20,7 @@ from .._matching.report import Report
 from .._matching.rules import Adapt, Ignore, Rename, Rules
 from .._ranks import Ranks
 from .._state.capture import Stateful
+from .._steps.latest import latest_if_run
 from .._storage.opening import Files, Readable
 from .._storage.progress import ProgressOption, reporting
 from .._storage.remote import StorageOptions
@@ -79,12 +80,13 @@ def load_into(
     Args:
         target: A module or any other object with `state_dict` and `load_state_dict`, or a dict of
             them, whose names choose the file's entries. A dict may also hold tensors and generators.
-        f: A path, a URL, `bytes`, a binary file, a loaded mapping or a live module.
+        f: A path, a URL, `bytes`, a binary file, a loaded mapping or a live module. The folder of a `Run`
+            stands for its latest sound checkpoint.
         device: Where the whole target ends up. `None` leaves each tensor where it is, except that
             those on `meta` are made on the CPU.
         strict: `False` only warns of missing and unexpected keys.
-        key: The entry that holds the weights, or a tuple for a deeper one. For a dict target,
-            `{"model": "state_dict"}` maps its names to entries.
+        key: The entry that holds the weights, as in `load`: `"ema"`, or `"model.encoder"` for a part of a state
+            dict. For a dict target, `{"model": "state_dict"}` maps its names to entries.
         rename: `{old_prefix: new_prefix}` for the file's keys, or a function of the key. `*` stands for whole
             segments. A tuple on the left concatenates, and one on the right splits.
         ignore: Glob patterns of keys to leave out on both sides, after `rename`.
@@ -129,6 +131,7 @@ def load_into(
         limits=limits,
         storage_options=storage_options,
     )
+    f = latest_if_run(f, storage_options, limits, verify=verify, ranks=Ranks(group))
     return load_for(call_to_load(target, f, vars(options)), target, f, options)
 
 

@@ -87,7 +87,7 @@ def commit(
                     for finish in itertools.chain.from_iterable(each.last for each in steps.values()):
                         finish()
     except BaseException as error:
-        lost = _roll_back(undo)
+        lost = roll_back(undo)
         told = with_target_state(error, loader.checkpoint.label, _MIXED if overwritten else lost)
         try:
             if told is error:
@@ -168,7 +168,7 @@ def _snapshot(modules: Sequence[ModuleJob], needed: bool) -> Snapshot | None:
     return None
 
 
-def _roll_back(undo: Undo) -> str | None:
+def roll_back(undo: Undo) -> str | None:
     """Take every step back. Returns what to tell the caller if some could not be."""
     lost: list[str] = []
     for step in reversed(undo):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import json
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,19 +16,21 @@ _MOST_RULES = 60  # a fix with more is not printed in full
 _BY_NAME = ("limits", "group", "storage_options", "example")  # these have no source, or may hold secrets
 _AND = " + "  # between the parts of a tuple, in a flag
 
+# The command line sets this while a command runs, so that advice has flags in place of keyword arguments.
+IN_SHELL = contextvars.ContextVar("in_shell", default=False)
+
 
 @dataclass(frozen=True)
 class Call:
-    """A call to print. Its positional arguments are Python source already, or in a `shell`, paths."""
+    """A call to print. Its positional arguments are spelled already."""
 
     function: str
     positional: Sequence[str]
     options: dict[str, Any] = field(default_factory=dict)
-    shell: bool = False
     held_in: str = "fix"  # the attribute of a report that holds its options
 
     def lines(self) -> list[str]:
-        return self._command() if self.shell else self._python()
+        return self._command() if IN_SHELL.get() else self._python()
 
     def _python(self) -> list[str]:
         options = {name: name if name in _BY_NAME else source(value) for name, value in self.options.items()}
@@ -48,8 +51,8 @@ class Call:
         return [f"{self.function}(", *(f"    {line}" for line in lines), ")"]
 
     def _command(self) -> list[str]:
-        start = " ".join(["portable-ckpt", self.function, *map(_shell_word, self.positional)])
-        words = [shell_flag(*flag) for flag in self.flags()]
+        start = " ".join(["portable-ckpt", self.function, *self.positional])
+        words = [_shell_flag(*flag) for flag in self.flags()]
         if "storage_options" in self.options:
             words.append('--storage-options "$OPTIONS"')
         if len(" ".join(words)) <= _WIDTH:
@@ -64,8 +67,7 @@ class Call:
             for old, new in self.options.get(name, {}).items():
                 yield f"--{name}", f"{_side_text(old)}={_side_text(new)}"
         yield from (("--ignore", pattern) for pattern in self.options.get("ignore", ()))
-        if self.options.get("values"):
-            yield "--values", None
+        yield from ((f"--{name}", None) for name in ("values", "force") if self.options.get(name))
 
 
 def source(value: Any) -> str:
@@ -90,14 +92,22 @@ def _items(value: Mapping[Any, Any] | Sequence[Any]) -> list[str]:
     return list(map(source, value))
 
 
-def key_option(key: Any, *, shell: bool) -> str:
-    """How to choose an entry."""
-    if not shell:
-        return f"key={source(key)}"
-    return " ".join(shell_flag(*flag) for flag in Call("", (), {"key": key}).flags())
+def option(name: str, value: Any) -> str:
+    """How the caller would pass one option."""
+    if not IN_SHELL.get():
+        return f"{name}={source(value)}"
+    return " ".join(_shell_flag(*flag) for flag in Call("", (), {name: value}).flags())
 
 
-def shell_flag(flag: str, value: str | None) -> str:
+def option_name(name: str) -> str:
+    return f"--{name}" if IN_SHELL.get() else name
+
+
+def path_argument(path: str) -> str:
+    return _shell_word(path) if IN_SHELL.get() else source(path)
+
+
+def _shell_flag(flag: str, value: str | None) -> str:
     if value is None:
         return flag
     return flag + ("=" if value.startswith("-") else " ") + _shell_word(value)

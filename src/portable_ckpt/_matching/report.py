@@ -46,6 +46,7 @@ class Report:
     fix: dict[str, Any] | None = None
     guess: dict[str, Any] | None = None
     changed: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    _values: dict[str, Any] | None = None  # what `diff` has found in the values, for the command line's JSON
 
     def __getstate__(self) -> dict[str, Any]:
         try:

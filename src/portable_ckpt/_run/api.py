@@ -25,12 +25,12 @@ from .._save.frozen import Bases
 from .._save.options import Options, RunOptions, request_for
 from .._state import plain_values
 from .._state.capture import modules_in
+from .._steps import divergence
+from .._steps.run_folder import Entry, RunFolder, SavedStep, name_for
 from .._storage.opening import PathLike, is_url, path_of
 from .._transfer import background
-from . import divergence
 from .policy import Policy, natural
 from .resuming import Resumption, classes_in
-from .run_folder import Entry, RunFolder, SavedStep, name_for
 from .signals import Alarm
 from .writer import Writer
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from .._core.errors import CheckpointError, quoted
-from .run_folder import SavedStep
+from .._steps.run_folder import SavedStep
 
 
 class Policy:

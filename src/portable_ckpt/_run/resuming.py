@@ -25,7 +25,7 @@ from .._load_into.planning.arguments import as_argument
 from .._matching.report import Report
 from .._ranks import Ranks
 from .._state.plain_values import PlainValue
-from .run_folder import RunFolder, SavedStep
+from .._steps.run_folder import RunFolder, SavedStep
 
 _OTHER_CHECKPOINT = re.compile(
     r"[^.].*\.(pt|pth|ckpt|bin|safetensors|pth\.tar)|(checkpoint|ckpt|global_step)([-_]?\d+)?", re.IGNORECASE

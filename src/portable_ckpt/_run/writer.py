@@ -9,12 +9,12 @@ from dataclasses import replace
 from .._core.errors import CheckpointError, FormatError, listing, log, quoted
 from .._formats.manifest import StepRecord
 from .._save.pipeline import CopiedSave
+from .._steps import divergence
+from .._steps.divergence import Flaw
+from .._steps.run_folder import Entry, RunFolder, SavedStep
 from .._transfer import background
-from . import divergence
 from .claim import Claim
-from .divergence import Flaw
 from .policy import Policy
-from .run_folder import Entry, RunFolder, SavedStep
 
 Warn = Callable[[str], None]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -114,11 +114,37 @@ def bare_state_dict(model: nn.Module, *, loading: bool = False) -> dict[str, Any
     return bare
 
 
+def wrapped_keys(layout: Iterable[ModulePosition]) -> dict[str, str]:
+    """By the name of each parameter and persistent buffer without wrappers, its key in torch's state dict."""
+    return {
+        place.prefix + name: place.wrapped + name
+        for place in layout
+        for name, _, is_persistent in compat.own_tensors(place.module)
+        if is_persistent
+    }
+
+
+def with_wrappers(names: Iterable[str], layout: Sequence[ModulePosition]) -> dict[str, str]:
+    """The key that torch's own loading code expects for each name that has no wrappers."""
+    known, prefixes = wrapped_keys(layout), {place.prefix: place.wrapped for place in layout}
+    return {name: known.get(name) or translate(name, prefixes) for name in names}
+
+
+def versions_with_wrappers(versions: Mapping[str, Any], layout: Iterable[ModulePosition]) -> dict[str, Any]:
+    """The same for a state dict's `_metadata`."""
+    paths = {place.full[:-1]: place.prefix[:-1] for place in layout}
+    return {full: dict(versions[path]) for full, path in paths.items() if path in versions}
+
+
+def has_fsdp1(layout: Iterable[ModulePosition]) -> bool:
+    return "torch.distributed.fsdp" in sys.modules and any(
+        compat.FSDP_SEGMENT in compat.children(place.module) for place in layout
+    )
+
+
 def refuse_fsdp1(layout: Iterable[ModulePosition]) -> None:
     """FSDP1's parameters are flat shards, and its `state_dict` is collective."""
-    if "torch.distributed.fsdp" in sys.modules and any(
-        compat.FSDP_SEGMENT in compat.children(place.module) for place in layout
-    ):
+    if has_fsdp1(layout):
         raise CheckpointError(
             "FullyShardedDataParallel (FSDP1) is not supported. Use fully_shard; or save what "
             "torch.distributed.checkpoint.state_dict.get_model_state_dict gives, and load before you wrap."

@@ -26,6 +26,7 @@ from .system import most_open_files
 PathLike = str | os.PathLike[str]
 Readable = PathLike | bytes | bytearray | memoryview | IO[bytes]
 
+_UNNAMED = "the checkpoint"
 # These claim to seek, but do it by decompressing from the start again.
 _SLOW_SEEKERS = (gzip.GzipFile, bz2.BZ2File, lzma.LZMAFile, zipfile.ZipExtFile)
 
@@ -52,12 +53,17 @@ def identify(f: object) -> object:
     return id(f) if path is None else path.rstrip("/") if is_url(path) else os.path.realpath(path)
 
 
+def name_of(f: object) -> str:
+    """The path or URL of `f`, without any password or signature."""
+    name = path_of(f) or getattr(f, "name", None)
+    if not isinstance(name, str):
+        return _UNNAMED
+    return shown(name) if is_url(name) else name
+
+
 def label_of(f: object) -> str:
     """How messages refer to `f`."""
-    name = path_of(f) or getattr(f, "name", None)
-    if isinstance(name, str) and is_url(name):
-        name = shown(name)
-    return quoted(name) if isinstance(name, str) else "the checkpoint"
+    return name if (name := name_of(f)) is _UNNAMED else quoted(name)
 
 
 def printable_path(f: object) -> str | None:
@@ -76,6 +82,7 @@ class Files(contextlib.ExitStack):
         self.callback(self.spool.close)
         self._watched: list[FileSource | RemoteSource] = []
         self.remote: dict[str, RemoteSource] = {}  # by URL
+        self.paths: list[str] = []  # of all the files that have been opened by name
 
     def open_url(self, url: str, identity: Mapping[str, Any] | None = None) -> RemoteSource:
         if url not in self.remote:
@@ -97,7 +104,9 @@ class Files(contextlib.ExitStack):
     def open(self, f: Any) -> Source:
         if isinstance(f, (bytes, bytearray, memoryview)):
             return BytesSource(f)
-        if (path := path_of(f)) is not None and is_url(path):
+        if (path := path_of(f)) is not None:
+            self.paths.append(path)
+        if path is not None and is_url(path):
             return self.open_url(path)
         if path is not None and self._watched and len(self._watched) >= most_open_files() // 4:
             return ClosedFile(path)  # the rest of the process needs descriptors too

@@ -33,6 +33,21 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
         madvise(start, end - start, _MADV_HUGEPAGE)
 
 
+def is_open_for_writing(path: str) -> bool:
+    """Whether this process has the file open to write to it."""
+    if sys.platform == "win32" or not os.path.isfile(path) or not os.path.isdir("/dev/fd"):
+        return False
+    import fcntl
+
+    status = os.stat(path)
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # it has been closed since
+            is_same = os.path.samestat(os.fstat(descriptor), status)
+            if is_same and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
+                return True
+    return False
+
+
 def write_at(descriptor: int, data: bytes | bytearray | memoryview, position: int) -> None:
     """From any thread."""
     data = memoryview(data)

@@ -14,10 +14,10 @@ from ..._core import compat
 from ..._core.errors import CheckpointError, dotted, listing, quoted
 from ..._core.nests import LEFT_OUT, walk_nest
 from ..._core.tree import SCALARS, Instance, KeyPath, Lazy, Ref, WrapperRef
-from ..._formats.checkpoint import Checkpoint, as_tensor
+from ..._formats.checkpoint import Checkpoint, as_key, as_tensor
 from ..._formats.draft import Draft
 from ..._formats.pickling import pickled_modules
-from ..._matching.fix import key_option
+from ..._matching.fix import option
 from ..._matching.rules import Rules
 
 _DEEPEST = 100  # containers below this are built whole, without Python's recursion
@@ -78,7 +78,8 @@ class Extraction:
     def _note_outside(self, path: KeyPath) -> None:
         for depth, key in enumerate(path):
             for other in self._checkpoint.entries(self._checkpoint.select(path[:depth])) or ():
-                if other != key:
+                is_inside = path[: depth + 1] in self._checkpoint.parts and str(other).startswith(f"{key}.")
+                if other != key and not is_inside:
                     self.left_out[dotted((*path[:depth], other))] = f"outside {quoted(dotted(path))}"
 
     def _take(self, node: Any, path: KeyPath) -> Any:
@@ -182,7 +183,7 @@ def _only(tables: list[Weights], start: KeyPath, rules: Rules, label: str) -> We
 
     kept = [table for table in tables if not is_ignored(table.path)]
     if len(kept) != 1:
-        options = [key_option(table.path, shell=True) for table in kept]
+        options = [option("key", as_key(table.path)) for table in kept]
         advice = f"Choose one: {listing(options)}." if kept else "It has none."
         raise CheckpointError(f"safetensors holds one set of weights, and {label} has not just one. {advice}")
     return kept[0]

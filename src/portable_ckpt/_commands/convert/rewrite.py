@@ -18,6 +18,7 @@ from ..._core.tree import KeyPath, Lazy
 from ..._formats.draft import Draft
 from ..._formats.manifest import Manifest
 from ..._matching import keys
+from ..._matching.fix import option_name
 from ..._matching.rules import Rules, prefixes, strip
 from ..._save.casting import Caster
 
@@ -125,9 +126,9 @@ class Rewrite:
             new_names = made[spelled[key]] if key in weights else [key]
             for name in new_names:
                 if name == "" and key in weights:
-                    raise CheckpointError(f"--rename leaves nothing of {quoted(key)}.")
+                    raise CheckpointError(f"{option_name('rename')} leaves nothing of {quoted(key)}.")
                 if name in table:
-                    raise CheckpointError(f"--rename makes {quoted(name)} of two keys.")
+                    raise CheckpointError(f"{option_name('rename')} makes {quoted(name)} of two keys.")
                 if key not in weights and type(key) is str and self._is_ignored(path, key):
                     continue
                 new = arranged.entries[name] if key in weights else value
@@ -149,7 +150,7 @@ class Rewrite:
         arranged = RenamedWeights(weights, alignment, self._rules, {}, self._reader)
         arranged.adapt({})
         for name in alignment.clashes:
-            raise CheckpointError(f"--rename makes {quoted(name)} of two keys.")
+            raise CheckpointError(f"{option_name('rename')} makes {quoted(name)} of two keys.")
         for name, problem in arranged.problems.items():
             raise CheckpointError(f"{quoted(name)} {problem}.")
         return arranged

@@ -115,11 +115,8 @@ def _run_override(
     root: nn.Module, layout: list[wrappers.ModulePosition], state: dict[str, Any], metadata: Metadata
 ) -> Outcome:
     """An override ends in torch's own walk, which wants the keys with their wrappers."""
-    wrapped = {place.prefix: place.wrapped for place in layout}
-    own = {p.prefix + name: p.wrapped + name for p in layout for name, _, _ in compat.own_tensors(p.module)}
-    state = {own.get(key) or wrappers.translate(key, wrapped): value for key, value in state.items()}
-    paths = {p.full[:-1]: p.prefix[:-1] for p in layout}
-    metadata = {full: dict(metadata[path]) for full, path in paths.items() if path in metadata}
+    state = {key: state[name] for name, key in wrappers.with_wrappers(state, layout).items()}
+    metadata = wrappers.versions_with_wrappers(metadata, layout)
 
     results: list[Any] = []
     takes = inspect.signature(root.load_state_dict).parameters.values()

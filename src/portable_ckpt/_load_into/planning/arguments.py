@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..._behaviour.recording import record_behaviour
+from ..._building.naming import find_entry
 from ..._core import compat
 from ..._core.errors import dotted, quoted
 from ..._core.limits import Limits
@@ -20,7 +21,7 @@ from ..._core.nests import walk_nest
 from ..._core.opaque import Opaque
 from ..._core.tree import KeyPath
 from ..._formats.checkpoint import Checkpoint, as_path, open_checkpoint
-from ..._matching.fix import source
+from ..._matching.fix import path_argument
 from ..._state.capture import Capture, is_stateful, peek
 from ..._state.randomness import Generator, is_generator
 from ..._storage.opening import printable_path
@@ -40,6 +41,17 @@ class Target:
     starts: dict[KeyPath, KeyPath | None]
     key: Any
     chosen: Collection[KeyPath]
+
+    def starts_in(self, checkpoint: Checkpoint) -> dict[KeyPath, KeyPath | None]:
+        """`starts`, with the entry that each name in `key` means in this checkpoint. Raises if one means none."""
+        found = {words: find_entry(checkpoint, words) for words in self.chosen}
+        starts = dict(self.starts)
+        for name, words in self.starts.items():
+            named = [each for each in found if words and words[: len(each)] == each]
+            if words and named:
+                longest = max(named, key=len)
+                starts[name] = (*found[longest], *words[len(longest) :])
+        return starts
 
     @property
     def view(self) -> dict[str, Any]:
@@ -166,4 +178,4 @@ def open_any(f: Any, limits: Limits | None, *, example: Any = None, **options: A
 
 def as_argument(f: Any, otherwise: str) -> str:
     """How a printed call passes `f` again."""
-    return otherwise if (path := printable_path(f)) is None else source(path)
+    return otherwise if (path := printable_path(f)) is None else path_argument(path)

@@ -10,7 +10,7 @@ from ..._core.errors import MismatchError, counted
 from ..._core.tree import KeyPath, Shape
 from ..._formats.checkpoint import Checkpoint, as_key, as_tensor
 from ..._matching.comparison import Comparison
-from ..._matching.fix import key_option
+from ..._matching.fix import option
 from ..._matching.report import Report
 from ..._matching.rules import Rules, prefixes, strip
 from ..._state.model_keys import shape_of
@@ -28,7 +28,6 @@ def choose(
     *,
     has_hooks: bool = False,
     entry: KeyPath = (),
-    shell: bool = False,
     with_frozen: bool = False,
     calls: Callable[[Weights], list[str]] | None = None,
 ) -> Weights:
@@ -60,13 +59,11 @@ def choose(
             raise checkpoint.unrecoverable[0]
         sharing = complete or sharing
 
-    def option(weights: Weights) -> str:
-        return key_option(
-            {as_key(entry): as_key(weights.path)} if entry else as_key(weights.path), shell=shell
-        )
+    def key_for(weights: Weights) -> str:
+        return option("key", {as_key(entry): as_key(weights.path)} if entry else as_key(weights.path))
 
     if len(sharing) > 1:
-        lines = [f"  {option(w)}  ({counted(_size(w), 'tensor')})" for w in sharing[:_LISTED]]
+        lines = [f"  {key_for(w)}  ({counted(_size(w), 'tensor')})" for w in sharing[:_LISTED]]
         if len(sharing) > _LISTED:
             lines.append(f"  and {len(sharing) - _LISTED:,} more")
         notes = (f"Note: {each}." for each in checkpoint.contents.caveats[:3])
@@ -86,12 +83,12 @@ def choose(
     is_usual = chosen.path[len(start or ()) :] in _USUAL
     if sharing and not is_usual and (near := near_rivals(chosen, found)):
         lines = [
-            f"{checkpoint.label} holds more than one set of weights for this model. {option(chosen)} fits as it is, "
+            f"{checkpoint.label} holds more than one set of weights for this model. {key_for(chosen)} fits as it is, "
             "but may be an average, a teacher or a statistic of the real weights. Nothing was changed. Choose one:",
             *(
                 f"  {line}"
                 for each in (*near[:3], chosen)
-                for line in (calls(each) if calls else [option(each)])
+                for line in (calls(each) if calls else [key_for(each)])
             ),
         ]
         raise MismatchError(text := "\n".join(lines), Report(missing_keys=list(names), _text=text))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
+from ..._building.naming import is_group
 from ..._building.values import Unusable, ValueLoader
 from ..._core import compat
 from ..._core.errors import counted, dotted, listing, printable
@@ -70,6 +71,9 @@ class OptimizerJob(Job):
         self.comparison = c = Comparison(optimizers.class_name(optimizer).rpartition(".")[2], file={"": None})
         # By a parameter's id: the parameter, its label and its saved state.
         self._states: dict[int, tuple[Tensor, str, Any]] = {}
+        self.labels: dict[
+            Any, str
+        ] = {}  # by its key in the saved state, what each paired parameter is called
         self._made: dict[int, Any] = {}  # by the same, the state with real tensors
         self._reusable: Collection[int] = ()
         self._at_once = False
@@ -77,7 +81,7 @@ class OptimizerJob(Job):
         self._refills: list[tuple[Tensor, Copy]] = []
         entry = loader.checkpoint.entries(loader.checkpoint.select(path)) or {}
         groups, states = entry.get("param_groups"), loader.checkpoint.entries(entry.get("state", {}))
-        if states is None or not isinstance(groups, list) or not all(_is_group(group) for group in groups):
+        if states is None or not isinstance(groups, list) or not all(is_group(group) for group in groups):
             c.refuse("", "is no optimizer's state in the file")
             return
         try:
@@ -130,6 +134,10 @@ class OptimizerJob(Job):
             c.notes.append(f"{counted(by_position, 'parameter')} matched by position, not by name")
             if pairing.doubt:
                 self.warnings = [f"The optimizer's parameters are matched by position: {pairing.doubt}."]
+        if self.parameters.labels:
+            self.labels = {
+                key: each.label for each in pairing.saved for key in (each.number, str(each.number))
+            }
         homes = {id(parameter): index for index, group in enumerate(live) for parameter in group["params"]}
         afresh = {
             id(p): p for p in optimizers.parameters_of(self.optimizer) if id(p) in self.parameters.afresh
@@ -347,15 +355,6 @@ class OptimizerJob(Job):
         mended.check(None)
         after = mended.comparison
         return Advice(after, lenient=not after.ok, possible=after.tolerable)
-
-
-def _is_group(group: Any) -> bool:
-    if not isinstance(group, Mapping) or not isinstance(group.get("params"), list):
-        return False
-    names = group.get("param_names", [])
-    return isinstance(names, list) and not any(
-        isinstance(number, (list, dict, set)) for number in group["params"]
-    )
 
 
 def _is_usual(state: Any) -> bool:

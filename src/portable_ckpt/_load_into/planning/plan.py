@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from ..._building.naming import names_of
 from ..._building.values import Unusable, ValueLoader
 from ..._building.weight_sets import Weights, candidates
 from ..._core import compat
 from ..._core.errors import CheckpointError, dotted, listing, quoted
 from ..._core.nests import map_nest, walk_nest
 from ..._core.tree import SCALARS, Frozen, KeyPath, stored_bytes
-from ..._formats.checkpoint import Checkpoint, as_key, names_of
+from ..._formats.checkpoint import Checkpoint, as_key, as_tensor
 from ..._formats.opened import Kind
 from ..._libraries import accelerate
 from ..._matching.comparison import Advice, Comparison
@@ -110,9 +111,7 @@ class Plan:
         """`check` says whether the checkpoint's examples are to be run."""
         self._key, self._call = target.key, call
         self.loader, self.rules, self.checkpoint = loader, rules, loader.checkpoint
-        for path in target.chosen:
-            self.checkpoint.select(path)  # a wrong key= is an error of its own
-        self.objects, starts = dict(target.objects), dict(target.starts)
+        self.objects, starts = dict(target.objects), target.starts_in(self.checkpoint)
         unclaimed = dict(arguments.unclaimed(starts, self.checkpoint))
         for name, path, inner in list(arguments.held(self.objects, starts)):
             self.objects[name], starts[name] = inner, path
@@ -341,7 +340,13 @@ class Plan:
                         parameter.note_trained()
 
     def extra(self, file: str) -> Mapping[Any, Any]:
-        return read_extra(self.loader, {job.path: job.side_data for job in self.present.values()}, file)
+        taken = {job.path: job.side_data for job in self.present.values()}
+        for path in self.checkpoint.parts:  # the other weights of that state dict are not read
+            entries = self.checkpoint.entries(self.checkpoint.select(path[:-1])) or {}
+            taken[path[:-1]] = {
+                key: node for key, node in entries.items() if "." not in str(key) and as_tensor(node) is None
+            }
+        return read_extra(self.loader, taken, file)
 
     def report(self, outcome: str = "", extra: Mapping[Any, Any] | None = None) -> Report:
         """`outcome` is the sentence that says what became of the target."""

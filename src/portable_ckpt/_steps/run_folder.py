@@ -15,10 +15,9 @@ from .._formats import signatures
 from .._formats.checkpoint import Checkpoint, open_checkpoint
 from .._formats.manifest import StepRecord, json_metrics
 from .._formats.torch.torch_zip import own_manifest
-from .._storage.opening import label_of, path_of
+from .._storage.opening import label_of
 from .._storage.places import folder_at
 from .._storage.remote import StorageOptions
-from .._transfer import background
 from . import divergence
 from .divergence import Flaw, Role
 
@@ -147,17 +146,22 @@ class RunFolder:
         self._known[saved.name] = self.folder.stamp(saved.name), milestone
         return SavedStep(saved.name, *milestone)
 
+    def verify(self, name: str) -> None:
+        """Check all checksums of a checkpoint, once."""
+        if self._sound.get(name) != (stamp := self.folder.stamp(name)):
+            with self._open(name) as checkpoint:
+                checkpoint.reader.verify({*blobs_in(checkpoint.root), *checkpoint.contents.members})
+            self._sound[name] = stamp
+
     def readable(self, checkpoints: Iterable[SavedStep], *, verified: bool = False) -> Iterator[SavedStep]:
         """Each with its verdict. One that turns out to be damaged no longer counts among the checkpoints.
 
-        With `verified`, all of its checksums are checked too, once.
+        With `verified`, its checksums are checked too.
         """
         for saved in checkpoints:
             try:
-                if verified and self._sound.get(saved.name) != (stamp := self.folder.stamp(saved.name)):
-                    with self._open(saved.name) as checkpoint:
-                        checkpoint.reader.verify({*blobs_in(checkpoint.root), *checkpoint.contents.members})
-                    self._sound[saved.name] = stamp
+                if verified:
+                    self.verify(saved.name)
                 saved = self.judged(saved)
             except FormatError as error:
                 if not may_be_sound(error):
@@ -204,17 +208,10 @@ class RunFolder:
         self._durable.discard(name)
 
 
-def checkpoints_in(folder: str, storage_options: StorageOptions) -> list[dict[str, Any]]:
-    """The oldest first, fit for JSON. There are none if it is no run's folder."""
-    if folder.startswith(("http:", "https:")):  # listing a file there would download it
-        return []
-    background.wait_for(folder)
-    run_folder, rows = RunFolder(path_of(folder) or "", storage_options), []
-    try:
-        entries = run_folder.entries()
-    except (OSError, ValueError):  # it is a file, or opening it as one will say what is wrong
-        return []
-    for entry in reversed(entries):
+def checkpoints_in(run_folder: RunFolder) -> list[dict[str, Any]]:
+    """The oldest first, fit for JSON."""
+    rows = []
+    for entry in reversed(run_folder.entries()):
         with contextlib.suppress(FileNotFoundError):  # it has just been pruned
             if (found := run_folder.examine(entry)) is not None:
                 metrics, diverged = (

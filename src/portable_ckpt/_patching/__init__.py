@@ -1,0 +1,1 @@
+"""`patched`: our guarantees for code that calls torch's own functions."""
