@@ -93,11 +93,19 @@ def pretrained(session):
 @nox.session
 @nox.parametrize("major", [4, 5])
 def hub(session, major):
-    """Check what transformers and PEFT declare, with each major version. Downloads about 1.6 GB."""
+    """Check what transformers and PEFT declare, with each major version. Downloads about 1.9 GB."""
     install(session, "test")
     session.install(f"transformers=={major}.*", "peft")
     session.run("python", "-m", "pytest", "tests/fixes/test_libraries.py")
     session.run("python", "tools/hub_models.py")
+
+
+@nox.session
+def vision(session):
+    """Test `patched` on the libraries that need torchvision, which brings the torch that it was built for."""
+    session.install("-e", ".", *nox.project.dependency_groups(PROJECT, "test", "vision"))
+    session.run("python", "-c", "import lpips, timm")  # or their tests would be skipped
+    session.run("python", "-m", "pytest", "tests/patched")
 
 
 @nox.session

@@ -1,9 +1,10 @@
-"""Load six models of the Hugging Face hub into their base and head classes, and compare with `from_pretrained`.
+"""Load seven models of the Hugging Face hub into their base and head classes, and compare with `from_pretrained`.
 
 A pair passes if, after at most one pasted fix, every tensor that `from_pretrained` loads is equal, and every other
-is as it was. Downloads about 1.6 GB.
+is as it was. Downloads about 1.9 GB.
 """
 
+import re
 import sys
 
 import torch
@@ -20,20 +21,25 @@ CLASSES = {
     ],
     "google/vit-base-patch16-224": ["ViTModel", "ViTForImageClassification"],
     "facebook/dinov2-small": ["Dinov2Model", "Dinov2ForImageClassification"],
-    "openai/whisper-tiny": ["WhisperModel", "WhisperForConditionalGeneration"],
+    "openai/whisper-tiny": ["WhisperModel", "WhisperForConditionalGeneration", "WhisperForAudioClassification"],
+    "google/flan-t5-small": ["T5ForConditionalGeneration"],
 }  # fmt: skip
 
 
 def check(folder: str, model_class: type) -> tuple[bool, str]:
     reference, info = model_class.from_pretrained(folder, output_loading_info=True)
-    model, steps = model_class(reference.config), "at once"
+    model, steps = model_class(model_class.config_class.from_pretrained(folder)), "at once"
     new = {key: model.state_dict()[key].clone() for key in info["missing_keys"]}
     try:
         report = pc.load_into(model, folder)
     except pc.MismatchError as error:
-        if error.report.fix is None:
+        if error.report.fix is not None:
+            report, steps = pc.load_into(model, folder, **error.report.fix), f"with {error.report.fix}"
+        elif untying := re.findall(r"^  (import copy|model\..*)$", str(error), re.MULTILINE):
+            exec("\n".join(untying), {"model": model})
+            report, steps = pc.load_into(model, folder), "once untied"
+        else:
             return False, f"no fix:\n{error}"
-        report, steps = pc.load_into(model, folder, **error.report.fix), f"with {error.report.fix}"
     expected = reference.state_dict() | new
     wrong = [key for key, tensor in model.state_dict().items() if not torch.equal(tensor, expected[key])]
     return not wrong, f"{steps}: {str(report).splitlines()[0].rpartition(': ')[2]} {' '.join(wrong[:3])}"

@@ -13,9 +13,9 @@ from ._building.devices import MapLocation, Placement
 from ._building.naming import find_entry
 from ._building.trust import Classes, Trust
 from ._core import torch_settings
-from ._core.errors import CheckpointError, dotted, listing, printable, summarised, warn
+from ._core.errors import CheckpointError, dotted, listing, needs_trust, printable, summarised, warn
 from ._core.limits import Limits
-from ._core.opaque import ways_to_trust
+from ._core.opaque import runs_anything, ways_to_trust
 from ._core.tree import KeyPath, Source, blobs_in
 from ._formats.checkpoint import Checkpoint, as_path, open_checkpoint
 from ._formats.opened import Kind
@@ -28,10 +28,6 @@ from ._storage.remote import StorageOptions
 from ._storage.sources import as_stream
 
 _IF_TRUSTED = "If you trust the file, load it with weights_only=False"
-
-
-class NeedsTrust(CheckpointError):
-    """The file holds an object that only its own code can build, and the caller takes no stand-in for it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,7 +189,7 @@ def load_for(f: Readable, request: Request) -> Any:
             if request.trusted:
                 return _script_module(checkpoint, contents.source, placement)
             if not request.allows_stand_ins:
-                raise NeedsTrust(f"{checkpoint.label} is TorchScript, which holds code. {_IF_TRUSTED}.")
+                raise needs_trust(f"{checkpoint.label} is TorchScript, which holds code. {_IF_TRUSTED}.")
         if contents.refusal is not None:
             raise contents.refusal
         path = find_entry(checkpoint, as_path(request.key))
@@ -264,11 +260,18 @@ def _script_module(checkpoint: Checkpoint, source: Source, placement: Placement)
 
 
 def _refuse_stand_ins(label: str, builder: Builder) -> None:
-    if names := {**builder.flattened, **builder.simplified, **builder.opaque}:
-        raise NeedsTrust(
-            f"{label} holds objects whose code would have to run: {listing(names)}. {_IF_TRUSTED}, or list them in "
-            "torch.serialization.add_safe_globals. For the weights alone, rewrite the file with portable_ckpt.convert."
-        )
+    """The message begins in torch's own words, from which some callers take the name of the class."""
+    if not (names := [*builder.flattened, *builder.simplified, *builder.opaque]):
+        return
+    ways = _IF_TRUSTED
+    if not any(map(runs_anything, names)):
+        classes = listing([name.rpartition(".")[2] for name in names], 12)
+        ways += f", or use `torch.serialization.add_safe_globals([{classes}])` or `safe_globals` to allowlist them"
+    raise needs_trust(
+        f"Unsupported global: GLOBAL {printable(names[0])} was not an allowed global by default. The code of "
+        f"{listing(names)} would have to run to load {label}. {ways}. For the weights alone, rewrite the file with "
+        "portable_ckpt.convert."
+    )
 
 
 def _warn_of_stand_ins(label: str, builder: Builder) -> None:

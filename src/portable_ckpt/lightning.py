@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import inspect
+import traceback
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
 from typing_extensions import override
 
 from ._building.trust import with_classes
 from ._core.errors import import_extra
 from ._load import load
+from ._load_into.respelling import respelled
 from ._save.api import save
+from ._state import wrappers
 from ._storage import remote
 from ._storage.opening import is_url
 
@@ -34,7 +39,8 @@ else:
 class PortableCheckpointIO(TorchCheckpointIO):
     """Saves atomically and with checksums, and resumes on any device without running the file's code.
 
-    The files are ordinary: `load_from_checkpoint` opens them without this plugin. A hyperparameter
+    A child that is compiled or wrapped on only one side resumes too. The files are ordinary, and
+    `load_from_checkpoint` opens them by torch's rules, without this plugin. A hyperparameter
     that has `state_dict` and `load_state_dict`, but is no module, is saved as its state.
 
     Args:
@@ -63,6 +69,11 @@ class PortableCheckpointIO(TorchCheckpointIO):
             classes=self._classes,
             storage_options=self._storage_options,
         )
+        if (
+            isinstance(state := checkpoint.get("state_dict"), Mapping)
+            and (module := _resuming_module()) is not None
+        ):
+            checkpoint["state_dict"] = respelled(state, list(wrappers.places(module, loading=True)))
         return checkpoint
 
     @override
@@ -72,6 +83,16 @@ class PortableCheckpointIO(TorchCheckpointIO):
         with contextlib.suppress(FileNotFoundError):
             remote.remove(str(path), self._storage_options)  # Lightning's own takes no options
         return None
+
+
+def _resuming_module() -> nn.Module | None:
+    """The module of the strategy that has called the plugin. Lightning hands a plugin only the path."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "load_checkpoint":
+            module = getattr(frame.f_locals.get("self"), "lightning_module", None)
+            if isinstance(module, nn.Module):
+                return module
+    return None
 
 
 for _other in _plugins[1:]:

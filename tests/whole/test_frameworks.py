@@ -2,8 +2,11 @@
 
 import concurrent.futures
 import copy
+import dataclasses
+import json
 import os
 
+import omegaconf
 import pytest
 import torch
 from torch import nn
@@ -192,3 +195,93 @@ def test_an_offloaded_model_is_refused_and_the_advice_works(how):
     accelerate.hooks.remove_hook_from_submodules(model)
     pc.load_into(model, pc.save(source))
     assert_same(model(x), source(x))
+
+
+@pytest.mark.parametrize("wrap", [nn.DataParallel, lambda net: torch.compile(net, backend="eager")])
+@pytest.mark.parametrize("is_saved_wrapped", [True, False])
+def test_a_lightning_module_with_a_wrapped_child_resumes_either_way(wrap, is_saved_wrapped):
+    lightning = pytest.importorskip("lightning")
+    from portable_ckpt.lightning import PortableCheckpointIO
+
+    class Task(lightning.LightningModule):
+        def __init__(self, is_wrapped):
+            super().__init__()
+            torch.manual_seed(0)
+            self.net = wrap(Net()) if is_wrapped else Net()
+
+        def training_step(self, x, _):
+            return self.net(x).abs().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    data = torch.utils.data.DataLoader(torch.randn(8, 3, 4, 4), 4)
+
+    def fit(task, epochs, **options):
+        quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+        trainer = lightning.Trainer(
+            max_epochs=epochs, plugins=[PortableCheckpointIO()], accelerator="cpu", **quiet
+        )
+        trainer.fit(task, data, **options)
+        return trainer
+
+    fit(first := Task(is_saved_wrapped), 1).save_checkpoint("x.ckpt")
+    fit(resumed := Task(not is_saved_wrapped), 2, ckpt_path="x.ckpt")
+    fit(whole := Task(False), 2)
+    assert_same(pc.unwrap(resumed.net), whole.net)
+    with pc.patched():
+        opened = Task.load_from_checkpoint("x.ckpt", is_wrapped=not is_saved_wrapped)
+    assert_same(pc.unwrap(opened.net), pc.unwrap(first.net))
+
+
+@dataclasses.dataclass
+class Settings:
+    width: int
+
+
+@pytest.mark.parametrize("settings", [Settings(3), omegaconf.OmegaConf.create({"width": 3})])
+def test_hyperparameters_of_any_class_open_as_the_docs_say(settings):
+    lightning = pytest.importorskip("lightning", "2.6")
+    from portable_ckpt.lightning import PortableCheckpointIO
+
+    class Task(lightning.LightningModule):
+        def __init__(self, settings):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = nn.Linear(settings.width, 1)
+
+    trainer = lightning.Trainer(plugins=[PortableCheckpointIO()], accelerator="cpu", logger=False)
+    trainer.strategy.connect(source := Task(settings))
+    trainer.save_checkpoint("x.ckpt")
+    assert_same(Task.load_from_checkpoint("x.ckpt", weights_only=False), source)
+    pc.load_into(target := Task(settings), "x.ckpt")
+    assert_same(target, source)
+
+
+def test_an_index_that_lists_a_key_which_no_shard_holds():
+    source, model = gpt2(), gpt2()
+    source.save_pretrained("hub", max_shard_size="20KB")
+    with open("hub/model.safetensors.index.json") as file:
+        index = json.load(file)
+    index["weight_map"]["gone.weight"] = next(iter(index["weight_map"].values()))
+    with open("hub/model.safetensors.index.json", "w") as file:
+        json.dump(index, file)
+    assert "gone.weight" in str(pc.load_into(model, "hub"))
+    assert_same(model, source)
+
+
+def test_the_diff_says_if_the_rules_of_transformers_cannot_be_used(monkeypatch):
+    model = gpt2()
+    monkeypatch.setattr(type(model), "_fix_state_dict_key_on_load", staticmethod(str), raising=False)  # 4.48
+    assert "Use transformers 4.49" in str(refused(model, model.transformer.state_dict()))
+
+
+def test_the_encoder_of_whisper_loads_into_its_classifier_after_one_fix():
+    transformers = pytest.importorskip("transformers")
+    sizes = {f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads")}
+    config = transformers.WhisperConfig(d_model=8, encoder_ffn_dim=16, decoder_ffn_dim=16, **sizes)
+    source = transformers.WhisperForConditionalGeneration(config)
+    source.save_pretrained("hub")
+    model = transformers.WhisperForAudioClassification(config)
+    pc.load_into(model, "hub", **refused(model, "hub").report.fix)
+    assert_same(model.encoder, source.model.encoder)

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from .._core import compat
-from .._core.errors import CheckpointError, damaged, printable, summarised
+from .._core.errors import CheckpointError, damaged, listing, needs_trust, printable, summarised
 from .._core.limits import exceeded
 from .._core.nests import walk_nest
-from .._core.opaque import Opaque
+from .._core.opaque import Opaque, ways_to_trust
 from .._core.tree import (
     SCALARS,
     Blob,
@@ -34,6 +34,7 @@ from .._formats.opened import Kind
 from .._formats.pickling import pickled_modules
 from .._formats.pickling.allowed import CLASS_VALUES, CONSTRUCTORS, Deferred, is_allowed
 from .._formats.pickling.plain_data import plain_attributes
+from .._formats.pickling.torch_values import makes_subclass
 from .._transfer.pieces import view_as
 from .devices import Placement
 from .trust import Trust, torch_layers
@@ -287,9 +288,10 @@ class Builder:
         return opaque
 
     def _is_trusted_subclass(self, node: Instance) -> bool:
-        """Whether it is a tensor that a function of its own makes, as a jagged one is, and both are trusted."""
-        is_subclass = node.class_name == "torch._tensor._rebuild_from_type_v2" and len(node.args) == 4
-        return is_subclass and all(type(each) is Global and each in self._trust for each in node.args[:2])
+        """Whether it is a tensor that a function of its own makes, and both that and its class are trusted."""
+        return makes_subclass(node) and all(
+            type(each) is Global and each in self._trust for each in node.args[:2]
+        )
 
     def _plain(self, node: Instance, entry: Deferred) -> _Steps:
         extras = {"elements": node.elements, "items": node.items}
@@ -369,12 +371,18 @@ class Builder:
                     value.append(element)
             yield from self._fill(value, node.items)
             self._set_state(value, (yield node.state))
-        except CheckpointError:
-            raise
         except Exception as error:
+            building = f"Building {printable(node.class_name)} from {self._checkpoint.label}"
+            if needed := self._untrusted_in(node):
+                raise needs_trust(
+                    f"{building} needs other classes too: {listing(needed, 12)}. For each of them, "
+                    f"{ways_to_trust(needed)}."
+                ) from None
+            if isinstance(error, CheckpointError):
+                raise
             raise CheckpointError(
-                f"Building {printable(node.class_name)} from {self._checkpoint.label} failed "
-                f"({summarised(error)}). For the weights alone, leave out classes= and weights_only=False."
+                f"{building} failed ({summarised(error)}). For the weights alone, leave out classes= and "
+                "weights_only=False."
             ) from error
         if self._trust.everything:
             for effect in node.effects:
@@ -386,6 +394,11 @@ class Builder:
         if isinstance(value, nn.DataParallel):
             self.data_parallel.append(value)
         return value
+
+    def _untrusted_in(self, node: Instance) -> list[str]:
+        """The classes that were left `Opaque` among an object's parts."""
+        names = {part.dotted for part in self._walk(node) if type(part) is Global}
+        return [name for name in self.opaque if name in names]
 
     @staticmethod
     def _set_state(value: Any, state: Any, default: Any = None) -> None:

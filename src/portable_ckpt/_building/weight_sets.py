@@ -12,6 +12,7 @@ from .._core import compat
 from .._core.tree import SCALARS, Frozen, Instance, KeyPath
 from .._formats.checkpoint import Checkpoint, as_tensor
 from .._formats.pickling.pickled_modules import is_module
+from .._formats.pickling.torch_values import makes_subclass
 from .._state.model_keys import shape_of
 
 
@@ -44,7 +45,9 @@ def candidates(checkpoint: Checkpoint, start: KeyPath, *, with_frozen: bool = Fa
                 as_it_is = type(value) in SCALARS or key.endswith(compat.EXTRA_STATE)
                 tensor = None if as_it_is else as_tensor(value)
                 table[key] = value if tensor is None else tensor
-                tensors = tensors or tensor is not None or key.endswith(compat.EXTRA_STATE)
+                tensors = (
+                    tensors or tensor is not None or key.endswith(compat.EXTRA_STATE) or makes_subclass(value)
+                )
         if path in frozen:
             table, tensors = _among(table, frozen[path]), True
         attributes = node.state if isinstance(node, Instance) else getattr(node, "__dict__", None)

@@ -519,6 +519,14 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
             yield name, buffer, name not in module._non_persistent_buffers_set
 
 
+def unset_tensors(module: nn.Module) -> list[str]:
+    """The names of a module's parameters and persistent buffers that are registered as None."""
+    members = {**module._parameters, **module._buffers}
+    return [
+        name for name, x in members.items() if x is None and name not in module._non_persistent_buffers_set
+    ]
+
+
 def has_tensors(module: nn.Module) -> bool:
     return bool(module._parameters or module._buffers)
 

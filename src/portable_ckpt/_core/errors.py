@@ -44,6 +44,7 @@ class CheckpointError(RuntimeError):
     _ranks = ""  # the ranks that failed, as in "rank 1"
     _file = ""  # the file that could not be read
     _outcome = ""  # what became of the target
+    _needs_trust = False  # whether the call failed because it would not run the file's code
     _is_refusal = False  # whether a load has raised it before changing anything, and has said so in the cause
 
     def __str__(self) -> str:
@@ -105,6 +106,12 @@ class MismatchError(CheckpointError):
 @public
 class CheckpointWarning(UserWarning):
     """The call succeeded, but its result may not be what the caller expects."""
+
+
+def needs_trust(message: str) -> CheckpointError:
+    error = CheckpointError(message)
+    error._needs_trust = True
+    return error
 
 
 def _format_error(fault: Fault, cause: str) -> FormatError:

@@ -6,11 +6,12 @@ from typing import Any, NoReturn
 from .errors import CheckpointError, listing, printable, public
 
 WAYS_TO_TRUST = "pass its class in classes=[...], or weights_only=False if you trust the file"
+SYSTEM_MODULES = ("sys", "os", "posix", "nt")  # torch refuses their members even among its safe globals
 
 
 def runs_anything(name: str) -> bool:
     """Trusting `getattr` and its kin would trust everything, so no advice suggests it."""
-    return name.partition(".")[0] in ("builtins", "operator", "_operator", "functools")
+    return name.partition(".")[0] in ("builtins", "operator", "_operator", "functools", *SYSTEM_MODULES)
 
 
 def ways_to_trust(names: Iterable[str]) -> str:

@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import serialization
 
+from .errors import warn
+from .opaque import SYSTEM_MODULES
+
 # A program may put ours in their place.
 SAVE, LOAD = serialization.save, serialization.load
 
@@ -51,9 +54,10 @@ def trusts_file(weights_only: bool | None, pickle_module: Any) -> bool:
 
     if is_set("TORCH_FORCE_WEIGHTS_ONLY_LOAD"):
         return False
-    if weights_only is None:
-        return pickle_module is not None or is_set("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
-    return not weights_only
+    if weights_only is None and is_set("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"):
+        warn("The environment variable TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD lets this file run code.")
+        return True
+    return pickle_module is not None if weights_only is None else not weights_only
 
 
 def makes_fake_tensors() -> bool:
@@ -90,4 +94,4 @@ def safe_globals() -> dict[str, Any]:
     """What the caller and its libraries have told torch to trust, by the names that files have for them."""
     entries: list[Any] = torch.serialization.get_safe_globals()
     pairs = (x if isinstance(x, tuple) else (x, f"{x.__module__}.{x.__qualname__}") for x in entries)
-    return {name: cls for cls, name in pairs}
+    return {name: cls for cls, name in pairs if name.rpartition(".")[0] not in SYSTEM_MODULES}

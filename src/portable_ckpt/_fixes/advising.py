@@ -138,6 +138,9 @@ def _leaving_out_the_rest(advice: Advice, compare: Compare, hints: Hints) -> Adv
         return replace(advice, possible=False, doubt=doubt._replace(advice=f"{doubt.advice} {steps}".strip()))
     unwanted = dict.fromkeys([*after.mismatched, *after.missing, *after.unexpected])
     kept = [key for key in (*after.file, *after.model) if key not in unwanted]
+    if hints.has_own_code:  # `ignore` sees a key before the model's library has renamed it
+        rules = advice.rules.trial()
+        kept += (strip(rules.renamed(key)) for key, name in after.names.items() if name not in unwanted)
     extra = patterns.covering(unwanted, kept)
     if lenient := len(extra) > _MOST_PATTERNS:
         extra = patterns.covering(after.mismatched, kept)

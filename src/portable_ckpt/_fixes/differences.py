@@ -47,7 +47,7 @@ def _keys(keys: Sequence[str], detail: int) -> list[str]:
 def _dropped(before: Comparison, advice: Advice) -> list[str]:
     if not advice.drops_rules:
         return []
-    faults = [name for name in before.firm if name not in advice.after.firm][:1]
+    faults = [name for name in before.mismatched if name in before.firm and name not in advice.after.firm][:1]
     lines = [
         labelled("refused", f"{printable(x)} {printable(before.mismatched[x].cause, 400)}") for x in faults
     ]
@@ -143,10 +143,10 @@ def _named(layer: Layer) -> str:
 def _absent(comparison: Comparison, sides: Sides, detail: int) -> list[str]:
     if comparison.missing == [""]:
         return [labelled("missing", f"the {sides.file} has no entry for it")]
-    lines = []
+    lines, origins = [], comparison.origins()
     for label, keys, side in (
         ("missing", comparison.missing, sides.model),
-        ("unexpected", comparison.unexpected, sides.file),
+        ("unexpected", [origins.get(name, name) for name in comparison.unexpected], sides.file),
     ):
         if keys:
             text = f"{counted(len(keys), 'key')} in the {side} only"

@@ -94,7 +94,9 @@ class Checkpoint:
 
     def state_dict(self, module: Instance) -> OrderedDict[str, Any]:
         if id(module) not in self._flattened:
-            self._flattened[id(module)] = pickled_modules.state_dict_of(module, self.context)
+            self._flattened[id(module)] = pickled_modules.state_dict_of(
+                module, self.context, self.contents.caveats
+            )
         return self._flattened[id(module)]
 
     def entries(self, node: Any) -> Table | None:

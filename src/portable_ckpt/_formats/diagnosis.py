@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from .._core.errors import FormatError, empty, printable
+from .._core.errors import FormatError, empty, printable, quoted
 from .._core.tree import Source
 
 _AGAIN = "Download it again from the direct link, signed in if need be."
@@ -42,6 +42,8 @@ _SIGNATURES = [
         "filled with zeros at its start, as an interrupted download or a crash leaves a file. Copy it again.",
     ),
 ]
+# One line that starts as a path does, or one word with a slash or a suffix.
+_LINK = re.compile(rb"(\.{0,2}/[^\r\n]+|[\w\x80-\xff@+=()./-]+(/[\w\x80-\xff@+=().-]+|\.[a-z]\w+))\r?\n?")
 
 
 def of_unknown(source: Source) -> FormatError:
@@ -55,6 +57,13 @@ def of_unknown(source: Source) -> FormatError:
         return mangled
     text = " ".join(head.decode("utf-8-sig", errors="replace")[:120].split())
     if text.isprintable() and "\ufffd" not in text and b"\0" not in head:
+        if _LINK.fullmatch(head):
+            target = quoted(head.decode(errors="replace").strip())
+            return FormatError(
+                f"it holds only the path {target}, so it seems to be a symbolic link that Git has checked out as "
+                "text. Load that path, which is relative to this file's folder, or check the file out again after "
+                "`git config core.symlinks true`."
+            )
         kind = "JSON" if text[:1] in ("{", "[") else "text"
         return FormatError(
             f"it is {kind}, perhaps an error from a server, and begins: {printable(text)}\n{_AGAIN}"

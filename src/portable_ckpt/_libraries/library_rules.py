@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from .._core.errors import log
+from .._core.errors import log, summarised
 from .._state.model_keys import ModelKeys, shape_of
 from .._transfer.lazy import Values
 
@@ -33,6 +33,7 @@ class LibraryKeyRules:
     surplus: set[str] = field(default_factory=set)  # entries to disregard
     optional: set[str] = field(default_factory=set)  # keys of the model that the file need not have
     other_heads: set[str] = field(default_factory=set)  # entries of heads that its other classes have
+    failure: str = ""  # why the library declared nothing
 
 
 def declarations(
@@ -45,10 +46,20 @@ def declarations(
                 own = {key: node for key, node in entries().items() if key.startswith(prefix)}
                 try:
                     declared = library.declare(module, prefix, own, model_keys)
-                except Exception:  # its interface is not what we know: the ordinary diff will do
-                    log.debug("%s could not be asked about its keys", library.__name__, exc_info=True)
-                else:
-                    yield declared
+                except Exception as error:  # its interface is not what we know
+                    declared = _failure(library, error)
+                yield declared
+
+
+def _failure(library: ModuleType, error: Exception) -> LibraryKeyRules:
+    name = library.__name__.rpartition(".")[2]
+    log.debug("%s could not be asked about its keys", name, exc_info=error)
+    installed = f"{name} {getattr(sys.modules[name], '__version__', '')}".strip()
+    return LibraryKeyRules(
+        name,
+        failure=f"the key rules of {installed} could not be used ({summarised(error)}), so a key that it would "
+        f"rename does not match. Use {library.RELEASES}",
+    )
 
 
 def has_library(model_keys: ModelKeys) -> bool:

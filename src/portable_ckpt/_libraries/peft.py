@@ -16,6 +16,8 @@ _WRAPPED = (
     "base_model.model."  # files have this prefix even for a model that an adapter was put straight into
 )
 
+RELEASES = "a recent release of peft"
+
 
 def owns(module: nn.Module) -> bool:
     return "peft_config" in vars(module) or any(cls.__name__ == "PeftModel" for cls in type(module).__mro__)

@@ -19,6 +19,8 @@ from .._state.model_keys import ModelKeys, shape_of
 from .._transfer.lazy import Values, computed
 from .library_rules import LibraryKeyRules
 
+RELEASES = "transformers 4.49 or a later 4.x, or 5.1 or later"
+
 
 class _Place(NamedTuple):
     """Where the library sends one key."""

@@ -62,7 +62,7 @@ class Verdict:
             raise _refusal(self._plan.report(outcome), says_outcome=bool(outcome))
 
     def _conclude(self) -> None:
-        self.report = self._plan.report("What matches was loaded.", self.report.extra)
+        self.report = self._plan.report("What matches was loaded.", self.report.extra, is_loaded=True)
         if not self.report.ok:
             warn(str(self.report))
         elif self.report.changed:

@@ -53,10 +53,10 @@ class Comparison:
     mismatched: dict[str, Mismatch] = field(default_factory=dict)
     renamed: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    changes: list[str] = field(default_factory=list)  # notes on what the rules did to values
+    changes: list[str] = field(default_factory=list)  # notes on what the rules did, or failed to do
     required: bool = False  # the missing keys cannot be done without, whatever `strict` says
     is_uncertain: bool = False  # loading code that has not run may bridge all the differences
-    # Mismatched keys that only a library's rule brought together.
+    # Mismatched keys that `strict=False` lets pass, such as those that only a library's rule brought together.
     unasked: set[str] = field(default_factory=set)
     ignored: Shapes = field(default_factory=dict)  # the model's keys that `ignore` leaves as they are
     total: int = 0  # how many keys the whole model has
@@ -68,6 +68,7 @@ class Comparison:
     # The keys that no fix may ignore, and what to do instead.
     firm: dict[str, str] = field(default_factory=dict)
     empty: list[str] = field(default_factory=list)  # the keys that would stay on meta if they were ignored
+    contradicting: list[str] = field(default_factory=list)  # keys that differ from others in their memory
     other_heads: set[str] = field(default_factory=set)  # unexpected keys that are known to be no counterpart
 
     def origins(self) -> dict[str, str]:
@@ -154,6 +155,7 @@ class Advice:
         ""  # why the model may compute something else with these arguments. Without one, they are a fix.
     )
     steps: str = ""  # what to do about a difference that no renaming can mend
+    untie: list[str] = field(default_factory=list)  # parameters that need only a tensor of their own
     proof: str = ""  # what the checkpoint's example has shown, if it reached the model's output
     partial_proof: str = ""  # the same, if it did not
     changed: dict[str, tuple[Any, Any]] | None = None  # settings that differ under these rules, if compared

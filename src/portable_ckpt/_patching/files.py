@@ -74,7 +74,7 @@ def _as_torch_raises(error: CheckpointError, trusted: bool) -> BaseException:
     """An error that a caller's `except` catches if it would catch torch's."""
     if trusted and type(error) is CheckpointError and error.__cause__ is not None:
         return error.__cause__  # from the file's own code, or from importing it
-    if isinstance(error, _load.NeedsTrust):
+    if error._needs_trust:
         return UnpicklingError(f"Weights only load failed. {error}")
     if not isinstance(error, FormatError) or may_be_sound(error):
         return error

@@ -12,15 +12,18 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from .._commands.diff import diff
+from .._building.values import ValueLoader
 from .._core import compat
 from .._core.errors import MismatchError, listing, log, quoted
 from .._load_into.api import LoadOptions, load_for
 from .._load_into.commit import roll_back
 from .._load_into.own_code.snapshot import Snapshot
+from .._load_into.planning.arguments import describe, open_any
+from .._load_into.planning.plan import Plan
 from .._load_into.respelling import respelled
 from .._matching.fix import Call
 from .._matching.report import Report
+from .._matching.rules import Rules
 from .._state import wrappers
 from .._state.model_keys import all_tensors, shape_of
 from .._state.wrappers import ModulePosition
@@ -85,11 +88,13 @@ def _has_other_keys(state: Mapping[str, Any], layout: Sequence[ModulePosition]) 
 
 
 def _load_or_refuse(model: nn.Module, state_dict: Mapping[str, Any], *, strict: bool, assign: bool) -> Any:
-    if assign:  # `load_into` copies
-        report = diff(model, state_dict)
+    call = Call("load_into", ["model", "state_dict"], {} if strict else {"strict": False})
+    if assign:  # `load_into` would copy, so it is only asked for its report
+        with open_any(state_dict, None) as checkpoint:
+            plan = Plan(describe(model, None), ValueLoader(checkpoint), Rules(), call)
+            report = plan.report("The model was not changed.")
         advice = "\nOnly load_into(model, state_dict) can load it, not assign=True." if report.ok else ""
         _refuse(model, f"{report}{advice}", report)
-    call = Call("load_into", ["model", "state_dict"], {} if strict else {"strict": False})
     try:
         report = load_for(call, model, state_dict, LoadOptions(strict=bool(strict)))
     except MismatchError as error:

@@ -49,6 +49,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    """What a parameter group says about the run, such as its learning rate."""
+    return {name: value for name, value in group.items() if name not in (*STRUCTURE, *HARDWARE)}
+
+
 def remember(optimizer: Optimizer) -> Callable[[], None]:
     """A way back. Loading replaces an optimizer's tables, so it costs no copy. Tensors' values are not covered."""
     kept = [(each, each.state, each.param_groups) for each in (optimizer, holder(optimizer))]

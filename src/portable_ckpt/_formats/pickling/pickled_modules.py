@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from ..._core import compat
-from ..._core.errors import FormatError, damaged, printable
+from ..._core.errors import FormatError, damaged, listing, printable
 from ..._core.limits import exceeded
-from ..._core.tree import Blob, CompositeRef, Instance, Ref, TensorRef
+from ..._core.nests import walk_nest
+from ..._core.tree import Blob, CompositeRef, Instance, Ref, TensorRef, walk
 from ..._storage.sources import BytesSource
 from ..opened import ReadState
 
@@ -52,9 +53,11 @@ def wrapper_segment(node: Instance) -> str | None:
     return next((segment for segment in compat.PRIVATE_SEGMENTS if segment in names), None)
 
 
-def state_dict_of(root: Instance, context: ReadState) -> OrderedDict[str, Any]:
+def state_dict_of(root: Instance, context: ReadState, caveats: list[str]) -> OrderedDict[str, Any]:
+    """Adds to `caveats` if the state dict may lack some of the module's weights."""
     state: OrderedDict[str, Any] = OrderedDict()
     seen: set[int] = set()
+    visited: dict[str, dict[Any, Any]] = {}  # each module's attributes, by its first prefix
     repeats_left = context.limits.objects // 50  # a shared child appears under each of its names
     stack: list[tuple[str, Any, int]] = [("", root, 0)]
     while stack:
@@ -70,15 +73,13 @@ def state_dict_of(root: Instance, context: ReadState) -> OrderedDict[str, Any]:
             state.update((prefix + name, value) for name, value in entries.items())
             continue
         if attributes is None or own is None:
-            name = node.class_name if isinstance(node, Instance) else type(node).__name__
-            raise Unrecoverable(
-                f"the weights of its module {printable(prefix[:-1]) or 'at the root'}, a {printable(name)}, cannot be "
-                f"recovered without running its code. If you trust the file, use load(f, weights_only=False)."
-            )
+            raise _unrecoverable(node, prefix[:-1])
         parameters, buffers, modules = (attributes[name] for name in compat.MEMBER_TABLES)
         size = 1 + len(parameters) + len(buffers) + len(modules)
         if id(node) in seen:
             repeats_left -= size
+        else:
+            visited[prefix] = attributes
         seen.add(id(node))
         if repeats_left < 0:
             raise exceeded(context.limits, "objects", "a module's shared children expand to too many keys")
@@ -96,7 +97,43 @@ def state_dict_of(root: Instance, context: ReadState) -> OrderedDict[str, Any]:
         for name, child in reversed(modules.items()):
             if child is not None:
                 stack.append((prefix if name == segment else f"{prefix}{name}.", child, depth + 1))
+    if hidden := _hidden_weights(visited, seen):
+        caveats.append(
+            f"weights that a module keeps outside its parameters, buffers and children are left out: "
+            f"{listing(hidden, 3)}. Only its own code can read them, with weights_only=False"
+        )
     return state
+
+
+def _unrecoverable(node: Any, path: str) -> Unrecoverable:
+    name = node.class_name if isinstance(node, Instance) else type(node).__name__
+    is_quantized = any(isinstance(part, Instance) and ".quantized." in part.class_name for part in walk(node))
+    cause = "are quantized and packed, and " if is_quantized else ""
+    return Unrecoverable(
+        f"the weights of its module {printable(path) or 'at the root'}, a {printable(name)}, {cause}cannot be "
+        "recovered without running its code. If you trust the file, use load(f, weights_only=False)."
+    )
+
+
+def _hidden_weights(modules: dict[str, dict[Any, Any]], children: set[int]) -> list[str]:
+    """The attributes in which `__getstate__` may have put children: whole, as a state dict, or as bytes."""
+    attributes = {
+        f"{prefix}{name}": value
+        for prefix, table in modules.items()
+        for name, value in table.items()
+        if type(name) is str and name not in compat.MEMBER_TABLES
+    }
+
+    def holds_weights(value: Any) -> bool:
+        if type(value) is bytes:
+            return b"_rebuild_" in value
+        if type(value) is OrderedDict:
+            return bool(value) and compat.METADATA in vars(value)
+        tables = None if id(value) in children else attributes_of(value)
+        return tables is not None and any(tables[name] for name in compat.MEMBER_TABLES)
+
+    values = walk_nest(attributes, scalars=True)
+    return list(dict.fromkeys(path[0] for path, value in values if path and holds_weights(value)))
 
 
 def is_packed(value: Any) -> bool:

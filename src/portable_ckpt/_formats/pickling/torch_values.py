@@ -193,6 +193,12 @@ def subclassed(ref: Any, cls: Any, state: Any) -> Any:
     return replace(ref, subclass=None if str(cls) == "torch.Tensor" else cls, attributes=state or None)
 
 
+def makes_subclass(node: Any) -> bool:
+    """Whether a node is a tensor of a subclass that only its own function can make, as a jagged tensor is."""
+    is_call = isinstance(node, Instance) and node.class_name == "torch._tensor._rebuild_from_type_v2"
+    return is_call and len(node.args) == 4
+
+
 def quantized(
     storage: Any, offset: Any, shape: Any, strides: Any, quantizer: Any, grad: Any, hooks: Any = None
 ) -> CompositeRef:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..._core.errors import damaged
+from ..._core.errors import FormatError, damaged
 from ..._core.tree import Global, Instance, Source, StorageRef
 from ..._storage.sources import BytesSource, as_stream
 from ..opened import Contents, Kind, ReadState
@@ -14,6 +14,8 @@ from ..pickling.allowed import CONSTRUCTORS, EMBEDDED_STORAGE, Eager
 from ..pickling.plain_data import raw_bytes
 from ..pickling.unpickler import Unpickler
 from . import legacy
+
+_KERAS = {"keras", "tf_keras", "tensorflow"}
 
 
 class _WithJoblib(Unpickler):
@@ -52,4 +54,10 @@ def open_pickle(source: Source, context: ReadState) -> Contents:
     root = unpickler.load()
     if type(root) is int and stream.tell() < source.size:  # torch's stream format starts with a number
         raise damaged("its header is wrong")
+    packages = {name.module.partition(".")[0] for name in context.names}
+    if packages & _KERAS and "torch" not in packages:
+        raise FormatError(
+            "it is a pickled Keras model, and no PyTorch checkpoint. If you trust it, read it with joblib.load or "
+            "pickle.load, where Keras is installed."
+        )
     return Contents(Kind.PICKLE, root, stream.tell())

@@ -86,7 +86,7 @@ def _from_pickle(records: Records) -> tuple[Any, int, bool]:
             if not (names | buffers) <= attributes.keys():
                 continue  # its own `__setstate__` restores them
             node.state = attributes | dict(zip(compat.MEMBER_TABLES, tables))
-    state = pickled_modules.state_dict_of(root, records.context)
+    state = pickled_modules.state_dict_of(root, records.context, [])
     for ref in state.values():
         if isinstance(ref, Ref):
             ref.requires_grad = False

@@ -7,10 +7,9 @@ import json
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from ..._core import compat
-from ..._core.errors import FormatError, damaged, quoted
+from ..._core.errors import FormatError, damaged, listing, quoted
 from ..._core.limits import exceeded
 from ..._core.tree import Source
 from ..folder import Folder, reading
@@ -86,18 +85,19 @@ def open_index(source: Source, context: ReadState, open_shard: Callable[[str], C
         if not isinstance(shards[name].root, dict):
             raise damaged(f"its shard {quoted(name)} is no dict of tensors")
 
-    state: OrderedDict[str, Any] = OrderedDict()
-    for key, name in homes.items():
-        if key not in shards[name].root:
-            raise damaged(f"its index puts {quoted(key)} in {quoted(name)}, where it is not")
-        state[key] = shards[name].root[key]
-    for shard in shards.values():  # transformers also loads what the index forgot to list
+    # transformers takes only the files' names from the index, which may be stale.
+    state = OrderedDict(
+        (key, shards[name].root[key]) for key, name in homes.items() if key in shards[name].root
+    )
+    for shard in shards.values():
         state.update((key, value) for key, value in shard.root.items() if key not in state)
         if isinstance(versions := getattr(shard.root, compat.METADATA, None), dict):
             vars(state).setdefault(compat.METADATA, {}).update(versions)
     kinds = " and ".join(dict.fromkeys(shard.description for shard in shards.values())) or "no"
     checksummed = all(shard.checksummed for shard in shards.values())
     contents = Contents(Kind.INDEX, state, source.size, checksummed, description=f"index of {kinds} shards")
+    if absent := [key for key in homes if key not in state]:
+        contents.caveats.append(f"its index lists {listing(absent, 3)}, which no shard holds")
     for shard in shards.values():
         contents.adopt(shard, ())
     return contents

@@ -27,6 +27,7 @@ from ..._transfer.views import has_span, overlapping, span_of, view_key
 from . import subclasses
 
 _CONVERT_FIRST = "Quantize or convert the model as the saved one was, and load again."
+_ASSIGN = "Get that tensor with load(f, key=...) and assign it yourself, then ignore its key here."
 
 
 @dataclass(slots=True)
@@ -66,6 +67,8 @@ class Copies:
         is_usual = type(node) is TensorRef and type(target) is Parameter and node.shape == shape_of(target)
         if is_usual and _kind_problem(target, node) is None:  # which saves a load of many tensors the rest
             (self.hooked if by_own_code else self.plain).append(Copy(name, target, node))
+        elif target.is_nested:
+            self.comparison.refuse(name, "is a nested tensor in the model, which cannot be filled", _ASSIGN)
         elif subclasses.is_wrapper(target) and (isinstance(node, WrapperRef) or subclasses.is_wrapper(node)):
             try:
                 self.inner += _inner_copies(name, target, node)
@@ -93,7 +96,8 @@ class Copies:
             c.refuse(name, str(error))
             return None
         if not isinstance(values, (Tensor, Lazy)) or shape_of(values) is None:
-            c.refuse(name, f"is a {type(values).__name__} in the file, not a tensor")
+            kind = "nested tensor" if getattr(values, "is_nested", False) else type(values).__name__
+            c.refuse(name, f"is a {kind} in the file, not a {'plain ' * isinstance(values, Tensor)}tensor")
             return None
         fitted: Values = fit_scalar(target, values) if shape_of(target) == () else values
         if fitted is not values:
@@ -138,7 +142,8 @@ class Copies:
             else:
                 harmless[copy.values.dtype, copy.target.dtype] += 1
         for name, problem in sharing_problems([x for x in copies if x.key not in refused], reader).items():
-            c.refuse(name, problem, "Untie them in the model, or ignore the one that you do not want.")
+            c.refuse(name, problem, "Untie them in the model, as they were in the model that was saved.")
+            c.contradicting.append(name)
             refused.add(name)
         c.matched -= len(refused)
         for (old, new), count in harmless.items():

@@ -147,6 +147,7 @@ class ModuleJob(Job):
     def _advice(self) -> Advice:
         """No rule is offered for keys that code which cannot be rehearsed may bridge: both might act on them."""
         from ..._fixes.advising import advise  # only a mismatch needs it
+        from ..._fixes.untying import to_untie
 
         if not (settled := replace(self.settled(), check=None)).fits:
             advice = advise(settled, self.given.rules, self.compare_with, self.hints())
@@ -154,6 +155,7 @@ class ModuleJob(Job):
                 from .proving import tried
 
                 advice = tried(self, self.example, advice)
+            advice.untie = to_untie(self.model_keys, advice.after)
             return self._with_changed_settings(advice)
         none = replace(Advice.as_given(self.comparison, self.given.rules), possible=False)
         self.comparison.is_uncertain = not self.comparison.fits

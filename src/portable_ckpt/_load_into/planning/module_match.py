@@ -14,7 +14,7 @@ from ..._building.arranging import RenamedWeights
 from ..._building.values import ValueLoader
 from ..._building.weight_sets import Weights
 from ..._core import compat
-from ..._core.errors import listing
+from ..._core.errors import listing, printable
 from ..._core.tree import Frozen, Ref
 from ..._libraries import library_rules
 from ..._libraries.library_rules import LibraryKeyRules
@@ -124,6 +124,7 @@ def match_module(given: MatchInput, tried: Sequence[HookedModule] = ()) -> Modul
         if name in model_keys.tensors and view_key(model_keys.tensors[name]) in views
     }
     _excuse_missing(given, match, filled)
+    _check_unset(given, c)
     _check_meta(given, match, views)
     _sum_up(given, match, lacking, filled)
     return match
@@ -194,6 +195,22 @@ def _excuse_missing(given: MatchInput, match: ModuleMatch, filled: set[str]) -> 
     c.missing = remaining
 
 
+def _check_unset(given: MatchInput, c: Comparison) -> None:
+    """No fix may drop a tensor that the model registers as None, unless its whole layer is left out."""
+    if not c.unexpected:
+        return
+    unfit = {name.rpartition(".")[0] for name in (*c.missing, *c.mismatched)}
+    places = (place for place in given.model_keys.places if place.prefix[:-1] not in unfit)
+    unset = {place.prefix + name for place in places for name in compat.unset_tensors(place.module)}
+    if names := [name for name in c.unexpected if name in unset]:
+        c.notes.append(f"None in the model, and a tensor in the file: {', '.join(fold(names, 3))}")
+        advice = (
+            f"Build the model as the saved one was built, or assign a tensor of the shape {c.file.get(names[0])} to "
+            f"{printable(names[0])}, and load again."
+        )
+        c.firm |= dict.fromkeys(names, advice)
+
+
 def _check_meta(given: MatchInput, match: ModuleMatch, filled: set[Hashable]) -> None:
     """A tensor on meta has no values to keep, so it must be filled, or be left there on purpose."""
     c, missing = match.comparison, set(match.comparison.missing)
@@ -236,6 +253,8 @@ def _sum_up(given: MatchInput, match: ModuleMatch, lacking: list[str], filled: s
     c.renamed = {key: name for key, name in c.names.items() if key != name and name not in failed}
     for declared in given.declared:
         c.other_heads |= declared.other_heads
+        if declared.failure and not c.fits:
+            c.changes.insert(0, declared.failure)
         for name in c.mismatched.keys() & {*declared.moved.values(), *declared.made}:
             if (
                 c.mismatched[name].cause == "shape"

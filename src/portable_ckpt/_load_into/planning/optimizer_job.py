@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
@@ -31,10 +32,10 @@ from ..._transfer.lazy import Values
 from ..._transfer.pieces import collapsed, localised
 from ..._transfer.views import has_span, overlapping
 from ..own_code.snapshot import Snapshot
-from . import settings, subclasses
+from . import flat_optimizers, settings, subclasses
 from .copies import Copy
 from .job import Job, Steps, is_callers_code
-from .optimizer_pairing import Pairing, Parameters
+from .optimizer_pairing import Pairing, Parameters, SavedParameter
 from .stateful_job import class_problem
 
 # Options that tell one algorithm from another, and state that always has its parameter's shape.
@@ -74,45 +75,46 @@ class OptimizerJob(Job):
         self.labels: dict[
             Any, str
         ] = {}  # by its key in the saved state, what each paired parameter is called
+        self._regrouped: dict[str, Mismatch] = {}  # the parameters whose group has no counterpart
         self._made: dict[int, Any] = {}  # by the same, the state with real tensors
         self._reusable: Collection[int] = ()
         self._at_once = False
         # The tensors of the present state that are filled where they are, each with its parameter.
         self._refills: list[tuple[Tensor, Copy]] = []
-        entry = loader.checkpoint.entries(loader.checkpoint.select(path)) or {}
-        groups, states = entry.get("param_groups"), loader.checkpoint.entries(entry.get("state", {}))
-        if states is None or not isinstance(groups, list) or not all(is_group(group) for group in groups):
-            c.refuse("", "is no optimizer's state in the file")
-            return
         try:
-            self._options = [
-                loader.materialise(
-                    {k: v for k, v in group.items() if k not in (*optimizers.STRUCTURE, *optimizers.HARDWARE)}
-                )
-                for group in groups
-            ]
-            self._others = loader.materialise(
-                {k: v for k, v in entry.items() if k not in ("state", "param_groups", "defaults")}
-            )
-            numbers = {str(number) for group in groups for number in group["params"]}
-            self._others["state"] = loader.materialise(
-                {k: v for k, v in states.items() if type(k) is str and k not in numbers}
-            )
-            if len(groups) != len(optimizer.param_groups):
-                count = len(optimizer.param_groups)
-                c.refuse("param_groups", f"has {counted(len(groups), 'group')} in the file, and {count} here")
-            elif problem := class_problem(optimizer, path, loader) or self._options_problem():
-                c.refuse("", problem)
-            else:
-                self._match(groups, states)
-                c.notes += settings.of_optimizer(optimizer, self._options, scheduled=scheduled)
+            self._read(loader.checkpoint.entries(loader.checkpoint.select(path)) or {}, scheduled=scheduled)
         except Unusable as error:
             c.refuse("", f"its state {error}")
         c.matched += not c.mismatched and not c.missing
 
+    def _read(self, entry: Mapping[Any, Any], *, scheduled: bool) -> None:
+        c, optimizer, loader = self.comparison, self.optimizer, self.loader
+        if flat_optimizers.is_flat(entry):
+            entry = flat_optimizers.unflattened(entry, optimizer, self.parameters, self.rules, loader)
+        groups, states = entry.get("param_groups"), loader.checkpoint.entries(entry.get("state", {}))
+        if states is None or not isinstance(groups, list) or not all(is_group(group) for group in groups):
+            c.refuse("", "is no optimizer's state in the file")
+            return
+        self._options = [loader.materialise(optimizers.options_of(group)) for group in groups]
+        self._others = loader.materialise(
+            {k: v for k, v in entry.items() if k not in ("state", "param_groups", "defaults")}
+        )
+        numbers = {str(number) for group in groups for number in group["params"]}
+        self._others["state"] = loader.materialise(
+            {k: v for k, v in states.items() if type(k) is str and k not in numbers}
+        )
+        if problem := class_problem(optimizer, self.path, loader) or self._options_problem():
+            c.refuse("", problem)
+            return
+        self._match(groups, states)
+        if len(self._options) == len(optimizer.param_groups):
+            c.notes += settings.of_optimizer(optimizer, self._options, scheduled=scheduled)
+
     def _options_problem(self) -> str | None:
         """torch would load another algorithm's state, and fail, or not, at the next step."""
         inner = optimizers.holder(self.optimizer)
+        if not self._options:
+            return "has no parameter groups in the file"
         saved, live = self._options[0].keys(), inner.param_groups[0].keys()
         differing = (saved ^ live) & _TELLTALE | ({"amsgrad"} & (saved - live))
         name = "decoupled_weight_decay"
@@ -139,6 +141,9 @@ class OptimizerJob(Job):
                 key: each.label for each in pairing.saved for key in (each.number, str(each.number))
             }
         homes = {id(parameter): index for index, group in enumerate(live) for parameter in group["params"]}
+        is_regrouped = len(groups) != len(live)
+        if is_regrouped:
+            self._pair_groups(pairing.saved, homes)
         afresh = {
             id(p): p for p in optimizers.parameters_of(self.optimizer) if id(p) in self.parameters.afresh
         }
@@ -155,7 +160,7 @@ class OptimizerJob(Job):
                 continue
             if parameter is None or id(parameter) not in homes:
                 c.unexpected.append(each.label)
-            elif (home := homes[id(parameter)]) != each.group:
+            elif (home := homes[id(parameter)]) != each.group and not is_regrouped:
                 c.refuse(each.label, f"is in group {each.group} in the file, and in group {home} here")
             elif problem := self._state_problem(parameter, state, named=each.named):
                 c.mismatched[each.label] = problem
@@ -164,6 +169,8 @@ class OptimizerJob(Job):
             else:
                 self._states[id(parameter)] = parameter, each.label, template
                 c.matched += 1
+        c.unasked = self._regrouped.keys() - c.mismatched.keys()
+        c.mismatched = self._regrouped | c.mismatched
         seen, ignored = (
             {id(each.parameter) for each in pairing.saved} | afresh.keys(),
             self.parameters.ignored,
@@ -179,10 +186,37 @@ class OptimizerJob(Job):
                 for position, p in lacking
             ]
         if c.missing or c.unexpected:
-            c.notes.append(
-                "it trains other parameters than the saved one did, as when a layer is frozen or thawed"
+            cause = (
+                "add_param_group has been called on only one side"
+                if is_regrouped
+                else "a layer is frozen or thawed"
             )
+            c.notes.append(f"it trains other parameters than the saved one did, as when {cause}")
         return None
+
+    def _pair_groups(self, saved: Sequence[SavedParameter], homes: Mapping[int, int]) -> None:
+        """Choose each group's options, when the file has another number of groups.
+
+        A group takes the options of a saved group only if each is the other's sole match. Any other keeps its own
+        options. Its parameters still get their state, but only under `strict=False`.
+        """
+        c, live = self.comparison, self.optimizer.param_groups
+        paired = [each for each in saved if id(each.parameter) in homes]
+        links = {(each.group, homes[id(each.parameter)]) for each in paired}
+        sources, targets = Counter(old for old, _ in links), Counter(new for _, new in links)
+        counterparts = {new: old for old, new in links if sources[old] == targets[new] == 1}
+        cause = f"is grouped otherwise, as the file has {counted(len(self._options), 'group')} and this has {len(live)}"
+        for each in paired:
+            if homes[id(each.parameter)] not in counterparts:
+                self._regrouped[each.label] = Mismatch(None, None, cause)
+        if own := [index for index in range(len(live)) if index not in counterparts]:
+            c.notes.append(
+                f"no saved group has just the parameters of group {listing(own)}, so its options stay"
+            )
+        self._options = [
+            self._options[counterparts[index]] if index in counterparts else optimizers.options_of(group)
+            for index, group in enumerate(live)
+        ]
 
     def _state_problem(self, parameter: Tensor, state: Any, *, named: bool) -> Mismatch | None:
         expected, name = self._shape(parameter), optimizers.class_name(self.optimizer)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from ..._core.errors import counted, dotted
 from ..._core.tree import KeyPath
+from ..._matching.patterns import fold
 from ..._matching.rules import Rules, strip
 from ..._transfer.lazy import Values
 
@@ -139,7 +140,10 @@ class Pairing:
         for each in self.saved:
             if not each.named:
                 self._unnamed[each.group].append(each)
-        self._by_position()
+        if len(groups) == len(optimizer.param_groups):
+            self._by_position()
+        elif self._unnamed:
+            self.unpaired["param_groups"] = self._other_groups(groups)
         self.doubt = self._doubt(any(name for names in recorded for name in names))
 
     def _by_name(
@@ -210,6 +214,21 @@ class Pairing:
                 )
             for each, parameter in zip(unnamed, fitting or ()):
                 each.parameter, each.label = parameter, labels.get(id(parameter), each.label)
+
+    def _other_groups(self, groups: Groups) -> str:
+        """Without names, nothing tells which of the saved groups is which."""
+        live, labels = self._optimizer.param_groups, self._parameters.labels
+        cause = f"has {counted(len(groups), 'group')} in the file, and {len(live)} here"
+        if last := [
+            labels[id(p)] for group in live[len(groups) :] for p in group["params"] if id(p) in labels
+        ]:
+            cause += f", of which the last has {', '.join(fold(last, 3))}"
+        why = (
+            "the file has no names for its parameters"
+            if labels
+            else "only the model knows the parameters' names"
+        )
+        return f"{cause}, and {why}: call add_param_group after the load, or as it was called before the save"
 
     def _doubt(self, has_names: bool) -> str | None:
         if has_names and any(self._unnamed.values()) and not self._parameters.names:

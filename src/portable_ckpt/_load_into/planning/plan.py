@@ -348,9 +348,13 @@ class Plan:
             }
         return read_extra(self.loader, taken, file)
 
-    def report(self, outcome: str = "", extra: Mapping[Any, Any] | None = None) -> Report:
+    def report(
+        self, outcome: str = "", extra: Mapping[Any, Any] | None = None, *, is_loaded: bool = False
+    ) -> Report:
         """`outcome` is the sentence that says what became of the target."""
-        wording = report_text.Wording(self.checkpoint.label, self._call, self._key, outcome)
+        wording = report_text.Wording(
+            self.checkpoint.label, self._call, self._key, outcome, is_loaded=is_loaded
+        )
         parts = []
         for name, job in self.jobs.items():
             fine = Advice.as_given(job.comparison, self.rules)

@@ -57,6 +57,7 @@ class Wording:
     key: Any
     verdict: str = ""  # what became of the target
     sides: Sides = Sides()  # noqa: RUF009 (frozen)
+    is_loaded: bool = False  # what matches has been loaded, or is about to be
 
 
 def call_to_load(target: Any, f: Any, options: Mapping[str, Any]) -> Call:
@@ -182,7 +183,12 @@ def _lines(
             outcomes.append(
                 text.labelled("proven" if advice.proof else "tried", advice.proof or advice.partial_proof)
             )
-    closing = _closing(failing, bool(calls), wording)
+    adds_nothing = wording.is_loaded and not any(_loads_more(part) for part in failing)
+    if adds_nothing and any(part.advice.lenient for part in failing):
+        calls = []  # it would be the caller's own call
+    closing = _closing(failing, bool(calls), wording, adds_nothing=adds_nothing)
+    if loading and not parts[0].name and parts[0].advice.untie:
+        closing, calls = _untying(parts[0].advice, wording), [_call(parts, parts, wording, parts[0].advice)]
     room = (text.MOST_LINES - 2 - len(closing) - len(calls) - len(outcomes) - len(shown_notes)) // len(shown)
     for part in shown:
         if part.name:
@@ -208,8 +214,22 @@ def _outcome(label: str, part: Part, comparison: Comparison, loading: bool) -> s
     return text.labelled(label, "; ".join(filter(None, clauses)))
 
 
-def _closing(failing: Sequence[Part], has_fix: bool, wording: Wording) -> list[str]:
-    """What became of the target, and what to do next."""
+def _loads_more(part: Part) -> bool:
+    return part.advice.possible and (part.needs_key or part.advice.after.matched > part.comparison.matched)
+
+
+def _untying(advice: Advice, wording: Wording) -> list[str]:
+    lines = [f"{wording.verdict} Untie them, before you wrap the model or build its optimizer:".lstrip()]
+    for key in advice.untie:
+        path, _, name = key.rpartition(".")
+        layer = f"{wording.call.positional[0]}.get_submodule({source(path)})"
+        old = f"{wording.call.positional[0]}.get_parameter({source(key)})"
+        lines.append(f"  {layer}.register_parameter({source(name)}, copy.deepcopy({old}))")
+    return [lines[0], "  import copy", *lines[1:]]
+
+
+def _closing(failing: Sequence[Part], has_fix: bool, wording: Wording, *, adds_nothing: bool) -> list[str]:
+    """What became of the target, and what to do next. `adds_nothing` if the fix loads what has been loaded."""
     steps = [part.advice.doubt.advice for part in failing if part.advice.doubt][:1]
     guesses = [part.advice for part in failing if part.advice.possible and part.advice.guess]
     if has_fix and guesses:
@@ -219,6 +239,10 @@ def _closing(failing: Sequence[Part], has_fix: bool, wording: Wording) -> list[s
             steps.append(
                 "To settle it, save the old model with example=x, or call diff(model, old_model, example=x)."
             )
+    elif has_fix and adds_nothing:
+        steps.append("If that is what you meant, this call loads the same without a warning:")
+    elif has_fix and wording.is_loaded:
+        steps.append("This call loads more:")
     elif has_fix:
         partial = any(not part.advice.possible or not part.advice.after.ok for part in failing)
         action = "To compare" if wording.call.function == "diff" else "To load"
