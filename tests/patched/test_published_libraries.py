@@ -127,7 +127,7 @@ def test_the_trainer_of_transformers():
     check(load, source)
 
 
-@pytest.mark.parametrize("method", ["LoraConfig", "PromptTuningConfig", "PrefixTuningConfig"])
+@pytest.mark.parametrize("method", ["LoraConfig", "PromptTuningConfig", "PromptEncoderConfig"])
 @pytest.mark.parametrize("safe_serialization", [True, False])
 def test_peft_works_as_it_did(method, safe_serialization):
     peft, base = pytest.importorskip("peft"), tiny_gpt2()

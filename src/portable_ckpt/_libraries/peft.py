@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +21,11 @@ RELEASES = "a recent release of peft"
 
 def owns(module: nn.Module) -> bool:
     return "peft_config" in vars(module) or any(cls.__name__ == "PeftModel" for cls in type(module).__mro__)
+
+
+def loads_prompt_by_itself(module: nn.Module, keys: Collection[str]) -> bool:
+    """PEFT offers a learned prompt to `load_state_dict`, where it matches nothing, and then loads it elsewhere."""
+    return "prompt_embeddings" in keys and owns(module)
 
 
 def declare(module: Any, prefix: str, entries: Mapping[str, Any], model_keys: ModelKeys) -> LibraryKeyRules:
@@ -51,8 +56,8 @@ def _saved_names(module: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, 
     saved = sys.modules["peft"].get_peft_model_state_dict(
         module, state_dict=dict(stand_ins), adapter_name=adapter, save_embedding_layers=False
     )
-    if "prompt_embeddings" in saved:  # a copy of what the prompt's encoder gives, which must be just a table
-        (saved["prompt_embeddings"],) = (
-            x for name, x in stand_ins.items() if name.startswith(f"prompt_encoder.{adapter}.")
-        )
+    # This is a copy of what the prompt's encoder gives. It has a place only if that encoder is just a table.
+    if saved.pop("prompt_embeddings", None) is not None:
+        tables = [x for name, x in stand_ins.items() if name.startswith(f"prompt_encoder.{adapter}.")]
+        saved |= {"prompt_embeddings": tables[0]} if len(tables) == 1 else {}
     return {key: names[id(tensor)] for key, tensor in saved.items()}

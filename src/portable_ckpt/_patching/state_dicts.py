@@ -15,6 +15,7 @@ from torch import nn
 from .._building.values import ValueLoader
 from .._core import compat
 from .._core.errors import MismatchError, listing, log, quoted
+from .._libraries.peft import loads_prompt_by_itself
 from .._load_into.api import LoadOptions, load_for
 from .._load_into.commit import roll_back
 from .._load_into.own_code.snapshot import Snapshot
@@ -51,11 +52,15 @@ def load_state_dict(
         if not is_undone or type(error) is not RuntimeError:
             raise
         result = None
-    if result is None or (result.missing_keys and state.keys() <= set(result.unexpected_keys)):
+    if result is None or (_has_loaded_nothing(state, result) and not loads_prompt_by_itself(self, state)):
         return _load_or_refuse(self, state_dict, strict=strict, assign=assign)
     given_keys = dict(zip(state, state_dict))
     result.unexpected_keys[:] = [given_keys.get(key, key) for key in result.unexpected_keys]
     return result
+
+
+def _has_loaded_nothing(state: Mapping[str, Any], result: Any) -> bool:
+    return bool(result.missing_keys) and state.keys() <= set(result.unexpected_keys)
 
 
 def _has_other_shapes(state: Mapping[str, Any], layout: Sequence[ModulePosition]) -> bool:
