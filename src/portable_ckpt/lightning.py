@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import inspect
 import traceback
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
 from typing_extensions import override
 
 from ._building.trust import with_classes
 from ._core.errors import import_extra
 from ._load import load
-from ._load_into.respelling import respelled
+from ._patching.api import patched
 from ._save.api import save
-from ._state import wrappers
 from ._storage import remote
 from ._storage.opening import is_url
 
@@ -69,11 +68,8 @@ class PortableCheckpointIO(TorchCheckpointIO):
             classes=self._classes,
             storage_options=self._storage_options,
         )
-        if (
-            isinstance(state := checkpoint.get("state_dict"), Mapping)
-            and (module := _resuming_module()) is not None
-        ):
-            checkpoint["state_dict"] = respelled(state, list(wrappers.places(module, loading=True)))
+        if (strategy := _calling_strategy()) is not None:
+            strategy.load_model_state_dict = functools.partial(_load_patched, strategy)
         return checkpoint
 
     @override
@@ -85,14 +81,21 @@ class PortableCheckpointIO(TorchCheckpointIO):
         return None
 
 
-def _resuming_module() -> nn.Module | None:
-    """The module of the strategy that has called the plugin. Lightning hands a plugin only the path."""
+def _calling_strategy() -> Any:
+    """The strategy that has called the plugin, if one has. Lightning hands a plugin only the path."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code.co_name == "load_checkpoint":
-            module = getattr(frame.f_locals.get("self"), "lightning_module", None)
-            if isinstance(module, nn.Module):
-                return module
+            caller = frame.f_locals.get("self")
+            if hasattr(caller, "load_model_state_dict") and "load_model_state_dict" not in vars(caller):
+                return caller
     return None
+
+
+def _load_patched(strategy: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the strategy's method once. By then the module's `on_load_checkpoint` has had its say."""
+    del strategy.load_model_state_dict
+    with patched():
+        return strategy.load_model_state_dict(*args, **kwargs)
 
 
 for _other in _plugins[1:]:

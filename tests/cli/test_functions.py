@@ -11,6 +11,7 @@ from torch import nn
 import portable_ckpt as pc
 
 from support import SAMPLES, Net, assert_reproduces, assert_same, flip_bit, scrambled
+from support.specimens import zipped
 
 FOLDER = SAMPLES / "py27-torch1.0.0"
 
@@ -63,6 +64,32 @@ def test_convert_replaces_its_source_only_if_nothing_is_lost(more, options, tmp_
     with pytest.raises(pc.CheckpointError):
         pc.convert("x.pt", tmp_path / "x.pt", force=True, **options)
     assert (tmp_path / "x.pt").read_bytes() == before
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("kind", ["script", "zip", "two checkpoints", "open file"])
+def test_convert_keeps_a_source_that_holds_more_than_its_entries(kind, tmp_path):
+    state = {"model": Net().state_dict(), "epoch": 1}
+    with open("x.pt", "wb") as file:
+        if kind == "script":
+            torch.jit.save(torch.jit.script(Net()), file)
+        elif kind == "zip":
+            file.write(zipped({"last.pt": pc.save(state), "README.txt": b"text"}))
+        else:
+            for _ in range(1 + (kind == "two checkpoints")):
+                torch.save(state, file, _use_new_zipfile_serialization=False)
+    before = (tmp_path / "x.pt").read_bytes()
+    with open("x.pt", "rb") as file, pytest.raises(pc.CheckpointError, match="it is the source"):
+        source, key = (file, "model") if kind == "open file" else ("x.pt", None)
+        pc.convert(source, "x.pt", force=True, key=key)
+    assert (tmp_path / "x.pt").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["x.pt", "x.safetensors"])
+def test_convert_in_place_keeps_a_file_of_ours(name):
+    pc.save(model := Net(), name)
+    pc.convert(name, name, force=True)
+    assert_same(pc.load(name), model)
 
 
 def test_convert_in_place_removes_wrappers():

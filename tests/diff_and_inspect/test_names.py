@@ -63,6 +63,20 @@ def test_an_exact_key_wins_and_an_ambiguous_one_is_refused():
         pc.load(pc.save({"model": Net(), "ema": Net()}), key="head.weight")
 
 
+def test_a_diff_finds_the_same_part_in_the_other_file_or_says_that_it_has_none():
+    pc.save(state := trained(), "last.pt")
+    pc.save(state["model"], "weights.pt")
+    torch.save(pc.load("last.pt"), "plain.pt")
+    del state["model"].encoder.head
+    pc.save({"model": state["model"]}, "smaller.pt")
+    for files in (("last.pt", "weights.pt"), ("weights.pt", "last.pt")):
+        assert pc.diff(*files, key="model.encoder", values=True).ok
+    assert pc.diff("last.pt", "plain.pt", key="optimizer.state.encoder.head.bias", values=True).ok
+    for key in ("model.encoder.head", "model.encoder.head.weight"):
+        with pytest.raises(pc.CheckpointError, match=r"no entry.*smaller\.pt"):
+            pc.diff("last.pt", "smaller.pt", key=key)
+
+
 def test_a_part_ends_at_a_dot():
     data = pc.save(tree(layer1=nn.Linear(1, 1), layer10=nn.Linear(2, 2)))
     assert pc.load(data, key="layer1")["weight"].shape == (1, 1)

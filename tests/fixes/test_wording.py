@@ -127,7 +127,7 @@ def test_values_are_compared_in_python_as_at_the_command_line(capsys):
     assert pc.diff("a.pt", "b.pt").ok and pc.diff("a.pt", "a.pt", values=True).ok
     report = pc.diff("a.pt", "b.pt", values=True, ignore="*.betas")
     assert {name: why.cause for name, why in report.mismatched.items()} == {
-        "net.bias": "differs in 2 of 2, by up to 0.5",
+        "net.bias": "differs in 2 of 2, by up to 0.5, relative change 1",
         "args.lr": "0.1 -> 0.2",
         "loss": "0.0 -> 0.5",
         "a": "1 -> absent",

@@ -274,10 +274,10 @@ def test_a_missing_or_wrong_shard_is_named():
     for name, cause in (
         ("gone", '"gone" is missing'),
         ("pointer", "LFS"),
-        ("model-00002-of-00002.safetensors", "0.weight"),
     ):
         with pytest.raises(pc.FormatError, match=cause):
             pc.load(rewrite_index(name).parent)
+    assert_loads(rewrite_index("model-00002-of-00002.safetensors").parent)  # it is found in the other shard
 
 
 @posix_only

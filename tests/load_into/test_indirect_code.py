@@ -229,6 +229,6 @@ def test_a_refusal_of_a_load_inside_a_load_says_which_target_was_not_changed():
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_a_tensor_without_a_shape_is_refused():
     nested = nn.Parameter(torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]))
-    for target in (nn.UninitializedParameter(), nested):
-        with pytest.raises(pc.MismatchError, match="shape"):
+    for target, cause in ((nn.UninitializedParameter(), "shape"), (nested, "nested tensor")):
+        with pytest.raises(pc.MismatchError, match=cause):
             pc.load_into({"w": target}, pc.save({"w": torch.ones(2)}))

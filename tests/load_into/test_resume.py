@@ -184,14 +184,9 @@ def test_by_position_every_shape_is_checked():
     assert report.mismatched["optimizer.b.weight"] == ((3, 2), (2, 3), "shape")
 
 
-def two_groups(parameters):
-    return optim.AdamW([{"params": parameters[:2]}, {"params": parameters[2:]}])
-
-
 @pytest.mark.parametrize(
     ("make", "ours", "theirs"),
     [
-        (two_groups, "1 group in the file, and 2 here", "1 group in the file, and 2 here"),
         (optim.SGD, "is AdamW in the file, and SGD here", "another kind of optimizer"),
         (optim.Adamax, "is AdamW in the file, and Adamax here", "another kind of optimizer"),
     ],

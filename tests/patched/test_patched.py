@@ -14,7 +14,17 @@ from torch import nn
 
 import portable_ckpt as pc
 
-from support import SAMPLES, Holder, Net, assert_reproduces, assert_same, flip_bit, python, scrambled
+from support import (
+    SAMPLES,
+    Holder,
+    Net,
+    assert_reproduces,
+    assert_same,
+    flip_bit,
+    paste_fix,
+    python,
+    scrambled,
+)
 
 FOLDERS = sorted(folder for folder in SAMPLES.iterdir() if folder.name.startswith("py"))
 
@@ -153,6 +163,52 @@ def test_an_override_that_calls_super_runs_once():
         assert target.load_state_dict(state) == (([], []), "mine")
     assert Renaming.calls == 1
     assert_same(target, source)
+
+
+class Transposing(nn.Linear):
+    def load_state_dict(self, state, strict=True):
+        return super().load_state_dict({k: v.t() if k == "weight" else v for k, v in state.items()}, strict)
+
+
+def test_an_override_is_never_passed_by():
+    state, model = nn.Linear(2, 2).state_dict(), Transposing(2, 2)
+    with pc.patched():
+        nn.DataParallel(model).load_state_dict(state)
+        assert_same(model.weight, state["weight"].t())
+        state = {f"module.{key}": value + 1 for key, value in state.items()}
+        with pytest.raises(pc.MismatchError, match="its own load_state_dict") as caught:
+            model.load_state_dict(state)
+        paste_fix(caught.value, model=model, state_dict=state)
+    assert_same(model.weight, state["module.weight"].t())
+
+
+def test_code_that_loads_from_a_key_which_it_leaves_runs_once():
+    class Adding(nn.Linear):
+        def _load_from_state_dict(self, state, prefix, *rest):
+            self.weight.data += state["delta"]
+            super()._load_from_state_dict(state, prefix, *rest)
+
+    nn.init.zeros_((model := Adding(1, 1)).weight)
+    with pc.patched():
+        assert model.load_state_dict({"delta": torch.ones(1, 1)}, strict=False).unexpected_keys == ["delta"]
+    assert model.weight.item() == 1
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_weights_in_an_entry_are_refused_with_its_name(strict):
+    with pc.patched(), pytest.raises(pc.MismatchError, match='lie in the entry "ema"'):
+        Net().load_state_dict({"ema": Net().state_dict(), "epoch": 1}, strict=strict)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_saved_wrapped", [True, False])
+def test_wrappers_are_disregarded_for_state_that_is_no_parameter(is_saved_wrapped):
+    source, target = (nn.Sequential(torch.ao.nn.quantized.Conv2d(1, 1, 1)) for _ in range(2))
+    source[0].scale = 0.5
+    saved, live = (nn.DataParallel(source), target) if is_saved_wrapped else (source, nn.DataParallel(target))
+    with pc.patched():
+        live.load_state_dict(saved.state_dict())
+    assert target[0].scale == 0.5
 
 
 def test_a_hook_may_bridge_a_difference():

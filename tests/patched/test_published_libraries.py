@@ -7,6 +7,7 @@ import contextlib
 import copy
 import os
 import shutil
+import sys
 
 import pytest
 import torch
@@ -40,6 +41,19 @@ def check(load, expected):
             assert_same(without, expected)
     with pc.patched():
         assert_same(load(), expected)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    """accelerate keeps its settings for the whole process."""
+
+    def reset():
+        if state := sys.modules.get("accelerate.state"):
+            state.AcceleratorState._reset_state(reset_partial_state=True)
+
+    reset()
+    yield
+    reset()
 
 
 @pytest.fixture

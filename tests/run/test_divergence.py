@@ -14,7 +14,7 @@ from torch import nn
 import portable_ckpt as pc
 from portable_ckpt.cli import main
 
-from support import flip_bit, tree
+from support import flip_bit, quietly, tree
 from support.runs import kinds, steps_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training has diverged")
@@ -227,6 +227,9 @@ def test_if_the_newest_finite_one_is_damaged_the_one_before_is_kept():
 
 def test_inspect_shows_it(capsys):
     diverged_run("model.gain", keep=1)
-    main(["inspect", "run"])
-    assert ["(diverged)" in line for line in capsys.readouterr().out.splitlines()] == [False, False, True]
+    with pytest.warns(pc.CheckpointWarning, match="has diverged"):
+        assert "step-00000002.pt" in str(pc.inspect("run"))
+    quietly(main, ["inspect", "run"])
+    table = capsys.readouterr().out.partition("\n\n")[0]
+    assert ["(diverged)" in line for line in table.splitlines()] == [False, False, True]
     assert "model.gain is not finite" in str(pc.inspect(os.path.join("run", "step-00000006.pt")))

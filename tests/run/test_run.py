@@ -307,7 +307,9 @@ def test_inspect_lists_a_runs_folder(capsys):
         run.save(at(3), 3000, metrics={"loss": math.nan, "accuracy": 0.25})
     os.truncate("run/step-00000002.pt", 10)
     assert main(["inspect", "run"]) == 0
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    table, _, latest = capsys.readouterr().out.partition("\n\n")
+    assert "step-00003000" in latest
+    rows = [line.split() for line in table.splitlines()]
     assert [row[:3] for row in rows] == [
         ["step", "loss", "accuracy"],
         ["1", "0.5", rows[1][2]],

@@ -229,6 +229,16 @@ def test_a_lightning_module_with_a_wrapped_child_resumes_either_way(wrap, is_sav
     fit(resumed := Task(not is_saved_wrapped), 2, ckpt_path="x.ckpt")
     fit(whole := Task(False), 2)
     assert_same(pc.unwrap(resumed.net), whole.net)
+
+    class Mending(Task):
+        """It has the usual workaround, which must find the keys as they were saved."""
+
+        def on_load_checkpoint(self, checkpoint):
+            assert list(checkpoint["state_dict"]) == list(first.state_dict())
+            checkpoint["state_dict"] = dict(zip(self.state_dict(), checkpoint["state_dict"].values()))
+
+    fit(mended := Mending(not is_saved_wrapped), 2, ckpt_path="x.ckpt")
+    assert_same(pc.unwrap(mended.net), whole.net)
     with pc.patched():
         opened = Task.load_from_checkpoint("x.ckpt", is_wrapped=not is_saved_wrapped)
     assert_same(pc.unwrap(opened.net), pc.unwrap(first.net))

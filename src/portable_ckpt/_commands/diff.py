@@ -169,15 +169,27 @@ def _with_entries_of(other: Checkpoint, checkpoint: Checkpoint, key: Any) -> Che
 
 
 def _starts(first: Checkpoint, second: Checkpoint, key: Any) -> list[KeyPath]:
-    """The entry that `key` names in each checkpoint, or the whole of one that has none such."""
+    """The entry that `key` names in each checkpoint. If only one has it, the other may be just that entry."""
     words = as_path(key)
-    paths = [words, words]
+    ours, theirs = words, words
     if not (first.has(words) or second.has(words)):
-        paths = [look_for(first, words), look_for(second, words)]
-    starts = [path if each.has(path) else () for each, path in zip((first, second), paths)]
-    if not any(starts):
-        find_entry(second, words)  # which raises, unless there is no key
-    return starts
+        ours, theirs = look_for(first, words), look_for(second, words)
+    if not first.has(ours):
+        return [_counterpart(first, words, second, theirs := find_entry(second, theirs)), theirs]
+    return [ours, theirs if second.has(theirs) else _counterpart(second, words, first, ours)]
+
+
+def _counterpart(checkpoint: Checkpoint, words: KeyPath, other: Checkpoint, path: KeyPath) -> KeyPath:
+    """The place in `checkpoint` of what lies at `path` in the other. A tensor or a layer must be there."""
+    if checkpoint.has(path):  # as when only the other has names for an optimizer's parameters
+        return path
+    if path not in other.parts and as_tensor(other.select(path)) is None:
+        return ()
+    if not (path[:-1] and checkpoint.has(path[:-1])) and checkpoint.has(
+        bare := look_for(checkpoint, path[-1:])
+    ):
+        return bare
+    return find_entry(checkpoint, words)
 
 
 def _labels(first: Checkpoint, second: Checkpoint, rules: Rules) -> list[Labels]:

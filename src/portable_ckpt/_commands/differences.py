@@ -42,6 +42,7 @@ class Difference:
     def add(self, left: Tensor, right: Tensor) -> None:
         """Take in one more piece of each tensor."""
         unequal = (left != right) & ~(left.isnan() & right.isnan())
+        least = int(left.dtype is right.dtype is torch.int64)
         wide = torch.complex128 if left.is_complex() or right.is_complex() else torch.float64
         left, right = left.to(wide), right.to(wide)
         self.norms = (
@@ -50,7 +51,7 @@ class Difference:
         )
         if count := int(unequal.sum()):
             left, right = left[unequal], right[unequal]
-            gaps = (left - right).abs().nan_to_num(0, math.inf)
+            gaps = (left - right).abs().nan_to_num(0, math.inf).clamp(min=least)  # large integers round alike
             self.differing += count
             self.largest, self.gap = max(self.largest, float(gaps.max())), _grown(self.gap, gaps)
             self.nans = self.nans[0] + int(left.isnan().sum()), self.nans[1] + int(right.isnan().sum())

@@ -6,7 +6,9 @@ keys with the model's wrappers. A load that torch would refuse, or that would lo
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -14,20 +16,21 @@ from torch import nn
 
 from .._building.values import ValueLoader
 from .._core import compat
-from .._core.errors import MismatchError, listing, log, quoted
+from .._core.errors import CheckpointError, MismatchError, dotted, listing, log, quoted
+from .._formats.pickling import pickler
 from .._libraries.peft import loads_prompt_by_itself
 from .._load_into.api import LoadOptions, load_for
 from .._load_into.commit import roll_back
 from .._load_into.own_code.snapshot import Snapshot
 from .._load_into.planning.arguments import describe, open_any
 from .._load_into.planning.plan import Plan
-from .._load_into.respelling import respelled
 from .._matching.fix import Call
 from .._matching.report import Report
 from .._matching.rules import Rules
 from .._state import wrappers
-from .._state.model_keys import all_tensors, shape_of
+from .._state.model_keys import ModelKeys, all_tensors, shape_of
 from .._state.wrappers import ModulePosition
+from .respelling import passes_an_override, respelled
 
 
 def load_state_dict(
@@ -40,11 +43,24 @@ def load_state_dict(
         return torchs(self, state_dict, strict, assign)
 
     state, snapshot = respelled(state_dict, layout), None
+    refer = partial(_load_or_refuse, self, state_dict, strict=strict, assign=assign)
+    if state is not state_dict and passes_an_override(self, state_dict, state):
+        return (
+            refer()
+            if layout[0].segment
+            else refer(why_not="its own load_state_dict got the keys with wrappers")
+        )
+    has_own_code = any(compat.has_loading_code(place.module) for place in layout)
     if _has_other_shapes(state, layout) or (strict and _has_other_keys(state, layout)):
-        if not any(compat.has_loading_code(place.module) for place in layout):
-            return _load_or_refuse(self, state_dict, strict=strict, assign=assign)
+        if not has_own_code:
+            return refer()
         # Only a run tells whether the model's own code bridges the difference.
         snapshot = Snapshot([self], copied=set(map(id, all_tensors(self))), skip=lambda _: False)
+    # Such code may also load from a key, and leave that key among the unexpected ones.
+    is_doubtful = (
+        has_own_code and not strict and state.keys().isdisjoint(wrappers.wrapped_keys(layout).values())
+    )
+    before = _fingerprint(self) if is_doubtful else None
     try:
         result = torchs(self, state, strict, assign)
     except Exception as error:
@@ -52,15 +68,22 @@ def load_state_dict(
         if not is_undone or type(error) is not RuntimeError:
             raise
         result = None
-    if result is None or (_has_loaded_nothing(state, result) and not loads_prompt_by_itself(self, state)):
-        return _load_or_refuse(self, state_dict, strict=strict, assign=assign)
+    if result is None:
+        return refer()
+    if state.keys() <= set(result.unexpected_keys) and (result.missing_keys or (state and is_doubtful)):
+        is_unchanged = not is_doubtful or before == _fingerprint(self)
+        if is_unchanged and not loads_prompt_by_itself(self, state):
+            return refer()
     given_keys = dict(zip(state, state_dict))
     result.unexpected_keys[:] = [given_keys.get(key, key) for key in result.unexpected_keys]
     return result
 
 
-def _has_loaded_nothing(state: Mapping[str, Any], result: Any) -> bool:
-    return bool(result.missing_keys) and state.keys() <= set(result.unexpected_keys)
+def _fingerprint(model: nn.Module) -> object:
+    """Equal for two moments only if the model's state is the same. None if that state cannot be saved."""
+    with contextlib.suppress(CheckpointError):
+        return pickler.fingerprint(ModelKeys.current_state(model))
+    return None
 
 
 def _has_other_shapes(state: Mapping[str, Any], layout: Sequence[ModulePosition]) -> bool:
@@ -92,14 +115,25 @@ def _has_other_keys(state: Mapping[str, Any], layout: Sequence[ModulePosition]) 
     return bool(expected - optional - state.keys()) or any(True for _ in unexpected)
 
 
-def _load_or_refuse(model: nn.Module, state_dict: Mapping[str, Any], *, strict: bool, assign: bool) -> Any:
+def _load_or_refuse(
+    model: nn.Module, state_dict: Mapping[str, Any], *, strict: bool, assign: bool, why_not: str = ""
+) -> Any:
+    """`why_not` is a reason to refuse even if `load_into` could load it."""
     call = Call("load_into", ["model", "state_dict"], {} if strict else {"strict": False})
-    if assign:  # `load_into` would copy, so it is only asked for its report
+    is_nested = any(
+        isinstance(x, Mapping) and not key.endswith(compat.EXTRA_STATE) for key, x in state_dict.items()
+    )
+    if assign or is_nested or why_not:
         with open_any(state_dict, None) as checkpoint:
             plan = Plan(describe(model, None), ValueLoader(checkpoint), Rules(), call)
             report = plan.report("The model was not changed.")
-        advice = "\nOnly load_into(model, state_dict) can load it, not assign=True." if report.ok else ""
-        _refuse(model, f"{report}{advice}", report)
+        if entry := plan.jobs[()].path:
+            why_not = f"the weights lie in the entry {quoted(dotted(entry))}, and not at the top"
+        elif assign:
+            why_not = "load_into copies, and assign=True does not"
+        if why_not:
+            advice = f"\nThe model was not changed, as {why_not}. To load it:\n  load_into(model, state_dict)"
+            _refuse(model, f"{report}{advice if report.ok else ''}", report)
     try:
         report = load_for(call, model, state_dict, LoadOptions(strict=bool(strict)))
     except MismatchError as error:

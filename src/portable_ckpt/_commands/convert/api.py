@@ -34,6 +34,7 @@ from .extraction import Extraction
 from .rewrite import Rewrite
 
 _DEEPEST_NAMED = 3
+_ONLY_DATA = (Kind.TORCH_ZIP, Kind.TORCH_STREAM, Kind.TORCH_TAR, Kind.PICKLE, Kind.SAFETENSORS)
 
 
 @dataclass(repr=False)
@@ -119,7 +120,9 @@ def convert(
             _add_changes(done, found, rewrite, start, dtype)
             if _overwrites_source(destination, path, checkpoint):
                 cast = [f"a cast to {compat.dtype_name(dtype)}"] if dtype and rewrite.caster.count else []
-                _refuse_losses([*done.left_out, *found.notes, *cast, *checkpoint.contents.caveats])
+                _refuse_losses(
+                    [*done.left_out, *found.notes, *cast, *_beyond_the_tree(checkpoint, destination)]
+                )
         publish(output.layout, Request(destination, draft.ranks, options, format), label="converting")
 
     written = (value for _, value in walk_nest(draft.root) if isinstance(value, (Lazy, torch.Tensor)))
@@ -181,7 +184,21 @@ def _add_changes(
 
 def _overwrites_source(destination: PathLike, source: Readable, checkpoint: Checkpoint) -> bool:
     """Whether the destination is the source, or one of the files that the source is made of."""
-    return identify(destination) in {identify(source), *map(identify, checkpoint.context.files.paths)}
+    return identify(destination) in {
+        identify(name_of(source)),
+        *map(identify, checkpoint.context.files.paths),
+    }
+
+
+def _beyond_the_tree(checkpoint: Checkpoint, file: PathLike) -> list[str]:
+    """What the source holds beside its entries."""
+    contents, path = checkpoint.contents, path_of(file) or ""
+    rest = contents.notes
+    if contents.kind not in _ONLY_DATA:
+        rest.append(f"its form as {contents.description}")
+    elif os.path.isfile(path) and os.path.getsize(path) > contents.end:
+        rest.append("the bytes after its first checkpoint")
+    return rest
 
 
 def _refuse_losses(losses: list[str]) -> None:

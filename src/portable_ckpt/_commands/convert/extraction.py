@@ -185,5 +185,6 @@ def _only(tables: list[Weights], start: KeyPath, rules: Rules, label: str) -> We
     if len(kept) != 1:
         options = [option("key", as_key(table.path)) for table in kept]
         advice = f"Choose one: {listing(options)}." if kept else "It has none."
-        raise CheckpointError(f"safetensors holds one set of weights, and {label} has not just one. {advice}")
+        where = f"the entry {quoted(dotted(start))} of {label}" if start else label
+        raise CheckpointError(f"safetensors holds one set of weights, and {where} has not just one. {advice}")
     return kept[0]

@@ -208,7 +208,7 @@ def _check_unset(given: MatchInput, c: Comparison) -> None:
             f"Build the model as the saved one was built, or assign a tensor of the shape {c.file.get(names[0])} to "
             f"{printable(names[0])}, and load again."
         )
-        c.firm |= dict.fromkeys(names, advice)
+        c.firm |= {name: advice for name in names if not name.endswith("bias")}  # a bias gets a guess
 
 
 def _check_meta(given: MatchInput, match: ModuleMatch, filled: set[Hashable]) -> None:

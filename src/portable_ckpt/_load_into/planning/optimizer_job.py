@@ -141,9 +141,9 @@ class OptimizerJob(Job):
                 key: each.label for each in pairing.saved for key in (each.number, str(each.number))
             }
         homes = {id(parameter): index for index, group in enumerate(live) for parameter in group["params"]}
-        is_regrouped = len(groups) != len(live)
-        if is_regrouped:
-            self._pair_groups(pairing.saved, homes)
+        links = {(x.group, homes[id(x.parameter)]) for x in pairing.saved if id(x.parameter) in homes}
+        if len(groups) != len(live) or links != {(each.group, each.group) for each in pairing.saved}:
+            self._pair_groups(pairing.saved, homes, links)
         afresh = {
             id(p): p for p in optimizers.parameters_of(self.optimizer) if id(p) in self.parameters.afresh
         }
@@ -160,8 +160,6 @@ class OptimizerJob(Job):
                 continue
             if parameter is None or id(parameter) not in homes:
                 c.unexpected.append(each.label)
-            elif (home := homes[id(parameter)]) != each.group and not is_regrouped:
-                c.refuse(each.label, f"is in group {each.group} in the file, and in group {home} here")
             elif problem := self._state_problem(parameter, state, named=each.named):
                 c.mismatched[each.label] = problem
             elif why := self._scheme_problem(parameter, template := self._template(state, parameter)):
@@ -188,27 +186,33 @@ class OptimizerJob(Job):
         if c.missing or c.unexpected:
             cause = (
                 "add_param_group has been called on only one side"
-                if is_regrouped
+                if len(groups) != len(live)
                 else "a layer is frozen or thawed"
             )
             c.notes.append(f"it trains other parameters than the saved one did, as when {cause}")
         return None
 
-    def _pair_groups(self, saved: Sequence[SavedParameter], homes: Mapping[int, int]) -> None:
-        """Choose each group's options, when the file has another number of groups.
+    def _pair_groups(
+        self, saved: Sequence[SavedParameter], homes: Mapping[int, int], links: Collection[tuple[int, int]]
+    ) -> None:
+        """Choose each group's options. `links` pairs the saved and the live groups that share a parameter.
 
         A group takes the options of a saved group only if each is the other's sole match. Any other keeps its own
-        options. Its parameters still get their state, but only under `strict=False`.
+        options. A parameter that has changed its group still gets its state, but only under `strict=False`.
         """
         c, live = self.comparison, self.optimizer.param_groups
-        paired = [each for each in saved if id(each.parameter) in homes]
-        links = {(each.group, homes[id(each.parameter)]) for each in paired}
         sources, targets = Counter(old for old, _ in links), Counter(new for _, new in links)
         counterparts = {new: old for old, new in links if sources[old] == targets[new] == 1}
-        cause = f"is grouped otherwise, as the file has {counted(len(self._options), 'group')} and this has {len(live)}"
-        for each in paired:
-            if homes[id(each.parameter)] not in counterparts:
-                self._regrouped[each.label] = Mismatch(None, None, cause)
+        for each in saved:
+            if (home := homes.get(id(each.parameter))) is None:
+                continue
+            if len(self._options) == len(live) and home != each.group:
+                cause = f"is in group {each.group} in the file, and in group {home} here"
+            elif len(self._options) != len(live) and home not in counterparts:
+                cause = f"is grouped otherwise, as the file has {counted(len(self._options), 'group')}"
+            else:
+                continue
+            self._regrouped[each.label] = Mismatch(None, None, cause)
         if own := [index for index in range(len(live)) if index not in counterparts]:
             c.notes.append(
                 f"no saved group has just the parameters of group {listing(own)}, so its options stay"
