@@ -97,10 +97,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         (path, query), _ = self.begin(), self.body()
         if "uploads" in query:
             self.server.uploads[name := str(next(self.server.numbers))] = {}
-            return self.answer(200, f"<Result><UploadId>{name}</UploadId></Result>".encode())
+            root = "InitiateMultipartUploadResult"
+            return self.answer(200, f"<{root}><UploadId>{name}</UploadId></{root}>".encode())
         parts = self.server.uploads.pop(query["uploadId"])
         self.server.objects[path] = next(self.server.numbers), [parts[number] for number in sorted(parts)]
-        return self.answer(200, b"<CompleteMultipartUploadResult></CompleteMultipartUploadResult>")
+        return self.answer(200, b'<CompleteMultipartUploadResult><ETag>"0"</ETag></CompleteMultipartUploadResult>')
 
 
 class Server(http.server.ThreadingHTTPServer):

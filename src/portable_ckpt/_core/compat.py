@@ -78,9 +78,14 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether it is a lazy module's tensor that has no shape yet. torch's own test is slow for the usual types."""
+    return type(tensor) not in _PLAIN_TENSORS and nn.parameter.is_lazy(tensor)
+
+
 def holds_no_data(tensor: Tensor) -> bool:
     """Whether it is on `meta`, not yet initialised, or has lost its memory."""
-    return nn.parameter.is_lazy(tensor) or tensor.is_meta or (has_memory(tensor) and is_unbacked(tensor))
+    return is_lazy(tensor) or tensor.is_meta or (has_memory(tensor) and is_unbacked(tensor))
 
 
 def has_dense_values(tensor: Tensor) -> bool:

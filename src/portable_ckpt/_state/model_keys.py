@@ -9,12 +9,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._core import compat
-from .._core.tree import Ref, Shape
+from .._core.tree import Ref, Shape, TensorRef
 from . import wrappers
 
 
 def shape_of(value: Any) -> Shape | None:
     """The shape that a checkpoint must match. A quantized Linear keeps its weight in a tuple."""
+    if type(value) is TensorRef:
+        return value.shape
+    if type(value) is nn.Parameter:  # the checks below take several times as long
+        return None if value.is_nested else tuple(value.shape)
     if isinstance(value, tuple) and value and isinstance(value[0], (Tensor, Ref)):
         value = value[0]
     if isinstance(value, Ref):

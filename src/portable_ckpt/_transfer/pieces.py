@@ -21,10 +21,11 @@ V = TypeVar("V", bound=Values)
 L = TypeVar("L", bound=Lazy)
 
 PIECE = 2 << 20  # bytes: small enough that a few temporaries of a wider dtype stay small too
+_IS_BIG_ENDIAN = sys.byteorder == "big"
 
 
 def needs_swap(blob: Blob) -> bool:
-    return blob.big_endian != (sys.byteorder == "big")
+    return blob.big_endian != _IS_BIG_ENDIAN
 
 
 def view_as(ref: TensorRef, storage: torch.UntypedStorage, offset: int) -> Tensor:
@@ -129,7 +130,7 @@ def unplaceable(tensor: Any) -> str:
 def collapsed(target: Tensor, values: Values) -> tuple[Tensor, Values]:
     """The pair that is really copied: a shard's own part, and an expanded target without its repeats."""
     target, values = localised(target, values)
-    if compat.has_memory(target) and 0 in target.stride() and target.numel():
+    if compat.has_memory(target) and not target.is_contiguous():
         for dim, stride in enumerate(target.stride()):
             if stride == 0:
                 target, values = target.detach().narrow(dim, 0, 1), values.narrow(dim, 0, 1)

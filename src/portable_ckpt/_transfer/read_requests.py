@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import threading
 from collections import defaultdict
@@ -13,6 +14,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+from .._core.errors import truncated
 from .._core.tree import Blob, Source
 from .._storage.checksums import combine, crc32
 from .._storage.prefetching import FEW
@@ -28,6 +30,7 @@ _CHUNK = BUFFER  # the most that one thread takes at a time
 _STEP = 1 << 20  # checksummed while still in the cache; smaller steps contend for the interpreter lock
 _SCRATCH = 40 << 20  # for what all threads together are casting or checking
 _SMALL = 64 << 10  # below this, threads would mostly wait for the interpreter lock
+_GAP = 256  # a zip's header and padding between two members take less
 
 
 @dataclass(slots=True, eq=False)
@@ -93,7 +96,7 @@ class Runner:
                 continue
             if request.memory is not None and (device := request.memory.device).type != "cpu":
                 by_device[device] += large.get(request) or [request]
-            elif request in large and isinstance(request.memory, OnArrival):
+            elif type(request.memory) is OnArrival:
                 used.append(request)
             elif request in large:
                 tasks += (partial(to_host, [chunk]) for chunk in large[request])
@@ -107,7 +110,8 @@ class Runner:
             for device, chunks in by_device.items():
                 tasks += (partial(_to_device, uploads, device, load, progress) for load in in_loads(chunks))
             tasks = _in_turns(tasks, threads)
-            tasks += (partial(to_host, small[at::in_flight]) for at in range(in_flight))
+            runs = _neighbours(small, _STEP if in_flight == 1 else _SMALL)
+            tasks += (partial(_small_to_host, runs[at::in_flight], progress) for at in range(in_flight))
             run_all(lambda task: task(), tasks, threads)
         for request, chunks in large.items():
             if request.crc is not None:
@@ -122,8 +126,6 @@ class Runner:
                 request.read_into(buffer[: request.nbytes])
                 with torch.inference_mode(), in_this_thread():
                     request.memory.function(as_bytes(storage, 0, request.nbytes))
-            elif request.nbytes < _SMALL:
-                request.crc = crc32(request.source.read(request.start, request.nbytes))
             else:
                 _, buffer = self._scratch()
                 for done in range(0, request.nbytes, step):
@@ -137,11 +139,42 @@ class Runner:
         return self._local.storage, self._local.buffer
 
 
+def _neighbours(requests: Sequence[ReadRequest], most: int) -> list[list[ReadRequest]]:
+    """Runs of requests that one read of at most so many bytes can serve."""
+    runs: list[list[ReadRequest]] = []
+    source, end, limit = None, 0, 0
+    for request in requests:
+        if request.source is source and end <= request.start <= end + _GAP and request.start < limit:
+            runs[-1].append(request)
+        else:
+            runs.append([request])
+            source, limit = request.source, request.start + most
+        end = request.start + request.nbytes
+    return runs
+
+
+def _small_to_host(runs: Sequence[Sequence[ReadRequest]], progress: Progress) -> None:
+    for run in runs:
+        start, end = run[0].start, run[-1].start + run[-1].nbytes
+        if len(data := run[0].source.read(start, end - start)) < end - start:
+            raise truncated(end - start - len(data), at_least=True)
+        for request in run:
+            part = data[request.start - start : request.start - start + request.nbytes]
+            if request.crc is not None:
+                request.crc = crc32(part)
+            if isinstance(request.memory, torch.UntypedStorage):
+                ctypes.memmove(request.memory.data_ptr() + request.at, part, request.nbytes)
+        progress.advance(sum(request.nbytes * request.passes for request in run))
+
+
 def with_checks(
     blob: Blob, requests: Sequence[ReadRequest], add: Callable[[ReadRequest], object]
 ) -> list[ReadRequest]:
     """Requests that cover a blob once, in order, and take its checksum. `add` gets the new ones that fill the gaps."""
     source, position = blob.locate()
+    if not requests:
+        add(whole := ReadRequest(source, position, blob.nbytes, None, 0, 0))
+        return [whole]
     chain, end = [], position + blob.nbytes
     if len(requests) > 1:
         requests = sorted(requests, key=attrgetter("start"))

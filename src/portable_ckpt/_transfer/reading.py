@@ -161,10 +161,10 @@ class Reader:
         converted, seen = [], set[Hashable]()  # tied weights are read once
         for target, values in _untiled(pairs):
             if isinstance(values, TensorRef) and _same_bytes(target, values):
-                (source, start), size = values.blob.locate(), values.dtype.itemsize
+                (source, start), size, nbytes = values.blob.locate(), values.dtype.itemsize, target.nbytes
                 memory, at = target.untyped_storage(), int(target.storage_offset()) * size
-                key: Hashable = compat.storage_id(memory), at, target.nbytes
-                new = [ReadRequest(source, start + values.offset * size, target.nbytes, memory, at, None)]
+                key: Hashable = compat.storage_id(memory), at, nbytes
+                new = [ReadRequest(source, start + values.offset * size, nbytes, memory, at, None)]
                 if not target.is_inference():  # or a pending backward is silently wrong
                     torch.autograd.graph.increment_version(target)
             elif compat.has_memory(target) and converts(target.device, values, target.dtype):

@@ -60,7 +60,7 @@ def storage_key(tensor: Tensor | Lazy) -> Hashable:
 
 def has_span(tensor: Tensor) -> bool:
     """Whether the tensor is some plain memory, as opposed to none, or several parts."""
-    return compat.has_memory(tensor) and not is_lazy(tensor) and tensor.numel() > 0
+    return compat.has_memory(tensor) and not compat.is_lazy(tensor) and tensor.numel() > 0
 
 
 def span_of(tensor: Tensor) -> Span:

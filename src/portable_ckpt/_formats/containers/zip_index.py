@@ -29,6 +29,10 @@ LOCAL_MAGIC, CENTRAL_MAGIC, END_MAGIC = b"PK\x03\x04", b"PK\x01\x02", b"PK\x05\x
 END64_MAGIC, LOCATOR_MAGIC = b"PK\x06\x06", b"PK\x06\x07"
 OVERFLOW = 0xFFFFFFFF  # the real value is in a zip64 field
 
+# What our writer puts in each member's entry: the versions, the flags, the method, the time and the date.
+OUR_FIELDS = (45, 45, 0, 0, 0, 0x21)  # 4.5 has 64-bit sizes, and 1 January 1980 is the earliest date
+ALIGNMENT = 64
+
 _STORED, _DEFLATED, _BZIP2, _LZMA = 0, 8, 12, 14
 _SCAN = 1 << 20
 
@@ -41,7 +45,7 @@ class NoDirectory(FormatError):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Member(Blob):
-    """A member of a zip. Its `offset` is that of its header, which is read only on demand."""
+    """A member of a zip. Its `offset` is that of its header, which is read only if `found` is not known otherwise."""
 
     name: bytes
     method: int
@@ -66,6 +70,10 @@ class Member(Blob):
                 raise damaged(f"its member {self.label} reaches past its end")
             self.found = (self.source, start) if self.method == _STORED else (self._unpack(start), 0)
         return self.found
+
+    def forget_place(self) -> None:
+        if self.method == _STORED:
+            self.found = None
 
     @property
     def label(self) -> str:
@@ -118,6 +126,7 @@ def read_directory(source: Source, context: ReadState) -> tuple[dict[str, Blob],
     directory = source.read(start, size)
     members: dict[str, Blob] = {}
     position = total = found = 0
+    ours: Member | None = None  # the last member, if it is a storage that our writer may have placed
     try:
         while position < size:
             entry = CENTRAL.unpack_from(directory, position)
@@ -137,12 +146,16 @@ def read_directory(source: Source, context: ReadState) -> tuple[dict[str, Blob],
             key = name.decode(errors="replace").replace("\\", "/")
             if key in members:
                 raise damaged(f"it has two members named {quoted(key)}")
+            if ours is not None:
+                _place(ours, offset)
+            member = Member(source, offset, nbytes, crc, name=name, method=method, packed_size=packed, context=context)
+            ours = member if entry[1:7] == OUR_FIELDS and key.startswith("archive/data/") else None
             if nbytes or not key.endswith("/"):
-                members[key] = Member(
-                    source, offset, nbytes, crc, name=name, method=method, packed_size=packed, context=context
-                )
+                members[key] = member
     except struct.error as error:
         raise damaged("its zip directory is cut short") from error
+    if ours is not None:
+        _place(ours, start)
     if (found - count) % 0x10000:  # some writers let the count wrap around
         raise damaged("its zip directory has lost entries")
     if total > start:  # overlapping members would let a small file fill any amount of memory
@@ -151,6 +164,13 @@ def read_directory(source: Source, context: ReadState) -> tuple[dict[str, Blob],
         for member in members.values():
             member.crc = None
     return members, end
+
+
+def _place(member: Member, following: int) -> None:
+    """Note where a member's bytes start, if our writer's padding would make them end just where the next one starts."""
+    least = member.offset + LOCAL.size + len(member.name) + (4 if member.nbytes < OVERFLOW else 24)
+    if (start := least + -least % ALIGNMENT) + member.nbytes == following:
+        member.found = member.source, start
 
 
 def _widen(extra: bytes, *values: int) -> list[int]:

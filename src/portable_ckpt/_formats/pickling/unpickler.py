@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _compat_pickle as python2
 import codecs
+import io
 import pickle as op
 import struct
 from collections import OrderedDict
@@ -19,7 +20,7 @@ from ..._core.errors import FormatError, damaged, summarised, truncated
 from ..._core.limits import exceeded
 from ..._core.tree import Global, Instance, Ref
 from ..opened import ReadState
-from . import torch_values
+from . import plain_tensors, torch_values
 from .allowed import CONSTANTS, CONSTRUCTORS, Eager
 from .plain_data import expect, plain_attributes
 
@@ -41,6 +42,15 @@ class Unpickler:
         self.stream, self.size, self.context = stream, size, context
         self.constructors = CONSTRUCTORS
         self.read = stream.read
+        self._plain_tensors: plain_tensors.PlainTensors | None = None
+
+    @classmethod
+    def load_record(cls, data: bytes, context: ReadState, storage: Callable[[Any], Any] = _no_storages) -> Any:
+        """The tree of a pickle that is in memory, and whose storages lie in records of their own."""
+        unpickler = cls(io.BytesIO(data), len(data), context)
+        interpret = partial(cls.load_record, context=context)
+        unpickler._plain_tensors = plain_tensors.PlainTensors(data, storage, interpret)
+        return unpickler.load(storage)
 
     def load(self, persistent: Callable[[Any], Any] = _no_storages) -> Any:
         self.persistent = persistent
@@ -64,8 +74,10 @@ class Unpickler:
         for step in range(context.steps_left):
             code = read(1)[0]
             # A state dict is made of these few opcodes, so they skip the cost of a call.
-            if code == 104:  # BINGET
-                stack.append(memo[read(1)[0]])
+            if code == 104 or code == 106:  # BINGET, LONG_BINGET
+                value = memo[read(1)[0] if code == 104 else _UINT32(read(4))[0]]
+                is_rebuild = type(value) is Global and value.dotted == plain_tensors.REBUILD
+                stack.append(self._plain_tensor(value) if is_rebuild else value)
             elif code == 114:  # LONG_BINPUT
                 memo[_UINT32(read(4))[0]] = stack[-1]
             elif code == 75:  # BININT1
@@ -81,6 +93,11 @@ class Unpickler:
                 context.objects_left -= 1
                 marks[-1].append(tuple(stack))
                 stack = self.stack = marks.pop()
+            elif code == 125 and context.objects_left > 0:  # EMPTY_DICT
+                context.objects_left -= 1
+                stack.append({})
+            elif code == 115:  # SETITEM
+                self.set_item()
             elif code == 82:  # REDUCE
                 args = stack.pop()
                 self.call(stack.pop(), args)
@@ -108,6 +125,14 @@ class Unpickler:
                 _OPCODES[code](self)
                 stack = self.stack
         raise exceeded(context.limits, "objects", "it describes too many objects")
+
+    def _plain_tensor(self, rebuild: Global) -> Any:
+        """The tensor that this function is about to make, if it can be read in one step, or else the function."""
+        if self._plain_tensors is None or not (found := self._plain_tensors.at(self.stream.tell(), self.memo)):
+            return rebuild
+        self.context.count(plain_tensors.OBJECTS)
+        self.stream.seek(found[1])
+        return found[0]
 
     # --- Reading operands
 
@@ -309,7 +334,6 @@ _ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
     op.POP_MARK: Unpickler.marked,
     op.DUP: lambda u: u.push(u.stack[-1]),
     op.GET: lambda u: u.push(u.memo[int(u.line())]),
-    op.LONG_BINGET: lambda u: u.stack.append(u.memo[_UINT32(u.read(4))[0]]),
     op.PUT: lambda u: u.memo.__setitem__(torch_values.index(int(u.line())), u.stack[-1]),
     op.MEMOIZE: lambda u: u.memo.__setitem__(len(u.memo), u.stack[-1]),
     op.NONE: lambda u: u.stack.append(None),
@@ -342,7 +366,6 @@ _ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
     op.APPENDS: lambda u: u.append(u.marked()),
     op.EMPTY_DICT: lambda u: u.push_object({}),
     op.DICT: Unpickler.make_dict,
-    op.SETITEM: lambda u: u.set_item(),
     op.SETITEMS: lambda u: u.set_items(u.marked()),
     op.EMPTY_SET: lambda u: u.push_object(set()),
     op.ADDITEMS: lambda u: u.add_members(u.marked()),

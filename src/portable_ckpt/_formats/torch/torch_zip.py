@@ -60,7 +60,8 @@ class Records:
 
     def unpickle(self, name: str, devices: Mapping[str, str]) -> Any:
         folder = name.removesuffix(".pkl")
-        if name == PICKLE and any(member.startswith(self.top + "tensors/") for member in self.members):
+        old_folder = self.top + "tensors/"
+        if name == PICKLE and any(member.startswith(old_folder) for member in self.members):
             folder = "tensors"  # torch 1.4
         storages: dict[str, StorageRef] = {}
 
@@ -79,8 +80,7 @@ class Records:
                 known = storages[key] = StorageRef(blob, dtype, numel)
             return known
 
-        data = self.read(name)
-        return Unpickler(io.BytesIO(data), len(data), self.context).load(storage)
+        return Unpickler.load_record(self.read(name), self.context, storage)
 
 
 def top_folder(members: Members, marker: str = PICKLE) -> str | None:

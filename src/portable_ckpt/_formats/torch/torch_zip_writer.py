@@ -18,8 +18,7 @@ from ..pickling.pickler import Pickled
 from . import torch_zip
 
 _TOP = b"archive/"
-_ZIP64 = 45  # the version of the zip specification that has 64-bit sizes
-_EPOCH = 0x21  # 1 January 1980, the earliest date that a zip can hold
+_ZIP64 = zips.OUR_FIELDS[0]
 _CRC_AT = 14  # in a member's header
 
 
@@ -74,7 +73,7 @@ def _header(name: bytes, nbytes: int, position: int, alignment: int) -> bytes:
     if nbytes >= zips.OVERFLOW:
         size, extra = zips.OVERFLOW, struct.pack("<HHQQ", 1, 16, nbytes, nbytes)
     extra += _padding(-(position + zips.LOCAL.size + len(name) + len(extra) + 4) % alignment)
-    fixed = zips.LOCAL.pack(zips.LOCAL_MAGIC, _ZIP64, 0, 0, 0, _EPOCH, 0, size, size, len(name), len(extra))
+    fixed = zips.LOCAL.pack(zips.LOCAL_MAGIC, *zips.OUR_FIELDS[1:], 0, size, size, len(name), len(extra))
     return fixed + name + extra
 
 
@@ -86,7 +85,7 @@ def _directory(names: list[bytes], records: list[Record]) -> bytes:
         if size >= zips.OVERFLOW or offset >= zips.OVERFLOW:
             extra = struct.pack("<HHQQQ", 1, 24, size, size, offset)
             size = offset = zips.OVERFLOW
-        fields = (_ZIP64, _ZIP64, 0, 0, 0, _EPOCH, record.crc, size, size, len(name), len(extra), 0, 0, 0, 0)
+        fields = (*zips.OUR_FIELDS, record.crc, size, size, len(name), len(extra), 0, 0, 0, 0)
         entries.append(zips.CENTRAL.pack(zips.CENTRAL_MAGIC, *fields, offset) + name + extra)
     directory, count = b"".join(entries), len(records)
     size, short_count = len(directory), min(count, 0xFFFF)
