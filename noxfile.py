@@ -19,7 +19,14 @@ PARALLEL = ["-n", "auto", "--maxprocesses", "4"]
 QUICK = {"PYTHONDONTWRITEBYTECODE": "", "OMP_WAIT_POLICY": "PASSIVE"}
 EXTREMES = {"3.10": "torch==2.4.0", "3.14": "torch"}
 COMPAT_PYTHONS = []
-WHERE_THEY_INSTALL = ["tensorizer", "fastsafetensors", "runai-model-streamer[s3]", "mfusepy"]
+WHERE_THEY_INSTALL = [
+    "tensorizer",
+    "fastsafetensors",
+    "runai-model-streamer[s3]",
+    "s3torchconnector",
+    "obstore",
+    "mfusepy",
+]
 TORCH_RELEASE = "import importlib.metadata as m; print(m.version('torch').partition('+')[0])"
 FIND_TORCH = """
 import importlib.util, os, sys

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import gc
 import importlib
 import io
 import itertools
@@ -15,12 +14,11 @@ import zipfile
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import nn
 
 import portable_ckpt
 
-from harness import Row, check, clear, gpt2, race, touch_free_memory
+from harness import Row, check, clear, gpt2, race, stepped, touch_free_memory
 from races import remove
 from run import layers
 
@@ -36,14 +34,6 @@ def import_commit(commit, folder):
 
 def with_hooks(count):
     return nn.Sequential(*(nn.utils.parametrizations.weight_norm(nn.Linear(256, 256)) for _ in range(count)))
-
-
-def with_optimizer(count):
-    model = layers(count, 64)
-    optimizer = torch.optim.AdamW(model.parameters())
-    sum(parameter.sum() for parameter in model.parameters()).backward()
-    optimizer.step()
-    return {"model": model, "optimizer": optimizer}
 
 
 def rows(packages, label, make, rounds):
@@ -69,20 +59,23 @@ def rows(packages, label, make, rounds):
         remove,
         lambda _, f: f.result(),
     )
-    with contextlib.ExitStack() as stack:
-        runs = {name: stack.enter_context(pc.Run(f"{name}-{label}", keep=1)) for name, pc in packages.items()}
-        steps = itertools.count()
-        yield row(
-            "`Run.save`, until it returns",
-            lambda pc, name: runs[name].save(source, next(steps)),
-            after=lambda _, future: future.result(),
-        )
+    if all(hasattr(pc, "Run") for pc in packages.values()):  # the first release has none
+        with contextlib.ExitStack() as stack:
+            runs = {
+                name: stack.enter_context(pc.Run(f"{name}-{label}", keep=1)) for name, pc in packages.items()
+            }
+            steps = itertools.count()
+            yield row(
+                "`Run.save`, until it returns",
+                lambda pc, name: runs[name].save(source, next(steps)),
+                after=lambda _, future: future.result(),
+            )
     yield row("`save`", lambda pc, name: pc.save(source, name), remove)
     if len({Path(name).read_bytes() for name in packages}) > 1:
         print(f"The two wrote different bytes for {label}.")
-    yield row("`load_into`", lambda pc, name: pc.load_into(target, "ours"), **loaded)
+    yield row("`load_into`", lambda pc, name: pc.load_into(target, name), **loaded)
     yield row(
-        "`load_into(verify=False)`", lambda pc, name: pc.load_into(target, "ours", verify=False), **loaded
+        "`load_into(verify=False)`", lambda pc, name: pc.load_into(target, name, verify=False), **loaded
     )
     yield row("`load`", lambda pc, name: pc.load("ours"))
     yield row("`inspect`", lambda pc, name: pc.inspect("ours"))
@@ -92,7 +85,8 @@ MODELS = {
     "500 MB": (gpt2, 9),
     "100 kB": (partial(layers, 6, 64), 41),
     "4,000 small tensors": (partial(layers, 2_000, 8), 7),
-    "200 layers and AdamW": (partial(with_optimizer, 200), 9),
+    "200 layers and AdamW": (lambda: stepped(layers(200, 64)), 9),
+    "255 MB with AdamW": (lambda: stepped(gpt2(2, words=8_000)), 9),
     "100 layers with hooks": (partial(with_hooks, 100), 9),
 }
 
@@ -107,7 +101,6 @@ if __name__ == "__main__":
     )
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    gc.freeze()  # or collecting before each turn takes longer than the turn
     with tempfile.TemporaryDirectory(dir=options.folder) as folder, contextlib.ExitStack() as stack:
         packages = {"ours": portable_ckpt, options.commit: import_commit(options.commit, folder)}
         stack.callback(os.chdir, os.getcwd())

@@ -101,7 +101,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.answer(200, f"<{root}><UploadId>{name}</UploadId></{root}>".encode())
         parts = self.server.uploads.pop(query["uploadId"])
         self.server.objects[path] = next(self.server.numbers), [parts[number] for number in sorted(parts)]
-        return self.answer(200, b'<CompleteMultipartUploadResult><ETag>"0"</ETag></CompleteMultipartUploadResult>')
+        return self.answer(
+            200, b'<CompleteMultipartUploadResult><ETag>"0"</ETag></CompleteMultipartUploadResult>'
+        )
 
 
 class Server(http.server.ThreadingHTTPServer):

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import importlib.util
+import math
 import os
 import re
 import urllib.request
@@ -23,7 +24,8 @@ from peers import LOADERS, SAVERS, load_runai, load_tensorizer
 
 CLOSE = 1 / 1.15
 WIDTHS = (16, 32, 64)  # the numbers of connections that a bare transfer tries
-LINKS = {"a link of 2.5 Gbit/s": 312e6, "no limit in all": float("inf")}
+OBSTORE = "obstore, bytes alone"
+LINKS = {"a link of 2.5 Gbit/s": 312e6, "no limit in all": math.inf}
 
 
 def in_parallel(work, memory, width):
@@ -81,7 +83,7 @@ def racing_loads(loaders, model, target):
         rounds=5,
         seconds=120,
         before=lambda _: (clear(target), touch_free_memory(model)),
-        after=lambda name, _: name in WIDTHS or check(target, model),
+        after=lambda name, _: name in (*WIDTHS, OBSTORE) or check(target, model),
     )
     return with_best_bare(figures)
 
@@ -99,10 +101,47 @@ def on_a_bucket():
     model, target = gpt2(), gpt2()
     for label, link in LINKS.items():
         with bucket.serving(link) as (address, _), credentials(address):
-            yield from _bucket_rows(f"simulated bucket, {label}", address, model, target)
+            yield from _bucket_rows(
+                f"simulated bucket, {label}", address, model, target, CLOSE if link < math.inf else 1 / 1.5
+            )
 
 
-def _bucket_rows(label, address, model, target):
+def by_connector(address, model, target):
+    """A save and a load through s3torchconnector, which has AWS's native client."""
+    from s3torchconnector import S3Checkpoint, S3ClientConfig
+
+    config = S3ClientConfig(force_path_style=True)
+    bucket = S3Checkpoint("eu-west-1", endpoint=f"http://{address}", s3client_config=config)
+
+    def save():
+        with bucket.writer("s3://bucket/connector") as file:
+            torch.save(model.state_dict(), file)
+
+    def load():
+        with bucket.reader("s3://bucket/connector") as file:
+            target.load_state_dict(torch.load(file, weights_only=True))
+
+    return save, load
+
+
+def by_obstore(address, memory):
+    """The bytes alone, up and down, through another native client."""
+    import obstore
+
+    store = obstore.store.S3Store("bucket", endpoint=f"http://{address}", client_options={"allow_http": True})
+
+    def put():
+        with obstore.open_writer(store, "obstore", buffer_size=5 << 20, max_concurrency=32) as file:
+            for at in range(0, len(memory), 4 << 20):
+                file.write(memory[at : at + (4 << 20)])
+
+    def get(_, start, part):
+        part[:] = obstore.get_range(store, "obstore", start=start, length=len(part))
+
+    return put, partial(in_parallel, get, memory, 64)
+
+
+def _bucket_rows(label, address, model, target, closeness):
     import s3fs
 
     options, memory = {"endpoint_url": f"http://{address}"}, room_for(model)
@@ -120,14 +159,22 @@ def _bucket_rows(label, address, model, target):
         "ours": partial(pc.save, model, "s3://bucket/ours", storage_options=options),
         "torch": torch_save,
     }
+    natives = {}
+    if importlib.util.find_spec("s3torchconnector"):
+        natives["s3torchconnector"] = by_connector(address, model, target)
+    if importlib.util.find_spec("obstore"):
+        natives[OBSTORE] = by_obstore(address, memory)
+    targets = {"bare transfer": closeness, "torch": 1, "s3torchconnector": 1, "Run:ai": 1, "tensorizer": 1}
+    savers |= {name: save for name, (save, _) in natives.items()}
     savers |= {width: partial(bare_put, address, memory, width) for width in WIDTHS}
     figures = race(savers, rounds=5, seconds=120, before=lambda _: touch_free_memory(model))
-    yield Row(f"{label}, `save`", with_best_bare(figures), {"bare transfer": CLOSE, "torch": 1})
+    yield Row(f"{label}, `save`", with_best_bare(figures), targets)
 
     loaders = {
         "ours": partial(pc.load_into, target, "s3://bucket/ours", storage_options=options),
         "torch": torch_load,
     }
+    loaders |= {name: load for name, (_, load) in natives.items()}
     loaders |= {width: partial(bare_get, address, memory, width) for width in WIDTHS}
     if importlib.util.find_spec("runai_model_streamer_s3"):
         SAVERS["safetensors"](model, "safetensors")
@@ -139,7 +186,6 @@ def _bucket_rows(label, address, model, target):
         loaders["tensorizer"] = partial(
             load_tensorizer, target, f"http://{address}/bucket/tensorizer", num_readers=32
         )
-    targets = {"bare transfer": CLOSE, "torch": 1, "Run:ai": 1, "tensorizer": 1}
     yield Row(f"{label}, `load_into`", racing_loads(loaders, model, target), targets)
 
 

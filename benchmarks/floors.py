@@ -12,9 +12,9 @@ CHUNK, STEP = 8 << 20, 1 << 20
 
 
 def chunks_of(model):
-    """The model's memory in pieces, each with its place in a file that holds nothing else."""
+    """A model's or a dict's tensors in pieces, each with its place in a file that holds nothing else."""
     chunks, position = [], 0
-    for tensor in model.state_dict().values():
+    for tensor in (model if isinstance(model, dict) else model.state_dict()).values():
         memory = as_buffer(tensor, tensor.nbytes)
         chunks += [(memory[at : at + CHUNK], position + at) for at in range(0, len(memory), CHUNK)]
         position += len(memory)

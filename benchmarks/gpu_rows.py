@@ -1,6 +1,5 @@
 """The rows for an accelerator, beside torch, safetensors and a bare copy through pinned memory."""
 
-import gc
 import importlib.util
 from functools import partial
 from pathlib import Path
@@ -11,6 +10,8 @@ import portable_ckpt as pc
 
 from harness import Row, check, clear, gpt2, race
 from races import fresh, loading, remove, saving
+
+TARGETS = {"torch": 3, "safetensors": 1, "pinned copy": 0.8}
 
 
 def rows(kind, *, rehearsal=False):
@@ -27,7 +28,6 @@ def rows(kind, *, rehearsal=False):
         pairs = list(zip(targets, sources))
         return lambda: [a.copy_(b, non_blocking=True) for a, b in pairs]
 
-    gc.freeze()  # a collection comes before each turn
     pc.save(model, "ours")
     torch.save(model.state_dict(), "torch")
     pc.save(model, "x.safetensors")
@@ -36,9 +36,7 @@ def rows(kind, *, rehearsal=False):
         "ours, unverified": partial(pc.load_into, target, "ours", verify=False),
         "pinned copy": copier(target.state_dict().values(), pinned),
     }
-    yield Row(
-        "GPU, `load_into`", loading(model, target, names, rounds, **more), {"torch": 3, "safetensors": 1}
-    )
+    yield Row("GPU, `load_into`", loading(model, target, names, rounds, **more), TARGETS)
 
     def after(name, future):
         if name == "ours":
@@ -49,12 +47,13 @@ def rows(kind, *, rehearsal=False):
 
     contenders = {
         "ours": partial(pc.save_async, model, "ours"),
-        "pinned copy": copier(pinned, model.state_dict().values()),
+        "torch": lambda: torch.save(model.state_dict(), "torch"),
+        "pinned copy": (download := copier(pinned, model.state_dict().values())),
     }
     figures = race(
         contenders, rounds=rounds, before=lambda name: name == "ours" and remove(name), after=after
     )
-    yield Row("GPU, `save_async`, until it returns", figures, {"pinned copy": 1 / 1.2})
-    yield Row("GPU, `load`", fresh(model, kind, rounds), {"torch": 3, "safetensors": 1})
+    yield Row("GPU, `save_async`, until it returns", figures, TARGETS)
+    yield Row("GPU, `load`", fresh(model, kind, rounds), TARGETS)
     names = names if importlib.util.find_spec("numpy") else names[:2]  # safetensors saves through it
-    yield Row("GPU, `save`", saving(model, names, rounds), {"torch": 3})
+    yield Row("GPU, `save`", saving(model, names, rounds, **{"pinned copy": download}), TARGETS)

@@ -37,6 +37,15 @@ def gpt2(layers=12, device="cpu", words=50257):
     return model
 
 
+def stepped(model):
+    """The model with an AdamW that has taken a step."""
+    optimizer = torch.optim.AdamW(model.parameters())
+    sum(parameter.square().sum() for parameter in model.parameters()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return {"model": model, "optimizer": optimizer}
+
+
 def clear(model):
     for tensor in model.state_dict().values():
         tensor.zero_()
@@ -82,6 +91,8 @@ def race(
     """Each contender's median time in milliseconds. After `seconds`, no round is begun but the first counted."""
     times = {name: [] for name in contenders}
     order = random.Random(0)  # so that nobody always inherits the same rival's leftovers
+    gc.collect()
+    gc.freeze()  # or collecting before each turn takes longer than the turn
     deadline = time.monotonic() + seconds
     for number in range(-warm_up, rounds):
         if number >= 1 and time.monotonic() > deadline and not dist.is_initialized():  # ranks keep in step
@@ -96,6 +107,7 @@ def race(
             times[name].append(1000 * (time.perf_counter() - start))
             after(name, result)
             del result
+    gc.unfreeze()
     return {name: statistics.median(samples[warm_up:]) for name, samples in times.items()}
 
 

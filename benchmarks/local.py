@@ -10,7 +10,7 @@ import torch
 import portable_ckpt as pc
 
 import floors
-from harness import Row, gpt2, race, touch_free_memory
+from harness import Row, check, gpt2, race, stepped, touch_free_memory
 from peers import LOADERS, SAVERS
 from races import copier, fresh, from_meta, loading, remove, saving, write_afresh
 
@@ -39,7 +39,8 @@ def cached_load(label, model, target, names, **options):
         remove(BARE_READS)
         touch_free_memory(model)
         floors.write_and_sync(floors.chunks_of(model), BARE_READS)
-    return Row(label, loading(model, target, names, **options, **floor), {BARE_READS: 1 / 1.2})
+    figures = loading(model, target, names, **options, **floor)
+    return Row(label, figures, {BARE_READS: 1 / 1.2, "safetensors": 1})
 
 
 def cold_from_meta(model, names, **options):
@@ -87,6 +88,36 @@ def cold():
         "`load_into` with a cast, cold", loading(cast, gpt2().bfloat16(), pair, cold=True), {"safetensors": 1}
     )
     yield Row("the same, from `meta`", from_meta(cast, pair), {"safetensors": 1})
+
+
+def with_optimizer():
+    """A model of 85 MB with its AdamW, into a run that has taken a step already."""
+    source, target = (stepped(gpt2(2, words=8_000)) for _ in range(2))
+    pc.save(source, "ours")
+    torch.save({name: each.state_dict() for name, each in source.items()}, "torch")
+
+    def by_torch():
+        for name, state in torch.load("torch", weights_only=True).items():
+            target[name].load_state_dict(state)
+
+    def tensors(state):
+        moments = (x for each in state["optimizer"].state.values() for x in each.values())
+        return dict(enumerate([*state["model"].state_dict().values(), *moments]))
+
+    def before(_):
+        for tensor in tensors(target).values():
+            tensor.zero_()
+        chunks[:] = floors.chunks_of(tensors(target))  # torch's load has replaced the state's tensors
+        touch_free_memory(source["model"])
+
+    loaders, chunks = {"ours": partial(pc.load_into, target, "ours"), "torch": by_torch}, []
+    if floors.AVAILABLE:
+        floors.write_and_sync(floors.chunks_of(tensors(source)), BARE_READS)
+        loaders[BARE_READS] = partial(floors.read_twice, chunks, BARE_READS)
+    figures = race(
+        loaders, rounds=21, before=before, after=lambda *_: check(tensors(target), tensors(source))
+    )
+    yield Row("a model with its AdamW, 255 MB, `load_into`", figures, {"torch": 1, BARE_READS: 1 / 1.2})
 
 
 def one_thread():

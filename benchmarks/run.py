@@ -45,6 +45,7 @@ from races import copier, file_of, loading, remove, saving, write_afresh
 CASES = {
     "main": local.main,
     "cold": local.cold,
+    "with_optimizer": local.with_optimizer,
     "one_thread": local.one_thread,
     "plain": local.plain,
     "behaviour": behaviour.rows,
@@ -52,6 +53,7 @@ CASES = {
     "traffic": far.from_memory_and_in_a_group,
     "mount": far.on_a_mount,
     "training": training.rows,
+    "idle": training.idle,
 }
 PLOTTED = (
     "`save`",
@@ -115,11 +117,24 @@ def small():
     yield Row("20,000 small tensors, `save`", saving(model, both, 5), {"torch": 1})
     write_afresh(model, both)
     yield Row("20,000 small tensors, `load_into`", loading(model, target, both, 5), {"torch": 1})
+    model, target = layers(2_000, 8), layers(2_000, 8)
+    write_afresh(model, both)
+    loaders = {
+        "ours": partial(pc.load_into, target, "ours"),
+        "torch.load alone": partial(torch.load, "torch", weights_only=True),
+    }
+    figures = race(
+        loaders,
+        rounds=11,
+        before=lambda _: clear(target),
+        after=lambda _, got: check(target if isinstance(got, pc.Report) else got, model),
+    )
+    yield Row("4,000 tiny tensors, `load_into`", figures, {"torch.load alone": 2})
     model, target = layers(6, 64), layers(6, 64)
     with mock.patch("os.fsync"):
-        yield Row("100 kB, `save`, the sync aside", saving(model, both, 41), {"torch": 1 / 1.5})
+        yield Row("100 kB, `save`, the sync aside", saving(model, both, 41), {"torch": 1})
     write_afresh(model, both)
-    yield Row("100 kB, `load_into`", loading(model, target, both, 41), {"torch": 1 / 1.5})
+    yield Row("100 kB, `load_into`", loading(model, target, both, 41), {"torch": 1})
     state = {f"t{number}": torch.full((4,), float(number)) for number in range(100_000)}
     torch.save(state, "many")
     loaders = {"ours": partial(pc.load, "many"), "torch": partial(torch.load, "many", weights_only=True)}
@@ -177,6 +192,10 @@ def importing():
         for name, way in ways.items()
     }
     yield Row("import, after torch", figures, below=30)
+    pc.save(nn.Linear(4, 4), "ours")
+    first = "import portable_ckpt as pc; pc.load_into(torch.nn.Linear(4, 4), 'ours')"
+    figures = {"ours": statistics.median(in_new_process(code.format(first)) for _ in range(5))}
+    yield Row("the first `load_into` of a process, with its imports", figures, below=25)
 
 
 @case
@@ -299,7 +318,7 @@ def overhead():
     for model, rates in json.loads(output).items():
         for work, rate in rates.items():
             yield Row(
-                f"simulated device, free copies, {model}, {work}", {"ours": rate}, above=25, unit="GB/s"
+                f"simulated device, free copies, {model}, {work}", {"ours": rate}, above=50, unit="GB/s"
             )
 
 

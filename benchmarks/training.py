@@ -1,5 +1,6 @@
 """The time that a training loop loses to its checkpoints."""
 
+import itertools
 import os
 import shutil
 from functools import partial
@@ -11,7 +12,7 @@ from torch import nn
 
 import portable_ckpt as pc
 
-from harness import Row, gpt2, in_ranks, race, touch_free_memory
+from harness import Row, check, gpt2, in_ranks, race, stepped, touch_free_memory
 
 SAVES, SECONDS = 3, 3  # in one loop, and between them
 
@@ -90,6 +91,22 @@ def losses(group=None):
         loops | {"none": partial(loop, lambda _: None)}, rounds=3, seconds=180, before=before, warm_up=False
     )
     return {name: (figures[name] - figures["none"]) / SAVES for name in loops}
+
+
+def idle():
+    """A loop that leaves the CPU idle between saves, as one that waits for a GPU does."""
+    state = stepped(gpt2())
+    moments = (x for each in state["optimizer"].state.values() for x in each.values())
+    tensors = [*state["model"].state_dict().values(), *moments]
+    copies, steps = [tensor.clone() for tensor in tensors], itertools.count()
+    with pc.Run("run", keep=2) as run:
+        contenders = {
+            "ours": lambda: run.save(state, next(steps)),
+            "memory copy": lambda: [copy.copy_(tensor) for copy, tensor in zip(copies, tensors)],
+        }
+        figures = race(contenders, rounds=9, after=lambda name, result: name == "ours" and result.result())
+    check(pc.load(run.latest, key="model"), state["model"])
+    yield Row("an idle loop with `Run`, time lost to a save of 1.5 GB", figures, {"memory copy": 1 / 1.2})
 
 
 def _on_a_rank():

@@ -37,7 +37,6 @@ from .own_code.trial import HookedModule
 from .planning.copies import Copy
 from .planning.job import Job, Steps
 from .planning.module_job import ModuleJob
-from .planning.optimizer_job import unshared_state
 from .planning.plan import Plan
 from .verdict import Verdict
 
@@ -131,6 +130,8 @@ def _fill(pairs: list[tuple[torch.Tensor, Values]], reader: Reader, interrupt: H
 
 def _reuse_optimizer_state(plan: Plan, *, at_once: bool) -> None:
     if jobs := plan.optimizers:
+        from .planning.optimizer_job import unshared_state
+
         weights = (tensor for job in plan.modules.values() for tensor in all_tensors(job.model_keys.model))
         groups = (value for job in jobs for _, value in walk_nest(job.optimizer.param_groups))
         given = walk(plan.checkpoint.root) if plan.checkpoint.contents.kind is Kind.MEMORY else ()

@@ -18,11 +18,12 @@ from typing import Any, TypeVar
 
 from .._core.errors import FormatError, import_extra, printable, summarised
 from . import forks
-from .threads import MOST_REQUESTS
 
 StorageOptions = Mapping[str, Any] | None
 
 T = TypeVar("T")
+
+MOST_REQUESTS = 64  # at once. A service limits the rate of each connection.
 
 _PASSWORD = r"(?<=://)[^/@\s]*@"
 _OUTAGE = 6  # seconds for which a request that fails is tried again

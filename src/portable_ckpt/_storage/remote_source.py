@@ -9,12 +9,12 @@ from typing import Any
 
 from .._core.errors import changed_while_read, truncated
 from . import system
-from .remote import StorageOptions, for_transfers, identity_at, retried, shown
+from .remote import MOST_REQUESTS, StorageOptions, for_transfers, identity_at, retried, shown
 from .sources import Range, RangeSet, cut, read_bytes
-from .threads import MOST_REQUESTS, run_all
+from .threads import run_all
 
 _LEAST = 4 << 10  # a request costs more than this many bytes
-_SHARE, _MOST = 1 << 20, 8 << 20  # the bounds of one request within a large transfer
+_SHARE, _MOST = 1 << 20, 4 << 20  # the bounds of one request within a large transfer
 _ENDS = 1 / 8192  # of a large file, about so much at each end says what is in it
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import math
 import os
 import threading
@@ -20,8 +21,8 @@ from typing import Any, TypeVar
 import torch
 
 T = TypeVar("T")
-MOST_REQUESTS = 32
 
+_MOST_REQUESTS = 32
 _MOST_THREADS = 8  # more only contend for the memory bus
 _BYTES_PER_THREAD = 2 << 20  # less is done before a thread has started
 _NEAR = 0.001  # seconds. A cache or a local SSD answers sooner.
@@ -109,18 +110,24 @@ def thread_count(nbytes: int) -> int:
 
 
 def requests_in_flight(
-    request: Callable[[int], object], offsets: Iterable[int], most: int = MOST_REQUESTS
+    request: Callable[[int], object],
+    offsets: Iterable[int],
+    most: int = _MOST_REQUESTS,
+    known: Iterable[float] = (),
 ) -> int:
-    """For work that waits. Tiny requests are timed: some may hit a cache, and one may be slow by chance."""
-    slow = []
-    for offset in offsets:
+    """For work that waits. Tiny requests are timed: some may hit a cache, and one may be slow by chance.
+
+    `known` are the times of such requests that have been made already.
+    """
+
+    def timed(offset: int) -> float:
         start = time.perf_counter()
         request(offset)
-        if (latency := time.perf_counter() - start) >= _NEAR:
-            slow.append(latency)
-        if len(slow) == 2:
-            return min(most, int(min(slow) / _WAIT_PER_REQUEST))
-    return 1
+        return time.perf_counter() - start
+
+    latencies = itertools.chain(known, map(timed, offsets))
+    slow = list(itertools.islice((latency for latency in latencies if latency >= _NEAR), 2))
+    return min(most, int(min(slow) / _WAIT_PER_REQUEST)) if len(slow) == 2 else 1
 
 
 @contextlib.contextmanager

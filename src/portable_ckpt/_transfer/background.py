@@ -13,16 +13,18 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._core.errors import log
 from .._storage import forks
 from .._storage.checksums import crc32
 from .._storage.opening import identify, label_of
-from .detaching import StagingMemory
+
+if TYPE_CHECKING:  # a load only waits for saves, and should not import the code that writes
+    from .detaching import StagingMemory
 
 # Copies the state into the staging memory, and returns a way to write it.
-Prepare = Callable[[StagingMemory], Callable[[], None]]
+Prepare = Callable[["StagingMemory"], Callable[[], None]]
 
 _MOST_PENDING = 2  # one being written and one waiting; a third call waits for room
 
@@ -125,6 +127,8 @@ class _Queue:
             self._land(save)
 
     def _room(self) -> StagingMemory:
+        from .detaching import StagingMemory
+
         try:
             return self.spare.pop()
         except IndexError:

@@ -83,7 +83,8 @@ class Runner:
         """Afterwards each request's bytes have arrived, and its `crc`, if wanted, is set."""
         if not requests:
             return
-        in_flight = _requests_in_flight(requests)
+        file = _file_to_time(requests)
+        in_flight = 1 if file is None else _requests_in_flight(file, requests)
         size = _CHUNK if in_flight == 1 else _fair_chunk(requests, in_flight)
         large = {request: request.chunks(size) for request in requests if request.nbytes >= _SMALL}
         to_host = partial(self._to_host, progress, min(_STEP, _SCRATCH // in_flight))
@@ -113,6 +114,8 @@ class Runner:
             runs = _neighbours(small, _STEP if in_flight == 1 else _SMALL)
             tasks += (partial(_small_to_host, runs[at::in_flight], progress) for at in range(in_flight))
             run_all(lambda task: task(), tasks, threads)
+        if file is not None:
+            file.forget_latency()
         for request, chunks in large.items():
             if request.crc is not None:
                 request.crc = combine([(chunk.crc or 0, chunk.nbytes) for chunk in chunks])
@@ -191,19 +194,21 @@ def with_checks(
     return chain
 
 
-def _requests_in_flight(requests: Sequence[ReadRequest]) -> int:
-    """One file stands for all, as they lie side by side."""
+def _file_to_time(requests: Sequence[ReadRequest]) -> FileSource | None:
+    """The file whose latency stands for all, as they lie side by side. None if there is too little to read."""
+    source, _ = outermost(requests[len(requests) // 2].source, 0)
+    is_little = len(requests) < FEW and sum(request.nbytes for request in requests) <= _CHUNK
+    return source if type(source) is FileSource and not is_little else None
+
+
+def _requests_in_flight(file: FileSource, requests: Sequence[ReadRequest]) -> int:
     middle = requests[len(requests) // 2]
-    source, shift = outermost(middle.source, 0)
-    if type(source) is not FileSource or (
-        len(requests) < FEW and sum(request.nbytes for request in requests) <= _CHUNK
-    ):
-        return 1
-    sample = [
-        request for request in requests[:: -(-len(requests) // FEW)] if request.source is middle.source
-    ] or [middle]
-    return source.requests_in_flight(
-        [shift + request.start + request.nbytes * n // 4 for n in (1, 2, 3) for request in sample]
+    _, shift = outermost(middle.source, 0)
+    sample = [each for each in requests[:: -(-len(requests) // FEW)] if each.source is middle.source] or [
+        middle
+    ]
+    return file.requests_in_flight(
+        [shift + each.start + each.nbytes * n // 4 for n in (1, 2, 3) for each in sample]
     )
 
 

@@ -148,7 +148,9 @@ def read_directory(source: Source, context: ReadState) -> tuple[dict[str, Blob],
                 raise damaged(f"it has two members named {quoted(key)}")
             if ours is not None:
                 _place(ours, offset)
-            member = Member(source, offset, nbytes, crc, name=name, method=method, packed_size=packed, context=context)
+            member = Member(
+                source, offset, nbytes, crc, name=name, method=method, packed_size=packed, context=context
+            )
             ours = member if entry[1:7] == OUR_FIELDS and key.startswith("archive/data/") else None
             if nbytes or not key.endswith("/"):
                 members[key] = member
@@ -161,8 +163,8 @@ def read_directory(source: Source, context: ReadState) -> tuple[dict[str, Blob],
     if total > start:  # overlapping members would let a small file fill any amount of memory
         raise damaged("its members overlap")
     if not any(member.crc for member in members.values()):  # written with checksums switched off
-        for member in members.values():
-            member.crc = None
+        for each in members.values():
+            each.crc = None
     return members, end
 
 

@@ -36,7 +36,9 @@ class PlainTensors:
 
     def __init__(self, data: bytes, storage: Callable[[Any], Any], interpret: Callable[[bytes], Any]) -> None:
         self._data, self._storage, self._interpret = data, storage, interpret
-        self._known: dict[tuple[bytes, bytes, Any], TensorRef] = {}  # the first of each size, geometry and dtype
+        self._known: dict[
+            tuple[bytes, bytes, Any], TensorRef
+        ] = {}  # the first of each size, geometry and dtype
 
     def at(self, position: int, memo: Mapping[int, Any]) -> tuple[TensorRef, int] | None:
         """The tensor whose arguments start here, and where they end. None if they are spelled otherwise."""
@@ -45,7 +47,9 @@ class PlainTensors:
         kind, cls, length, key, size, geometry = found.groups()
         if length[0] != len(key):
             return None
-        storage = self._storage((memo[_operand(kind)], memo[_operand(cls)], key.decode(), "cpu", _operand(size)))
+        storage = self._storage(
+            (memo[_operand(kind)], memo[_operand(cls)], key.decode(), "cpu", _operand(size))
+        )
         if (first := self._known.get(shared := (size, geometry, storage.dtype))) is None:
             offset, shape, strides = self._interpret(b"(" + geometry + b"t.")
             first = self._known[shared] = torch_values.tensor_v2(storage, offset, shape, strides)

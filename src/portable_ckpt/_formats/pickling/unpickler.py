@@ -45,7 +45,9 @@ class Unpickler:
         self._plain_tensors: plain_tensors.PlainTensors | None = None
 
     @classmethod
-    def load_record(cls, data: bytes, context: ReadState, storage: Callable[[Any], Any] = _no_storages) -> Any:
+    def load_record(
+        cls, data: bytes, context: ReadState, storage: Callable[[Any], Any] = _no_storages
+    ) -> Any:
         """The tree of a pickle that is in memory, and whose storages lie in records of their own."""
         unpickler = cls(io.BytesIO(data), len(data), context)
         interpret = partial(cls.load_record, context=context)
@@ -128,7 +130,9 @@ class Unpickler:
 
     def _plain_tensor(self, rebuild: Global) -> Any:
         """The tensor that this function is about to make, if it can be read in one step, or else the function."""
-        if self._plain_tensors is None or not (found := self._plain_tensors.at(self.stream.tell(), self.memo)):
+        if self._plain_tensors is None or not (
+            found := self._plain_tensors.at(self.stream.tell(), self.memo)
+        ):
             return rebuild
         self.context.count(plain_tensors.OBJECTS)
         self.stream.seek(found[1])

@@ -20,7 +20,6 @@ import torch
 from torch import Tensor, nn
 
 from ..._core import compat
-from ..._formats.pickling import pickler
 from ..._state import closures
 from ..._state.model_keys import all_tensors
 from ..._transfer.pieces import collapsed
@@ -239,6 +238,8 @@ def _marks(tensor: Tensor) -> Any:
 
 def _has_marks(tensor: Tensor, before: Any) -> bool:
     now = _marks(tensor)
+    from ..._formats.pickling import pickler  # few loads get here
+
     return before is not None and pickler.fingerprint(now) == pickler.fingerprint(before)
 
 

@@ -386,10 +386,12 @@ class OptimizerJob(Job):
             for parameter, copy in self._refills:  # torch may have cast the old values
                 optimizers.holder(self.optimizer).state[parameter][copy.key] = copy.target
 
+    def matched_again(self, parameters: Parameters) -> OptimizerJob:
+        return OptimizerJob(self.optimizer, self.path, parameters, self.rules, self.loader)
+
     def advise(self) -> Advice:
         """What still differs once the modules' own fixes, which reach the optimizer too, are applied."""
-        parameters = self._mended() if self._mended else self.parameters
-        mended = OptimizerJob(self.optimizer, self.path, parameters, self.rules, self.loader)
+        mended = self.matched_again(self._mended() if self._mended else self.parameters)
         mended.check(None)
         after = mended.comparison
         return Advice(after, lenient=not after.ok, possible=after.tolerable)

@@ -7,7 +7,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -42,9 +42,10 @@ from .copies import sharing_problems
 from .job import Job, Resized, TensorJob
 from .module_job import ModuleJob
 from .module_match import arrange
-from .optimizer_job import OptimizerJob
 from .optimizer_pairing import Parameters
-from .stateful_job import StatefulJob
+
+if TYPE_CHECKING:  # the jobs for other objects than modules are imported when a target has one
+    from .optimizer_job import OptimizerJob
 
 _LARGEST = 8_000_000  # bytes of tensors in an entry that is read without being asked for
 
@@ -162,6 +163,8 @@ class Plan:
             has_own_format = type(obj).load_state_dict is not Optimizer.load_state_dict and start not in found
             if not (has_own_format and start is not None):
                 return self._optimizer_job(obj, found[0] if len(found) == 1 else path)
+        from .stateful_job import StatefulJob
+
         job = StatefulJob(obj, path, checkpoint.select(path), self.loader, self._loaded, self.live)
         # It may keep a tensor for each weight, as a moving average does. Those must follow the weights.
         if job.runs_own_code and self._resized:
@@ -176,6 +179,8 @@ class Plan:
         )
 
     def _optimizer_job(self, optimizer: Optimizer, path: KeyPath) -> OptimizerJob:
+        from .optimizer_job import OptimizerJob
+
         job = OptimizerJob(
             optimizer,
             path,
@@ -312,8 +317,7 @@ class Plan:
                 self.modules
             )  # the code may have given them other shapes than expected
             for other in self.optimizers:
-                again = OptimizerJob(other.optimizer, other.path, parameters, self.rules, self.loader)
-                other.comparison.mismatched |= again.comparison.mismatched
+                other.comparison.mismatched |= other.matched_again(parameters).comparison.mismatched
         self._check_shared_parts()
 
     def _check_shared_parts(self) -> None:
