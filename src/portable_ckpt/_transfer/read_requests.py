@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._core.errors import truncated
 from .._core.tree import Blob, Source
+from .._devices import CPU
 from .._storage.checksums import combine, crc32
 from .._storage.prefetching import FEW
 from .._storage.progress import Progress
@@ -95,7 +96,8 @@ class Runner:
         for request in requests:
             if not request.nbytes:
                 continue
-            if request.memory is not None and (device := request.memory.device).type != "cpu":
+            device = CPU if request.memory is None else request.memory.device
+            if device != CPU and device.type != "cpu":  # the first test is enough as a rule, and is quicker
                 by_device[device] += large.get(request) or [request]
             elif type(request.memory) is OnArrival:
                 used.append(request)

@@ -96,9 +96,14 @@ def spans_in(tensor: Tensor) -> Iterator[Span]:
 def overlapping(items: Iterable[T], tensor_of: Callable[[T], Tensor]) -> list[list[T]]:
     """The groups of two or more items whose tensors overlap, directly or through others, each in its order."""
     items = list(items)
+    spans = (span_of(x) if has_span(x) else ((view_key(x),), 0, 1) for x in map(tensor_of, items))
+    return [[items[position] for position in group] for group in overlapping_spans(spans)]
+
+
+def overlapping_spans(every: Iterable[Span]) -> list[list[int]]:
+    """The same for spans, by their positions."""
     spaces: dict[Hashable, list[tuple[int, int, int]]] = defaultdict(list)
-    for position, tensor in enumerate(map(tensor_of, items)):
-        space, start, end = span_of(tensor) if has_span(tensor) else ((view_key(tensor),), 0, 1)
+    for position, (space, start, end) in enumerate(every):
         spaces[space].append((start, end, position))
     groups: list[list[int]] = []
     for spans in spaces.values():
@@ -110,7 +115,7 @@ def overlapping(items: Iterable[T], tensor_of: Callable[[T], Tensor]) -> list[li
                 groups[-1].append(position)
             if end > reach:
                 reach = end
-    return [[items[position] for position in sorted(group)] for group in groups if len(group) > 1]
+    return [sorted(group) for group in groups if len(group) > 1]
 
 
 class MemoryRanges:

@@ -17,13 +17,15 @@ from . import torch_values
 REBUILD = "torch._utils._rebuild_tensor_v2"
 OBJECTS = 6  # so many tuples and other objects are in its spelling
 
-_GET, _NUMBER = rb"h.|j....", rb"K.|J...."
-# What follows the rebuilding function: (("storage", class, key, "cpu", size), offset, shape, strides, False, hooks)
+_PARTS = {b"get": rb"(?:h.|j....)", b"number": rb"(?:K.|J....)"}  # from the memo, and of one or four bytes
+_PARTS[b"tuple"] = rb"(?:\)|%(number)b\x85|%(number)b{2}\x86|%(number)b{3}\x87|\(%(number)b{4,64}t)" % _PARTS
+# The call's arguments: (("storage", class, key, "cpu", size), offset, shape, strides, False, OrderedDict())
 _SPELLING = re.compile(
-    rb"\(\((%b)(%b)X(.)\0\0\0(\d+)X\x03\0\0\0cpu(%b)tQ((?:%b|[()t\x85-\x87]){1,140})\x89(?:%b)\)RtR"
-    % (_GET, _GET, _NUMBER, _NUMBER, _GET),
+    rb"\(\((%(get)b)(%(get)b)X(.)\0\0\0(\d+)X\x03\0\0\0cpu(%(number)b)tQ"
+    rb"(%(number)b%(tuple)b{2})\x89(%(get)b)\)RtR" % _PARTS,
     re.DOTALL,
 )
+_HOOKS = "collections.OrderedDict"
 
 
 class PlainTensors:
@@ -44,8 +46,8 @@ class PlainTensors:
         """The tensor whose arguments start here, and where they end. None if they are spelled otherwise."""
         if (found := _SPELLING.match(self._data, position)) is None:
             return None
-        kind, cls, length, key, size, geometry = found.groups()
-        if length[0] != len(key):
+        kind, cls, length, key, size, geometry, hooks = found.groups()
+        if length[0] != len(key) or getattr(memo[_operand(hooks)], "dotted", None) != _HOOKS:
             return None
         storage = self._storage(
             (memo[_operand(kind)], memo[_operand(cls)], key.decode(), "cpu", _operand(size))

@@ -63,13 +63,15 @@ class Records:
         if name == PICKLE and any(member.startswith(old_folder) for member in self.members):
             folder = "tensors"  # torch 1.4
         storages: dict[str, StorageRef] = {}
+        start = f"{self.top}{folder}/"
 
         def storage(identifier: Any) -> StorageRef:
             kind, cls, key, location, numel = identifier[:5]  # torch 1.4 wrote a sixth, always None
             if kind not in ("storage", b"storage"):
                 raise damaged("it refers to something that is no storage")
-            key = torch_values.device_tag(key)
-            dtype, blob = torch_values.storage_dtype(cls), self.blob(f"{folder}/{key}")
+            key = key if type(key) is str else torch_values.device_tag(key)
+            dtype = torch_values.storage_dtype(cls)
+            blob = self.members.get(start + key) or self.blob(f"{folder}/{key}")
             if torch_values.index(numel) * dtype.itemsize > blob.nbytes:
                 raise damaged(f"its record {quoted(f'{folder}/{key}')} is smaller than its storage")
             known = storages.get(key)

@@ -7,7 +7,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -30,7 +29,7 @@ from ..._state.moving import Undo
 from ..._transfer.casts import cast_problems, underflow_problem
 from ..._transfer.lazy import Values
 from ..._transfer.pieces import collapsed, localised
-from ..._transfer.views import has_span, overlapping
+from ..._transfer.views import has_span, overlapping_spans, span_of, spans_in
 from ..own_code.snapshot import Snapshot
 from . import flat_optimizers, settings, subclasses
 from .copies import Copy
@@ -430,25 +429,29 @@ def unshared_state(owners: Sequence[Optimizer], others: Iterable[Tensor]) -> set
     own = [tensor for optimizer in owners for tensor in _state_tensors(optimizer) if _is_fillable(tensor)]
     if not own:
         return set()
-    memories = ((id(tensor), compat.own_part(tensor)) for tensor in (*own, *others))
-    return set(map(id, own)) - {
-        number for group in overlapping(memories, itemgetter(1)) for number, _ in group
-    }
+    spans = [span_of(compat.own_part(tensor)) for tensor in own]
+    spans += (span for tensor in {id(x): x for x in others}.values() for span in spans_in(tensor))
+    shared = {position for group in overlapping_spans(spans) for position in group}
+    return {id(tensor) for position, tensor in enumerate(own) if position not in shared}
 
 
 def suits(live: Any, parameter: Tensor, dtype: torch.dtype, shape: Shape) -> bool:
     """Whether a tensor of the present state is as a new one for these values would be."""
     if (live.dtype, live.shape, live.device) != (dtype, shape, parameter.device):
         return False
-    if (
-        shape == parameter.shape
-        and has_span(own := compat.own_part(parameter))
-        and compat.own_part(live).stride() != own.stride()
-    ):
+    if shape == parameter.shape and not _has_strides_of(compat.own_part(parameter), compat.own_part(live)):
         return False  # a fused step pairs their elements by their places in memory
     if compat.is_dtensor(live) and compat.is_dtensor(parameter):
         return shape == parameter.shape and compat.sharding_of(live) == compat.sharding_of(parameter)
     return not compat.is_dtensor(live) and not (compat.is_dtensor(parameter) and shape)
+
+
+def _has_strides_of(parameter: Tensor, live: Tensor) -> bool:
+    return (
+        parameter.layout is not torch.strided
+        or live.stride() == parameter.stride()
+        or not has_span(parameter)
+    )
 
 
 def reads_its_state(optimizer: Optimizer) -> bool:
@@ -464,11 +467,7 @@ def _state_tensors(optimizer: Optimizer) -> Iterator[Tensor]:
 
 def _is_fillable(tensor: Tensor) -> bool:
     memory = compat.own_part(tensor)
-    if (
-        type(memory) is not Tensor
-        or tensor.requires_grad
-        or memory.is_inference()
-        or compat.holds_no_data(memory)
-    ):
+    if type(memory) is not Tensor or tensor.requires_grad or memory.is_inference() or not has_span(memory):
         return False
-    return has_span(memory) and (memory.is_contiguous() or is_dense(memory.shape, memory.stride()))
+    is_filled_once = memory.is_contiguous() or is_dense(memory.shape, memory.stride())
+    return is_filled_once and not memory.is_meta and not compat.is_unbacked(memory)
