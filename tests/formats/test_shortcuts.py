@@ -50,7 +50,7 @@ def test_tensors_are_read_in_one_step_and_as_torch_reads_them(before):
     data, found, at = pc.save([[str(n) for n in range(before)], varied()]), [], PlainTensors.at
     with mock.patch.object(PlainTensors, "at", lambda *args: found.append(at(*args)) or found[-1]):
         ours = pc.load(data)
-    assert sum(map(bool, found)) == 9  # not the first, which names the function, nor the one with a gradient
+    assert sum(map(bool, found)) == 8  # not the first of each dtype, nor the one with a gradient
     assert_same(ours, torch.load(io.BytesIO(data), weights_only=True))
     assert [x.stride() for x in ours[1]["views"]] == [x.stride() for x in varied()["views"]]
 

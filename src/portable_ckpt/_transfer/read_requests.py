@@ -105,7 +105,8 @@ class Runner:
                 tasks += (partial(to_host, [chunk]) for chunk in large[request])
             else:
                 small.append(request)
-        tasks += (partial(to_host, load) for load in in_loads(used))
+        loads = in_loads(used) if in_flight == 1 else [[request] for request in used]
+        tasks += (partial(to_host, load) for load in loads)
         threads = max(in_flight, thread_count(sum(request.nbytes for request in large)))
         threads = min(threads, THREADS if by_device else _SCRATCH // PIECE if used else threads)
         with Bus(by_device) as bus:
