@@ -10,13 +10,15 @@ import traceback
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
 from typing_extensions import override
 
 from ._building.trust import with_classes
 from ._core.errors import import_extra
 from ._load import load
-from ._patching.api import patched
+from ._patching.respelling import mends_wrappers, respelled
 from ._save.api import save
+from ._state import wrappers
 from ._storage import remote
 from ._storage.opening import is_url
 
@@ -33,6 +35,9 @@ if TYPE_CHECKING:
     from lightning.fabric.plugins import TorchCheckpointIO
 else:
     TorchCheckpointIO = _plugins[0].TorchCheckpointIO
+
+
+_LOADING_METHODS = ("on_load_checkpoint", "load_state_dict")
 
 
 class PortableCheckpointIO(TorchCheckpointIO):
@@ -68,8 +73,11 @@ class PortableCheckpointIO(TorchCheckpointIO):
             classes=self._classes,
             storage_options=self._storage_options,
         )
-        if (strategy := _calling_strategy()) is not None:
-            strategy.load_model_state_dict = functools.partial(_load_patched, strategy)
+        strategy = _calling_strategy()
+        if strategy is not None and not mends_wrappers(strategy.lightning_module, *_LOADING_METHODS):
+            # The module's hook may sort out the keys by the model's, and may then change either side's wrappers.
+            _respell(checkpoint, strategy.lightning_module)
+            strategy.load_model_state_dict = functools.partial(_respell_and_load, strategy)
         return checkpoint
 
     @override
@@ -91,11 +99,16 @@ def _calling_strategy() -> Any:
     return None
 
 
-def _load_patched(strategy: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for the strategy's method once. By then the module's `on_load_checkpoint` has had its say."""
+def _respell(checkpoint: dict[str, Any], module: nn.Module | None) -> None:
+    if module is not None and isinstance(state := checkpoint.get("state_dict"), Mapping):
+        checkpoint["state_dict"] = respelled(state, list(wrappers.places(module, loading=True)))
+
+
+def _respell_and_load(strategy: Any, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the strategy's method once, after the module's `on_load_checkpoint` has run."""
     del strategy.load_model_state_dict
-    with patched():
-        return strategy.load_model_state_dict(*args, **kwargs)
+    _respell(checkpoint, strategy.lightning_module)
+    return strategy.load_model_state_dict(checkpoint, *args, **kwargs)
 
 
 for _other in _plugins[1:]:

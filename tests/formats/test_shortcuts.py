@@ -94,13 +94,15 @@ def test_a_tool_that_keeps_our_entries_and_moves_the_data_misleads_no_load(extra
             content, entry.extra = old.read(entry), extra
             new.writestr(entry, content)
             new.start_dir += rewritten.write(bytes(gap))
-    assert_same(pc.load(rewritten.getvalue(), verify=False), model)
+    assert_same(pc.load(rewritten.getvalue()), model)
 
 
-def test_verify_still_checks_the_headers_that_torch_needs():
+def test_headers_are_checked_by_verify_and_where_no_checksum_is():
     model = Net()
     data = bytearray(pc.save(model))
     data[zipfile.ZipFile(io.BytesIO(data)).getinfo("archive/data/3").header_offset] ^= 1
     assert_same(pc.load(bytes(data)), model)
     with pytest.raises(pc.FormatError, match="header"):
         pc.verify(bytes(data))
+    with pytest.raises(pc.FormatError, match="header"):
+        pc.load(bytes(data), verify=False)

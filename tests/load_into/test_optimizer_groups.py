@@ -38,6 +38,7 @@ def moments(state, layer):
         (("a", "b"), ("a", "c", "b"), "c", [0.01, 0.25, 0.005]),
         (("a", "b"), ("ab",), "", [0.5]),
         (("a", "b"), ("a", "c"), "bc", [0.01, 0.25]),
+        (("a", "b", ""), ("a", "c", ""), "bc", [0.01, 0.25, 0.0025]),
         (("a", "b"), ("b", "a"), "", [0.005, 0.01]),
         (("ab",), ("a", "b"), "", [0.5, 0.25]),
     ],
@@ -61,6 +62,14 @@ def test_without_names_the_error_says_when_to_add_the_group():
     torch.save({name: each.state_dict() for name, each in source.items()}, "x.pt")
     error = refused(build("a", "b"), "x.pt", strict=False)
     assert "add_param_group" in str(error) and "b.weight" in str(error)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_state_is_refilled_beside_a_tensor_that_shows_no_memory():
+    source, target = stepped(build("a")), stepped(build("a"))
+    target["model"].register_buffer("packed", torch.ones(2, 2).to_mkldnn(), persistent=False)
+    pc.load_into(target, pc.save(source))
+    assert_same(moments(target, "a"), moments(source, "a"))
 
 
 def save_flattened(state):

@@ -234,11 +234,17 @@ def test_a_lightning_module_with_a_wrapped_child_resumes_either_way(wrap, is_sav
         """It has the usual workaround, which must find the keys as they were saved."""
 
         def on_load_checkpoint(self, checkpoint):
-            assert list(checkpoint["state_dict"]) == list(first.state_dict())
-            checkpoint["state_dict"] = dict(zip(self.state_dict(), checkpoint["state_dict"].values()))
+            saved = checkpoint["state_dict"]
+            assert all(("._orig_mod." in key or ".module." in key) == is_saved_wrapped for key in saved)
+            checkpoint["state_dict"] = dict(zip(self.state_dict(), saved.values()))
 
-    fit(mended := Mending(not is_saved_wrapped), 2, ckpt_path="x.ckpt")
-    assert_same(pc.unwrap(mended.net), whole.net)
+    class Filtering(Task):
+        def load_state_dict(self, state, strict):
+            return super().load_state_dict({k: v for k, v in state.items() if k in self.state_dict()}, False)
+
+    for kind in (Mending, Filtering):
+        fit(other := kind(not is_saved_wrapped), 2, ckpt_path="x.ckpt")
+        assert_same(pc.unwrap(other.net), whole.net)
     with pc.patched():
         opened = Task.load_from_checkpoint("x.ckpt", is_wrapped=not is_saved_wrapped)
     assert_same(pc.unwrap(opened.net), pc.unwrap(first.net))

@@ -124,12 +124,10 @@ def _verify_file(
     storage_options: StorageOptions,
 ) -> Verification:
     with open_checkpoint(
-        f, limits, whole=True, embedded=True, rewind=True, storage_options=storage_options
+        f, limits, whole=True, embedded=True, rewind=True, every_header=True, storage_options=storage_options
     ) as checkpoint:
         loader, tensors, contents = ValueLoader(checkpoint), named_tensors(checkpoint), checkpoint.contents
         blobs = blobs_in(checkpoint.root) | set(contents.members)
-        for blob in blobs:  # torch needs each member's header, though we do not
-            blob.forget_place()
         with reporting(progress, "verifying") as counter, loader.reader.reporting(counter):
             counter.expect(sum(blob.nbytes for blob in loader.reader.unverified(blobs)))
             loader.reader.verify(blobs)

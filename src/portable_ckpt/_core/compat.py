@@ -114,7 +114,8 @@ def inner_tensors(tensor: Tensor) -> list[Tensor]:
         return [part for name in names if isinstance(part := getattr(tensor, name), Tensor)]
     if tensor.is_sparse:
         return [tensor._indices(), tensor._values()]
-    return [] if tensor.layout is torch.strided and not tensor.is_nested else [tensor.detach().values()]
+    is_whole = tensor.is_mkldnn or (tensor.layout is torch.strided and not tensor.is_nested)
+    return [] if is_whole else [tensor.detach().values()]
 
 
 def plain_parts(tensor: Tensor) -> list[Tensor]:

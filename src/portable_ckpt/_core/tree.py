@@ -48,9 +48,6 @@ class Blob:
         """Find the bytes. Formats override this where finding them takes a read."""
         return self.source, self.offset
 
-    def forget_place(self) -> None:
-        """Have `locate` read and check all that leads to the bytes, though their place is known without that."""
-
     def header(self) -> tuple[Source, int, int] | None:
         """The start and end of what `locate` has yet to read, if anything."""
         return None

@@ -224,6 +224,7 @@ def open_checkpoint(
     partial: bool = False,
     rewind: bool = False,
     verify: bool = True,
+    every_header: bool = False,
     storage_options: StorageOptions = None,
     files: Files | None = None,
 ) -> Iterator[Checkpoint]:
@@ -238,6 +239,7 @@ def open_checkpoint(
         text: The encoding and the error handler for Python 2's text.
         partial: Open a sound file even if its weights cannot be recovered.
         rewind: Leave a stream where it was, as a failure does. Otherwise it is left after the checkpoint.
+        every_header: Check each header of a zip, as torch needs them, though a checksum vouches for the bytes.
         files: The open files, if the caller has opened some already.
     """
     background.wait_for(f)
@@ -248,6 +250,7 @@ def open_checkpoint(
             files.callback(lambda: f.seek(position))
         with _naming_errors(label, files, lambda _: None):
             context = ReadState(files, limits or _DEFAULT_LIMITS, text)
+            context.skips_headers = verify and not every_header
             contents = detect.open_file(f, context)
             if contents.refusal is not None and not partial:
                 raise contents.refusal

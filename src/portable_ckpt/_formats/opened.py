@@ -114,6 +114,7 @@ class ReadState:
         self.budget = Budget(limits)
         self.text = text  # the encoding and error handler for Python 2's text, if the caller chose
         self.names: dict[Global, None] = {}  # every class and function that the file names
+        self.skips_headers = False  # those of a zip's storages, if their checksums will be checked
         self.protocol = 2  # the highest pickle protocol seen
         self.rare_opcodes = False  # whether any was seen that torch's restricted unpickler lacks
         self.objects_left = limits.objects

@@ -47,16 +47,26 @@ def passes_an_override(model: nn.Module, given: Iterable[str], respelled: Iterab
     """
     if (inner := wrappers.peel(model, loading=True)) is not model:
         return type(inner).load_state_dict is not nn.Module.load_state_dict
-    methods = (vars(cls).get("load_state_dict") for cls in type(model).__mro__ if cls is not nn.Module)
-    codes = (getattr(inspect.unwrap(method), "__code__", None) for method in methods if method)
     pairs = list(zip(given, respelled))
-    for code in filter(None, codes):
+    for code, texts in _own_code(model, "load_state_dict"):
         is_named = str.startswith if names_in(code) & {"startswith", "removeprefix"} else str.__eq__
-        if any(
-            is_named(new, text) and not is_named(old, text) for text in _texts_in(code) for old, new in pairs
-        ):
+        if any(is_named(new, text) and not is_named(old, text) for text in texts for old, new in pairs):
             return True
     return False
+
+
+def mends_wrappers(model: object, *methods: str) -> bool:
+    """Whether one of these methods spells a wrapper's segment, and so expects the keys as they were saved."""
+    texts = (text for name in methods for _, texts in _own_code(model, name) for text in texts)
+    return any(not compat.WRAPPER_SEGMENTS.isdisjoint(text.split(".")) for text in texts)
+
+
+def _own_code(model: object, name: str) -> Iterator[tuple[types.CodeType, list[str]]]:
+    """The code of each override of a method, with the strings in it."""
+    for cls in type(model).__mro__:
+        method = None if cls is nn.Module else vars(cls).get(name)
+        if method and (code := getattr(inspect.unwrap(method), "__code__", None)):
+            yield code, list(_texts_in(code))
 
 
 def _texts_in(constant: object) -> Iterator[str]:

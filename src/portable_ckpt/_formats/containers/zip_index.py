@@ -71,10 +71,6 @@ class Member(Blob):
             self.found = (self.source, start) if self.method == _STORED else (self._unpack(start), 0)
         return self.found
 
-    def forget_place(self) -> None:
-        if self.method == _STORED:
-            self.found = None
-
     @property
     def label(self) -> str:
         return quoted(self.name.decode(errors="replace"))
@@ -151,7 +147,8 @@ def read_directory(source: Source, context: ReadState) -> tuple[dict[str, Blob],
             member = Member(
                 source, offset, nbytes, crc, name=name, method=method, packed_size=packed, context=context
             )
-            ours = member if entry[1:7] == OUR_FIELDS and key.startswith("archive/data/") else None
+            is_ours = entry[1:7] == OUR_FIELDS and key.startswith("archive/data/")
+            ours = member if is_ours and crc and context.skips_headers else None
             if nbytes or not key.endswith("/"):
                 members[key] = member
     except struct.error as error:

@@ -202,6 +202,9 @@ class OptimizerJob(Job):
         c, live = self.comparison, self.optimizer.param_groups
         sources, targets = Counter(old for old, _ in links), Counter(new for _, new in links)
         counterparts = {new: old for old, new in links if sources[old] == targets[new] == 1}
+        if len(self._options) == len(live):  # a group that is empty, or wholly ignored, goes by its position
+            taken = {each.group for each in saved} | targets.keys()
+            counterparts |= {index: index for index in range(len(live)) if index not in taken}
         for each in saved:
             if (home := homes.get(id(each.parameter))) is None:
                 continue
