@@ -1,8 +1,10 @@
 """Real process groups."""
 
 import datetime
+import faulthandler
 import multiprocessing
 import os
+import sys
 import tempfile
 import warnings
 
@@ -11,6 +13,8 @@ import torch.distributed as dist
 
 
 def _start(rank, size, store, folder, backend, function, args):
+    # Not every hang times out: torch 2.4's gloo can deadlock on the interpreter lock when a group is destroyed.
+    faulthandler.dump_traceback_later(300, exit=True, file=sys.__stderr__)
     os.chdir(folder)
     warnings.simplefilter("error")
     warnings.filterwarnings("ignore", module="torch")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import importlib
 import multiprocessing
 import os
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 
@@ -23,22 +23,11 @@ def register(finish: Callable[[], None], has_failed: Callable[[], bool]) -> None
             os._exit = lambda status: leave(1 if has_failed() else status)
 
     # Python calls these hooks in reverse order, before `atexit`. Ours must come before the one of
-    # `ThreadPoolExecutor`, imported above, which stops the executors that an upload needs.
+    # `ThreadPoolExecutor`, which stops the executors that an upload needs.
     with contextlib.suppress(RuntimeError):  # the process is exiting already
+        importlib.import_module("concurrent.futures.thread")  # which registers its hook
         threading._register_atexit(at_shutdown)  # type: ignore[attr-defined]
     atexit.register(id, _AfterAllHandlers(has_failed))
-
-
-class InlineExecutor(ThreadPoolExecutor):
-    """For an event loop that is used after Python has stopped all executors, as by an exit handler that saves."""
-
-    def submit(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        try:
-            future.set_result(function(*arguments, **options))
-        except Exception as error:
-            future.set_exception(error)
-        return future
 
 
 class _AfterAllHandlers:

@@ -55,7 +55,7 @@ def locate(url: str, options: StorageOptions) -> tuple[Any, str]:
     except TypeError as error:
         raise ValueError(f"The storage options do not suit {shown(url)}: {error}") from error
     if filesystem.async_impl and not threading.main_thread().is_alive():
-        from .at_exit import InlineExecutor
+        from .inline_executor import InlineExecutor
 
         filesystem.loop.set_default_executor(InlineExecutor())
     return filesystem, path
