@@ -71,7 +71,7 @@ def test_what_training_assigns_is_no_setting():
     assert PROVEN in loaded(new := make(), old) and new.noisy
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*torch.jit.trace.*:FutureWarning")
 def test_a_traced_model_has_the_settings_of_any():
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
     assert not pc.load_into(model, pc.save(torch.jit.trace(model, X))).changed

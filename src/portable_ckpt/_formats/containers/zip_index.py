@@ -122,7 +122,7 @@ def read_directory(source: Source, context: ReadState) -> tuple[dict[str, Blob],
     directory = source.read(start, size)
     members: dict[str, Blob] = {}
     position = total = found = 0
-    ours: Member | None = None  # the last member, if it is a storage that our writer may have placed
+    ours: list[Member] = []  # those whose entries are as our writer makes them
     try:
         while position < size:
             entry = CENTRAL.unpack_from(directory, position)
@@ -142,19 +142,17 @@ def read_directory(source: Source, context: ReadState) -> tuple[dict[str, Blob],
             key = name.decode(errors="replace").replace("\\", "/")
             if key in members:
                 raise damaged(f"it has two members named {quoted(key)}")
-            if ours is not None:
-                _place(ours, offset)
             member = Member(
                 source, offset, nbytes, crc, name=name, method=method, packed_size=packed, context=context
             )
-            is_ours = entry[1:7] == OUR_FIELDS and key.startswith("archive/data/")
-            ours = member if is_ours and crc and context.skips_headers else None
+            if entry[1:7] == OUR_FIELDS:
+                ours.append(member)
             if nbytes or not key.endswith("/"):
                 members[key] = member
     except struct.error as error:
         raise damaged("its zip directory is cut short") from error
-    if ours is not None:
-        _place(ours, start)
+    if context.skips_headers and len(ours) == found:
+        _place_storages(ours, start)
     if (found - count) % 0x10000:  # some writers let the count wrap around
         raise damaged("its zip directory has lost entries")
     if total > start:  # overlapping members would let a small file fill any amount of memory
@@ -165,11 +163,18 @@ def read_directory(source: Source, context: ReadState) -> tuple[dict[str, Blob],
     return members, end
 
 
-def _place(member: Member, following: int) -> None:
-    """Note where a member's bytes start, if our writer's padding would make them end just where the next one starts."""
-    least = member.offset + LOCAL.size + len(member.name) + (4 if member.nbytes < OVERFLOW else 24)
-    if (start := least + -least % ALIGNMENT) + member.nbytes == following:
-        member.found = member.source, start
+def _place_storages(members: list[Member], directory: int) -> None:
+    """Note where each storage's bytes start, if with our writer's padding every member ends just where the next starts.
+
+    Only a storage with a checksum is placed so, as that checksum will confirm the place.
+    """
+    unpadded = (x.offset + LOCAL.size + len(x.name) + (4 if x.nbytes < OVERFLOW else 24) for x in members)
+    starts = [position + -position % ALIGNMENT for position in unpadded]
+    ends = [start + member.nbytes for start, member in zip(starts, members)]
+    if ends == [*(member.offset for member in members[1:]), directory]:
+        for start, member in zip(starts, members):
+            if member.crc and member.name.startswith(b"archive/data/"):
+                member.found = member.source, start
 
 
 def _widen(extra: bytes, *values: int) -> list[int]:
