@@ -95,3 +95,11 @@ def test_a_flattened_optimizer_that_does_not_fit_says_why():
     assert "other options for a.weight and b.weight" in str(refused(build("ab"), "flat"))
     assert "b.weight" in refused(build("a"), "flat").report.unexpected_keys[0]
     assert "in one call" in str(refused(build("a", "b")["optimizer"], "flat", key="optimizer"))
+
+
+def test_flattened_rates_that_are_tensors_are_compared_exactly():
+    source = stepped(build("a", "b"))
+    for group, rate in zip(source["optimizer"].param_groups, (0.00096, 0.00104)):  # both print as 0.0010
+        group["lr"] = torch.tensor(rate)
+    save_flattened(source)
+    assert "other options for a.weight and b.weight" in str(refused(build("ab"), "flat"))

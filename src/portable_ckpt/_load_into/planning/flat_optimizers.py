@@ -10,10 +10,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._building.values import Unusable, ValueLoader
 from ..._core.errors import printable
+from ..._core.nests import map_nest
 from ..._matching.rules import Rules
 from ..._state import optimizers
 from .optimizer_pairing import Pairing, Parameters
@@ -37,15 +39,22 @@ def unflattened(
     for live in optimizer.param_groups:
         members = [names[id(p)] for p in live["params"] if id(p) in names]
         own = [optimizers.options_of(options[name]) for name in members] or [optimizers.options_of(live)]
-        first = repr(loader.materialise(own[0]))
+        first = _spelled(own[0], loader)
         for name, other in zip(members, own):
-            if repr(loader.materialise(other)) != first:
+            if _spelled(other, loader) != first:
                 pair = f"{printable(members[0])} and {printable(name)}"
                 raise Unusable(f"has other options for {pair}, which are in one group here")
         groups.append({**own[0], "params": members})
     placed = {name for group in groups for name in group["params"]}
     groups[0]["params"] += [each.number for each in saved if each.number not in placed]  # to be reported
     return {"state": states, "param_groups": groups}
+
+
+def _spelled(options: Mapping[str, Any], loader: ValueLoader) -> str:
+    """Equal only for equal options. A tensor's own `repr` would round it."""
+    return repr(
+        map_nest(lambda _, x: x.tolist() if isinstance(x, Tensor) else x, loader.materialise(options))
+    )
 
 
 def _by_parameter(entry: Mapping[str, Any]) -> tuple[dict[str, dict[str, Any]], dict[str, dict[str, Any]]]:
