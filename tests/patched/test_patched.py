@@ -182,13 +182,18 @@ def test_an_override_is_never_passed_by():
     assert_same(model.weight, state["module.weight"].t())
 
 
-def test_code_that_loads_from_a_key_which_it_leaves_runs_once():
+@pytest.mark.parametrize("other_state", ["none", "on meta", "cannot be pickled", "raises"])
+def test_code_that_loads_from_a_key_which_it_leaves_runs_once(other_state):
     class Adding(nn.Linear):
         def _load_from_state_dict(self, state, prefix, *rest):
             self.weight.data += state["delta"]
             super()._load_from_state_dict(state, prefix, *rest)
 
     nn.init.zeros_((model := Adding(1, 1)).weight)
+    if other_state == "on meta":
+        model.register_buffer("later", torch.empty(1, device="meta"))
+    elif other_state != "none":
+        Adding.get_extra_state = lambda _: 1 / 0 if other_state == "raises" else lambda: 0
     with pc.patched():
         assert model.load_state_dict({"delta": torch.ones(1, 1)}, strict=False).unexpected_keys == ["delta"]
     assert model.weight.item() == 1

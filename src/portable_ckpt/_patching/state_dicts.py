@@ -6,17 +6,16 @@ keys with the model's wrappers. A load that torch would refuse, or that would lo
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._building.values import ValueLoader
 from .._core import compat
-from .._core.errors import CheckpointError, MismatchError, dotted, listing, log, quoted
+from .._core.errors import MismatchError, dotted, listing, log, quoted
 from .._formats.pickling import pickler
 from .._libraries.peft import loads_prompt_by_itself
 from .._load_into.api import LoadOptions, load_for
@@ -28,7 +27,7 @@ from .._matching.fix import Call
 from .._matching.report import Report
 from .._matching.rules import Rules
 from .._state import wrappers
-from .._state.model_keys import ModelKeys, all_tensors, shape_of
+from .._state.model_keys import all_tensors, shape_of
 from .._state.wrappers import ModulePosition
 from .respelling import passes_an_override, respelled
 
@@ -80,10 +79,13 @@ def load_state_dict(
 
 
 def _fingerprint(model: nn.Module) -> object:
-    """Equal for two moments only if the model's state is the same. None if that state cannot be saved."""
-    with contextlib.suppress(CheckpointError):
-        return pickler.fingerprint(ModelKeys.current_state(model))
-    return None
+    """Equal for two moments only if the model's state is known to be the same."""
+    try:
+        state = wrappers.bare_state_dict(model, loading=True)
+        dataless = {key for key, x in state.items() if isinstance(x, Tensor) and compat.holds_no_data(x)}
+        return pickler.fingerprint({key: state[key] for key in state if key not in dataless})
+    except Exception:  # its extra state cannot be had, or cannot be pickled
+        return object()
 
 
 def _has_other_shapes(state: Mapping[str, Any], layout: Sequence[ModulePosition]) -> bool:
@@ -111,8 +113,8 @@ def _has_other_keys(state: Mapping[str, Any], layout: Sequence[ModulePosition]) 
         if versions.get(full[:-1], {}).get("version", 1) < 2:  # a BatchNorm of that version had no counter
             optional.add(prefix + compat.COUNTER)
         absent_children += [f"{prefix}{name}." for name, x in compat.children(module).items() if x is None]
-    unexpected = (key for key in state.keys() - expected if not key.startswith(tuple(absent_children)))
-    return bool(expected - optional - state.keys()) or any(True for _ in unexpected)
+    unexpected = [key for key in state.keys() - expected if not key.startswith(tuple(absent_children))]
+    return bool(unexpected or expected - optional - state.keys())
 
 
 def _load_or_refuse(
