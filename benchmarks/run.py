@@ -194,7 +194,15 @@ def importing():
     yield Row("import, after torch", figures, below=30)
     pc.save(nn.Linear(4, 4), "ours")
     first = "import portable_ckpt as pc; pc.load_into(torch.nn.Linear(4, 4), 'ours')"
-    figures = {"ours": statistics.median(in_new_process(code.format(first)) for _ in range(5))}
+    # Importing torch leaves a full garbage collection nearly due, and our imports set it off.
+    ways = {
+        "ours": code,
+        "ours, after a garbage collection": code.replace("; t =", ", gc; gc.collect(); t ="),
+    }
+    figures = {
+        name: statistics.median(in_new_process(way.format(first)) for _ in range(7))
+        for name, way in ways.items()
+    }
     yield Row("the first `load_into` of a process, with its imports", figures, below=25)
 
 

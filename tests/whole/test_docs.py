@@ -35,14 +35,14 @@ def test_quickstart(capsys):
     assert int(re.search(r"(\d+)%", output)[1]) > 90
 
 
-def test_a_load_imports_no_other_format_than_its_files():
+def test_a_plain_load_imports_no_other_format_and_no_code_for_saves_hooks_or_optimizers():
     pc.save(torch.nn.Linear(2, 2), "model.pt")
     imported = python("""
         import sys, torch, portable_ckpt as pc
         pc.load_into(torch.nn.Linear(2, 2), "model.pt")
-        print(*(name.rpartition(".")[2] for name in sys.modules if name.startswith("portable_ckpt._formats")))
+        print(*(name.rpartition(".")[2] for name in sys.modules if name.startswith("portable_ckpt.")))
     """).split()
-    others = {
+    formats = {
         "safetensors",
         "legacy",
         "plain_pickle",
@@ -53,7 +53,8 @@ def test_a_load_imports_no_other_format_than_its_files():
         "dcp",
     }
     assert "torch_zip" in imported
-    assert others.isdisjoint(imported)
+    assert formats.isdisjoint(imported)
+    assert {"atomic", "downloads", "pickler", "trial", "optimizer_pairing"}.isdisjoint(imported)
 
 
 def test_a_load_that_fits_imports_neither_fixes_nor_the_formats_of_folders():

@@ -22,7 +22,7 @@ from .._core import compat
 from .._formats.manifest import Settings
 from .._state import wrappers
 from .._state.wrappers import ModulePosition
-from .._transfer.fingerprints import sampled_indices
+from .._transfer.pieces import sampled_indices
 from . import methods
 
 CLASS = "class"  # the name of the setting that holds a layer's class. No attribute can have this name.

@@ -16,7 +16,7 @@ import itertools
 import signal
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -33,12 +33,14 @@ from .._transfer.lazy import Values
 from .._transfer.pieces import collapsed
 from .._transfer.reading import Reader
 from .own_code.snapshot import CHEAP, CannotUndo, Snapshot
-from .own_code.trial import HookedModule
 from .planning.copies import Copy
 from .planning.job import Job, Steps
 from .planning.module_job import ModuleJob
 from .planning.plan import Plan
 from .verdict import Verdict
+
+if TYPE_CHECKING:
+    from .own_code.trial import HookedModule
 
 _UNCHANGED = "The target was not changed."
 _MIXED = "The target now holds a mixture of old and new values: load again before using it."
@@ -74,10 +76,10 @@ def commit(
                     interrupt.hold()
                     overwritten = True
                 for step in overwrites:
-                    if isinstance(step, HookedModule):
-                        step.load(loader)
-                    else:
+                    if isinstance(step, list):
                         _fill(step, loader.reader, interrupt)
+                    else:
+                        step.load(loader)
                 if untried:
                     verdict.after_untried_code()
             with ranks.together():
@@ -149,7 +151,7 @@ def _batched(steps: Sequence[Copy | HookedModule]) -> list[HookedModule | list[t
     """The steps, with each run of copies as one list, to be read in parallel."""
     batches: list[HookedModule | list[tuple[torch.Tensor, Values]]] = []
     for step in steps:
-        if isinstance(step, HookedModule):
+        if not isinstance(step, Copy):
             batches.append(step)
         elif batches and isinstance(batches[-1], list):
             batches[-1].append(collapsed(step.target, step.values))

@@ -21,10 +21,10 @@ from .._core.tree import Block, Frozen, Shape
 from .._storage.checksums import crc32
 from .layout import checksums_of
 from .memory import as_buffer, raw_view
+from .pieces import sampled_indices
 from .views import live_cast
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_SAMPLES = 16
 
 
 @dataclass
@@ -103,19 +103,6 @@ def _checksum(shape: Shape, shares: Collection[Share]) -> int:
                 whole[start : start + len(sums)] += sums
             checksum = crc32(as_buffer(whole, whole.nbytes), checksum)
     return checksum
-
-
-def sampled_indices(shape: Shape) -> list[list[int]]:
-    """Indices that are spread by the golden ratio, and so fall into no one row or column."""
-    count, indices = torch.Size(shape).numel(), []
-    for number in range(min(count, _SAMPLES)):
-        flat = number if count <= _SAMPLES else (count * ((number + 1) * 0x9E3779B97F4A7C15 % 2**64)) >> 64
-        index = []
-        for size in reversed(shape):
-            flat, at = divmod(flat, size)
-            index.append(at)
-        indices.append(index[::-1])
-    return indices
 
 
 def described(tensor: Tensor, position: int, shares: Iterable[Share | None]) -> Frozen:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from .._core.tree import Lazy, Shape
-from .._storage.atomic_folder import Naming
 from .._storage.checksums import combine, crc32
 from .._storage.progress import Progress
 from .._storage.threads import thread_count
@@ -19,6 +18,9 @@ from .bus import BUFFER
 from .downloads import Downloads, Part
 from .lazy import Computed, LiveCast
 from .reading import Reader
+
+if TYPE_CHECKING:
+    from .._storage.atomic_folder import Naming
 
 _ROWS = 16 << 20  # bytes of a lazy tensor that a writer is given at a time
 

@@ -1,4 +1,4 @@
-"""Cutting tensors, live or lazy: into pieces of a bounded size, or down to the part that one rank fills."""
+"""Cutting tensors, live or lazy: into pieces of a bounded size, into samples, or down to one rank's part."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._core import compat
 from .._core.errors import CheckpointError
-from .._core.tree import Blob, Lazy, Ref, TensorRef, TiledRef, extent
+from .._core.tree import Blob, Lazy, Ref, Shape, TensorRef, TiledRef, extent
 from .lazy import Cast, Computed, Values, computed
 from .memory import view_storage, with_bits
 
@@ -21,6 +21,7 @@ V = TypeVar("V", bound=Values)
 L = TypeVar("L", bound=Lazy)
 
 PIECE = 2 << 20  # bytes: small enough that a few temporaries of a wider dtype stay small too
+_SAMPLES = 16  # files hold the values at these indices, so neither their number nor their places may change
 _IS_BIG_ENDIAN = sys.byteorder == "big"
 
 
@@ -85,6 +86,19 @@ def _cut(tensors: Sequence[Any], dim: int, step: int) -> Iterator[tuple[Any, ...
     size, step = tensors[0].shape[dim], max(1, step)
     for start in range(0, size, step):
         yield tuple(tensor.narrow(dim, start, min(step, size - start)) for tensor in tensors)
+
+
+def sampled_indices(shape: Shape) -> list[list[int]]:
+    """Indices that are spread by the golden ratio, and so fall into no one row or column."""
+    count, indices = torch.Size(shape).numel(), []
+    for number in range(min(count, _SAMPLES)):
+        flat = number if count <= _SAMPLES else (count * ((number + 1) * 0x9E3779B97F4A7C15 % 2**64)) >> 64
+        index = []
+        for size in reversed(shape):
+            flat, at = divmod(flat, size)
+            index.append(at)
+        indices.append(index[::-1])
+    return indices
 
 
 def fit_scalar(target: Tensor, values: Any) -> Any:

@@ -62,8 +62,6 @@ def without_bridgeable(
     untried = {
         id(inner) for hooked in hooked_modules if hooked.trial is None for inner in hooked.module.modules()
     }
-    if not untried:
-        return c
     # Code that gets the state first may bridge any difference below it. Code that runs after only excuses keys.
     bridging = {""} if model_keys.overridden else set()
     excusing = set(bridging)

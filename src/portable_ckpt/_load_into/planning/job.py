@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,8 +22,10 @@ from ..._state.model_keys import shape_of
 from ..._state.moving import Undo
 from ..._transfer.pieces import collapsed
 from ..own_code.snapshot import Snapshot
-from ..own_code.trial import HookedModule
 from .copies import Copies, Copy, has_values
+
+if TYPE_CHECKING:
+    from ..own_code.trial import HookedModule
 
 
 class Resized(NamedTuple):

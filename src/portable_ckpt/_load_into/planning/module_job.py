@@ -19,16 +19,15 @@ from ..._matching.rules import Rules, strip
 from ..._state import moving
 from ..._state.model_keys import loose_tensors, shape_of
 from ..._transfer.views import ties_in
-from ..own_code.trial import HookedModule
 from . import behaviour
 from .copies import Copies, Copy
-from .hooked_match import without_bridgeable
 from .job import Job, Resized, Steps
 from .module_match import MatchInput, arrange, match_module
-from .optimizer_pairing import Destination, LoadedModule
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a plain load needs none of these, so each is imported where it is used
     from ..._behaviour.example import Example
+    from ..own_code.trial import HookedModule
+    from .optimizer_pairing import LoadedModule
 
 
 class ModuleJob(Job):
@@ -100,6 +99,10 @@ class ModuleJob(Job):
 
     def settled(self) -> Comparison:
         """The comparison without the differences that untried code may bridge."""
+        if not self.untried:
+            return self.comparison
+        from .hooked_match import without_bridgeable
+
         return without_bridgeable(self.comparison, self.model_keys, self.hooked_modules)
 
     def reads(self) -> Iterator[Copy | Blob]:
@@ -133,9 +136,9 @@ class ModuleJob(Job):
         positions = {name: position for position, name in enumerate(self.model_keys.plain)}
 
         def position(step: Copy | HookedModule) -> int:
-            if isinstance(step, HookedModule):
-                return self.model_keys.positions[step.prefix]
-            return positions.get(step.key, len(positions))
+            if isinstance(step, Copy):
+                return positions.get(step.key, len(positions))
+            return self.model_keys.positions[step.prefix]
 
         # The sort is stable, so a hooked module stays before the plain tensor that follows it.
         return sorted([*self.hooked_modules, *copies], key=position)
@@ -230,12 +233,10 @@ class ModuleJob(Job):
                     yield Resized(name, old, new, is_left_out=name not in changed)
 
     def for_optimizers(self) -> LoadedModule:
-        c, tensors, arranged, settled = (
-            self.comparison,
-            self.model_keys.tensors,
-            self.given.arranged,
-            self.settled(),
-        )
+        from .optimizer_pairing import Destination, LoadedModule
+
+        c, settled = self.comparison, self.settled()
+        tensors, arranged = self.model_keys.tensors, self.given.arranged
         rules, unexpected = self.given.rules.trial(), set(settled.unexpected)
         joined = {key for keys in arranged.made_from.values() for key in keys}
         destinations: dict[str, Destination | None] = {}

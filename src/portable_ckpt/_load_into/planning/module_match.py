@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -23,13 +23,13 @@ from ..._matching.comparison import Comparison, Mismatch
 from ..._matching.patterns import fold
 from ..._matching.rules import Rules
 from ..._state.model_keys import ModelKeys, shape_of
-from ..._transfer import fingerprints
 from ..._transfer.views import view_key
 from ..own_code.reach import LiveTarget
-from ..own_code.trial import HookedModule
 from . import harmless_keys
 from .copies import Copies, Copy
-from .hooked_match import match_hooked_modules
+
+if TYPE_CHECKING:
+    from ..own_code.trial import HookedModule
 
 _BASE_NOTES = {
     (True, True): "and the same in the model",
@@ -100,13 +100,16 @@ def match_module(given: MatchInput, tried: Sequence[HookedModule] = ()) -> Modul
     match = ModuleMatch(c, copies := Copies(c, given.loader))
     entries = dict(arranged.entries)
     frozen = {name: entries.pop(name) for name, node in arranged.entries.items() if type(node) is Frozen}
-    _check_base(given, match, frozen, entries)
+    if frozen:
+        _check_base(given, match, frozen, entries)
     for name, tensor in model_keys.plain.items():
         if name in entries:
             copies.add(name, tensor, entries.pop(name))
         elif name in c.model:
             c.missing.append(name)
     if model_keys.hooked_modules:
+        from .hooked_match import match_hooked_modules
+
         match.hooked_modules = match_hooked_modules(given, copies, entries, tried)
     c.unexpected += entries
     c.missing = [name for name in c.missing if name not in arranged.problems and name not in frozen]
@@ -134,6 +137,8 @@ def _check_base(
     given: MatchInput, match: ModuleMatch, frozen: Mapping[str, Frozen], entries: dict[str, Any]
 ) -> None:
     """The model must have the values that the file leaves out. Its own code gets them among the `entries`."""
+    from ..._transfer import fingerprints
+
     c, by_outcome = match.comparison, defaultdict(list)
     refuse = partial(c.refuse, advice="Load the base that it was trained on first.")
     for name, saved in frozen.items():

@@ -42,10 +42,10 @@ from .copies import sharing_problems
 from .job import Job, Resized, TensorJob
 from .module_job import ModuleJob
 from .module_match import arrange
-from .optimizer_pairing import Parameters
 
 if TYPE_CHECKING:  # the jobs for other objects than modules are imported when a target has one
     from .optimizer_job import OptimizerJob
+    from .optimizer_pairing import Parameters
 
 _LARGEST = 8_000_000  # bytes of tensors in an entry that is read without being asked for
 
@@ -86,6 +86,8 @@ def _load_order(obj: Any) -> int:
 
 
 def _parameters_of(modules: Mapping[KeyPath, ModuleJob]) -> Parameters:
+    from .optimizer_pairing import Parameters
+
     return Parameters({name: job.for_optimizers() for name, job in modules.items()})
 
 
