@@ -8,20 +8,19 @@ import io
 import os
 import tempfile
 import threading
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import IO, Any
 
 from .._core.errors import changed_while_read, truncated
 from .._core.tree import Source
-from .system import expect_sequential_reads
+from .system import expect_read, expect_sequential_reads
 from .threads import requests_in_flight, run_all
 
 _PROBES = 6
 _MOST_READS = 64  # at once. Unlike a write or a request to a URL, a read needs next to no memory.
 _READ_AHEAD = 1 << 20  # the system fetches a smaller file in a few requests by itself
-_SMALL_READ, _FAR = 16 << 10, 0.005  # no local SSD needs so many seconds for so many bytes
+_TAIL = 64 << 10  # enough for the directory of a zip with 1,000 tensors
 Range = tuple[int, int]  # a start and an end
 
 
@@ -101,22 +100,21 @@ class FileSource(StreamSource):
         self.stamp = stamp_of(self.descriptor)
         expect_sequential_reads(self.descriptor)
         super().__init__(stream)
+        if self.size > _READ_AHEAD:  # on far storage, the file's end then arrives together with its start
+            expect_read(self.descriptor, self.start + self.size - _TAIL, _TAIL)
         self._requests = 1
-        self._waits: list[float] = []  # of the small reads that have shown the storage to be far
         self._held: list[tuple[int, bytes]] = []  # what `read_ahead` has read, by offset
 
     def requests_in_flight(self, offsets: Sequence[int]) -> int:
         """How many reads should be on their way at once. `offsets` are some that are about to be read."""
         if self._requests == 1 and self.size > _READ_AHEAD and not self.is_spool:
             probes = offsets[:: -(-len(offsets) // _PROBES)]
-            self._requests = requests_in_flight(
-                partial(self.read, nbytes=1), probes, _MOST_READS, self._waits
-            )
+            self._requests = requests_in_flight(partial(self.read, nbytes=1), probes, _MOST_READS)
         return self._requests
 
     def forget_latency(self) -> None:
         """After a pass over the file, the next one may find it in the system's cache."""
-        self._requests, self._waits = 1, []
+        self._requests = 1
 
     def read_ahead(self, ranges: Sequence[Range]) -> None:
         """On far storage, make these small reads all at once, rather than each when it is asked for."""
@@ -136,10 +134,7 @@ class FileSource(StreamSource):
             if offset + nbytes <= start + len(data):
                 return data[offset - start : offset - start + nbytes]
         if hasattr(os, "pread") and 0 < nbytes <= self.size - offset:  # one call, and no copy
-            start_time = time.perf_counter()
             data = os.pread(self.descriptor, nbytes, self.start + offset)
-            if 1 < nbytes <= _SMALL_READ and (wait := time.perf_counter() - start_time) > _FAR:
-                self._waits.append(wait)
             if len(data) == nbytes:
                 return data
         return super().read(offset, nbytes)

@@ -94,6 +94,13 @@ def expect_sequential_reads(descriptor: int) -> None:
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
 
+def expect_read(descriptor: int, offset: int, nbytes: int) -> None:
+    """Start to fetch some bytes into the system's cache, without waiting for them."""
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(descriptor, offset, nbytes, os.POSIX_FADV_WILLNEED)
+
+
 def most_open_files() -> int:
     if sys.platform == "win32":
         return 8192  # the C runtime's limit

@@ -110,23 +110,16 @@ def thread_count(nbytes: int) -> int:
 
 
 def requests_in_flight(
-    request: Callable[[int], object],
-    offsets: Iterable[int],
-    most: int = _MOST_REQUESTS,
-    known: Iterable[float] = (),
+    request: Callable[[int], object], offsets: Iterable[int], most: int = _MOST_REQUESTS
 ) -> int:
-    """For work that waits. Tiny requests are timed: some may hit a cache, and one may be slow by chance.
-
-    `known` are the times of such requests that have been made already.
-    """
+    """For work that waits. Tiny requests are timed: some may hit a cache, and one may be slow by chance."""
 
     def timed(offset: int) -> float:
         start = time.perf_counter()
         request(offset)
         return time.perf_counter() - start
 
-    latencies = itertools.chain(known, map(timed, offsets))
-    slow = list(itertools.islice((latency for latency in latencies if latency >= _NEAR), 2))
+    slow = list(itertools.islice((latency for latency in map(timed, offsets) if latency >= _NEAR), 2))
     return min(most, int(min(slow) / _WAIT_PER_REQUEST)) if len(slow) == 2 else 1
 
 
