@@ -22,9 +22,8 @@ from .._state.model_keys import all_tensors
 from .._transfer.memory import as_buffer
 from .running import SUMS, Fingerprint, Inputs, Outputs, device_of, run, with_values
 
-_LARGEST = (
-    16_000_000  # bytes of an example's tensors. Every reader of the file's manifest has to pass over them.
-)
+# The most bytes of an example's tensors. Every reader of the file's manifest has to pass over them.
+_LARGEST = 16_000_000
 _DEEPEST = 16
 _PLAIN = (type(None), bool, int, float, str)
 

@@ -33,9 +33,8 @@ def of_pickled(root: Instance, checkpoint: Checkpoint) -> Settings:
     while stack:
         prefix, node = stack.pop()
         if (attributes := pickled_modules.attributes_of(node)) is None:
-            stack += [
-                (prefix, inner) for inner in node.args[:1] if pickled_modules.is_module(inner)
-            ]  # compiled
+            # A compiled module is pickled as a call on the module that it wraps.
+            stack += [(prefix, inner) for inner in node.args[:1] if pickled_modules.is_module(inner)]
             continue
         children = attributes[compat.MEMBER_TABLES[2]]
         if (segment := pickled_modules.wrapper_segment(node)) is None:

@@ -34,9 +34,8 @@ def paired(
         origins: For each name of the model that is loaded, the file's keys that it comes from.
         renamed: The caller's `rename`, which may also name layers without weights.
     """
-    olds: dict[str, set[str]] = defaultdict(
-        set
-    )  # by a layer's path, the file's keys that are loaded below it
+    # By a layer's path, the file's keys that are loaded below it.
+    olds: dict[str, set[str]] = defaultdict(set)
     news: dict[str, set[str]] = defaultdict(set)
     for name, keys in origins.items():
         for prefix in prefixes(name):
@@ -51,9 +50,8 @@ def paired(
             chains[frozenset(held[path])][side].append(path)
     found: dict[str, str] = {}
     for in_file, in_model in chains.values():
-        if all(
-            in_model[0].startswith(path) for path in in_model
-        ):  # or else a tensor was split among several layers
+        # A tensor that was split among several layers pairs none of them.
+        if all(in_model[0].startswith(path) for path in in_model):
             found |= dict(zip(in_file, in_model))
     found = {old: new for old, new in found.items() if old in file and new in model}
     if not origins:

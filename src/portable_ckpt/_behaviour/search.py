@@ -55,9 +55,8 @@ def search(
     olds, news = _innermost(example.outputs, table), _innermost(run(model, inputs).outputs, tensors)
     candidates = {path: list(_fitting(names, olds, tensors, table)) for path, names in news.items()}
     read = functools.cache(lambda key, device, dtype: reader.read(table[key]).to(device, dtype))
-    choices: list[
-        list[Match]
-    ] = []  # for each layer in running order, the matches still to try. The first is in use.
+    # For each layer in running order, the matches still to try. The first is in use.
+    choices: list[list[Match]] = []
     used: dict[str, Match] = {}
     calls, deadline = 0, time.monotonic() + MOST_SECONDS
 

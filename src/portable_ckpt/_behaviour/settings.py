@@ -28,9 +28,8 @@ from . import methods
 CLASS = "class"  # the name of the setting that holds a layer's class. No attribute can have this name.
 NO_SETTING: Any = object()
 
-Changes = dict[
-    str, tuple[Any, Any]
-]  # by a setting's name in the model: its value in the file, and in the model
+# By a setting's name in the model: its value in the file, and in the model.
+Changes = dict[str, tuple[Any, Any]]
 
 # These names are about training, speed or bookkeeping.
 _NO_EFFECT = re.compile(

@@ -13,9 +13,8 @@ from .._formats.checkpoint import Checkpoint, as_tensor
 from .._matching.fix import option
 from .._matching.rules import prefixes, strip
 
-Labels = Mapping[
-    KeyPath, Mapping[Any, str]
-]  # by the path of an optimizer's `state`, a name for each of its numbers
+# By the path of an optimizer's `state`, a name for each of its numbers.
+Labels = Mapping[KeyPath, Mapping[Any, str]]
 
 
 def names_of(*tables: Collection[KeyPath]) -> dict[KeyPath, str]:

@@ -137,9 +137,8 @@ def _inside(shapes: Shapes, left: Collection[str], resized: Collection[str], ord
     blocks = {NUMBER.sub("#", key) for key in loaded}
     leaves = {key.rpartition(".")[0] + "." for key in loaded if key.endswith(".weight")}
     order = {key: position for position, key in enumerate(shapes)}
-    parts: dict[str, Shapes] = defaultdict(
-        dict
-    )  # by the outermost module, or the key, of which nothing is loaded
+    # By the outermost module, or the key, of which nothing is loaded.
+    parts: dict[str, Shapes] = defaultdict(dict)
     for key in shapes:
         if key in left and not _is_derived(key, shapes[key]):
             parts[next((x for x in prefixes(key) if x and x not in around), key)][key] = shapes[key]

@@ -297,9 +297,8 @@ def fusions(layers: Iterable[Layer], word: str) -> Iterator[Layer]:
     for layer in layers:
         if len(layer.shape) == 2 and not layer.is_input_first:
             own = layer.own_words - {"attn", "mlp"}
-            siblings[layer.path[:-1]][words("gate") if layer.path[-1:] == ("w1",) else own] = (
-                layer  # beside `w3`
-            )
+            # Beside `w3`, `w1` is the gate.
+            siblings[layer.path[:-1]][words("gate") if layer.path[-1:] == ("w1",) else own] = layer
     for parent, named in siblings.items():
         parts = [named[name] for part in FUSED[word] if (name := frozenset({part})) in named]
         alike = {frozenset((role, (x or ())[1:], not x) for role, x in part.shapes.items()) for part in parts}

@@ -56,28 +56,23 @@ class Manifest:
     written_by: str = ""
     devices: dict[str, str] = field(default_factory=dict)  # by storage key; the CPU is left out
     modules: dict[KeyPath, str] = field(default_factory=dict)  # the class of each entry that was a module
-    wrappers: dict[KeyPath, list[tuple[str, str]]] = field(
-        default_factory=dict
-    )  # the place and the class of each wrapper
+    # The place and the class of each wrapper.
+    wrappers: dict[KeyPath, list[tuple[str, str]]] = field(default_factory=dict)
     objects: dict[KeyPath, str] = field(default_factory=dict)  # the class of each other entry that had state
-    optimizers: dict[KeyPath, list[list[KeyPath | None]]] = field(
-        default_factory=dict
-    )  # their parameters' paths, by group
+    # The paths of each optimizer's parameters, by group.
+    optimizers: dict[KeyPath, list[list[KeyPath | None]]] = field(default_factory=dict)
     # For safetensors, which cannot express these itself:
     ties: list[tuple[int, str, str]] = field(default_factory=list)  # position, alias, stored name
     versions: Any = None  # the state dict's `_metadata`
     savers: Savers | None = None  # if ranks had values of their own
     by_rank: dict[KeyPath, Savers] = field(default_factory=dict)  # the entries that differed between ranks
-    frozen: dict[KeyPath, Frozen] = field(
-        default_factory=dict
-    )  # the parameters that `trainable_only` left out
+    # The parameters that `trainable_only` left out.
+    frozen: dict[KeyPath, Frozen] = field(default_factory=dict)
     settings: dict[KeyPath, Settings] = field(default_factory=dict)  # of each module
-    examples: dict[KeyPath, dict[str, Any]] = field(
-        default_factory=dict
-    )  # for modules, as `_behaviour` records them
-    configs: dict[KeyPath, dict[str, Any]] = field(
-        default_factory=dict
-    )  # a `config.json` beside weights; never saved
+    # For modules, as `_behaviour` records them.
+    examples: dict[KeyPath, dict[str, Any]] = field(default_factory=dict)
+    # A `config.json` beside weights; never saved.
+    configs: dict[KeyPath, dict[str, Any]] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)  # the caller's own
     milestone: StepRecord | None = None
 

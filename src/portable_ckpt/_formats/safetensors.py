@@ -85,9 +85,8 @@ def open_safetensors(source: Source, context: ReadState) -> Contents:
         end += blob.nbytes
     if end > source.size:
         raise truncated(end - source.size)
-    if end < source.size and not signatures.is_safetensors(
-        Window(source, end, source.size - end)
-    ):  # with no checksum, this is the only sign
+    # The format has no checksum, so extra bytes are the only sign of damage.
+    if end < source.size and not signatures.is_safetensors(Window(source, end, source.size - end)):
         raise damaged(
             f"it is {source.size - end:,} bytes longer than its header says, as after a text-mode transfer"
         )

@@ -12,9 +12,8 @@ from torch import nn
 from .._state.model_keys import ModelKeys, shape_of
 from .library_rules import LibraryKeyRules
 
-_WRAPPED = (
-    "base_model.model."  # files have this prefix even for a model that an adapter was put straight into
-)
+# Files have this prefix even for a model that an adapter was put straight into.
+_WRAPPED = "base_model.model."
 
 RELEASES = "a recent release of peft"
 

@@ -151,9 +151,8 @@ class Advice:
     grown: dict[int, int] = field(default_factory=dict)  # the old and new sizes of vocabularies
     drops_rules: bool = False  # some of the caller's own `rename`
     rivals: list[str] = field(default_factory=list)
-    guess: str = (
-        ""  # why the model may compute something else with these arguments. Without one, they are a fix.
-    )
+    # Why the model may compute something else with these arguments. Without one, they are a fix.
+    guess: str = ""
     steps: str = ""  # what to do about a difference that no renaming can mend
     untie: list[str] = field(default_factory=list)  # parameters that need only a tensor of their own
     proof: str = ""  # what the checkpoint's example has shown, if it reached the model's output

@@ -56,9 +56,8 @@ class Report:
         return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            {"ignored": [], "fix": None, "guess": None, "changed": {}} | state
-        )  # for earlier releases
+        # A report that an earlier release has pickled lacks these fields.
+        vars(self).update({"ignored": [], "fix": None, "guess": None, "changed": {}} | state)
 
     @property
     def ok(self) -> bool:

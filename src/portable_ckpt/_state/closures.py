@@ -12,9 +12,8 @@ from collections.abc import Iterator
 from typing import Any
 
 _MUTATORS = frozenset({"append", "extend", "add", "update", "insert", "setdefault"})
-_VALUE = (
-    r"(?:LOAD|BUILD)_\w+ [\w.-]*;(?:LOAD_ATTR \w+;)*"  # a variable and its attributes, or a simple constant
-)
+# A variable and its attributes, or a simple constant.
+_VALUE = r"(?:LOAD|BUILD)_\w+ [\w.-]*;(?:LOAD_ATTR \w+;)*"
 _CONSTANT_GETATTR = re.compile(rf" getattr;{_VALUE}LOAD_CONST (\w+);(?:{_VALUE})?(?:PRE)?CALL")
 
 

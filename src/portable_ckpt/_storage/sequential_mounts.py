@@ -74,9 +74,8 @@ def _copy(file: IO[bytes], path: str) -> None:
                 while block:
                     block = block[os.write(target.fileno(), block) :]
         except BaseException:
-            with contextlib.suppress(
-                OSError
-            ):  # a write out of order cancels the upload, which closing would finish
+            # A write out of order cancels the upload, which closing would finish.
+            with contextlib.suppress(OSError):
                 os.pwrite(target.fileno(), b"\0", target.tell() + 1)
             raise
         system.sync(target.fileno())

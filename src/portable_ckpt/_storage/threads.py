@@ -147,9 +147,8 @@ def _own_cores() -> int:
     own = host = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         own = host = len(os.sched_getaffinity(0))
-        with contextlib.suppress(
-            OSError
-        ):  # a rank that is bound to some of its launcher's has its share already
+        # A rank that is bound to some of its launcher's has its share already.
+        with contextlib.suppress(OSError):
             host = max(own, len(os.sched_getaffinity(os.getppid())))
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     share = min(host, _quota() or host) // max(1, int(ranks) if ranks.isdecimal() else 1)

@@ -98,9 +98,8 @@ def _copy_on_host(records: Sequence[Record], room: StagingMemory) -> None:
             if not isinstance(record.payload, Lazy):
                 tasks.append((target, part))
                 continue
-            downloads.add(
-                partial(_copy, target), part
-            )  # it has just been cast or gathered, and should not pile up
+            # The part has just been cast or gathered, and such parts should not pile up.
+            downloads.add(partial(_copy, target), part)
             if not is_on_accelerator(part) or downloads.is_laden:
                 downloads.run()
         if isinstance(record.payload, Lazy):

@@ -33,9 +33,8 @@ class Share:
 
     offsets: Shape
     samples: dict[int, int]  # by their number
-    sums: list[
-        Tensor
-    ]  # for each dimension, one for each of its indices. They wrap around, and so still add up.
+    # For each dimension, one for each of its indices. They wrap around, and so still add up.
+    sums: list[Tensor]
     sizes: Shape = ()
     crcs: Mapping[torch.dtype, int] = field(default_factory=dict)  # first that of its own dtype
 

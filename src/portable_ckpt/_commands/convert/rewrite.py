@@ -48,9 +48,8 @@ class Rewrite:
         self.unwrapped: list[KeyPath] = []
         self.caster = Caster(dtype, draft.reader)
         self.notes: list[str] = []
-        self._altered: set[int] = (
-            set()
-        )  # the ids of the new dicts of weights that have other values or fewer keys
+        # The ids of the new dicts of weights that have other values or fewer keys.
+        self._altered: set[int] = set()
         self._renamed: set[int] = set()  # of those that have other names
         self._done: dict[int, Any] = {}  # by the id of a dict, what it has become
         self._names: dict[KeyPath, dict[str, str]] = {}  # for each dict of weights, the new name of each key

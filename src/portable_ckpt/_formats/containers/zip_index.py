@@ -187,9 +187,8 @@ def _widen(extra: bytes, *values: int) -> list[int]:
 
 def _find_end(source: Source) -> tuple[int, int, int, int]:
     """The directory's start, size and count, and the end, of the zip that begins the source."""
-    if (
-        source.size >= END.size and source.read(source.size - END.size, 4) == END_MAGIC
-    ):  # no comment, as usual
+    # Most zips have no comment, so their last record is at the very end.
+    if source.size >= END.size and source.read(source.size - END.size, 4) == END_MAGIC:
         found = _end_at(source, source.size - END.size)
         if found:
             return found

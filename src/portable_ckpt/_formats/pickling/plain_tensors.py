@@ -38,9 +38,8 @@ class PlainTensors:
 
     def __init__(self, data: bytes, storage: Callable[[Any], Any], interpret: Callable[[bytes], Any]) -> None:
         self._data, self._storage, self._interpret = data, storage, interpret
-        self._known: dict[
-            tuple[bytes, bytes, Any], TensorRef
-        ] = {}  # the first of each size, geometry and dtype
+        # The first of each size, geometry and dtype.
+        self._known: dict[tuple[bytes, bytes, Any], TensorRef] = {}
 
     def at(self, position: int, memo: Mapping[int, Any]) -> tuple[TensorRef, int] | None:
         """The tensor whose arguments start here, and where they end. None if they are spelled otherwise."""

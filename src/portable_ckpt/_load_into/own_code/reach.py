@@ -93,9 +93,8 @@ def _may_find_anything(function: types.FunctionType) -> bool:
     if is_torchs(function):
         return False
     names = closures.names_in(function.__code__)
-    builtins = _BUILTINS_THAT_FIND_ANYTHING & closures.loaded_globals(
-        function
-    )  # `model.eval()` is no such use
+    # `model.eval()` is no such use.
+    builtins = _BUILTINS_THAT_FIND_ANYTHING & closures.loaded_globals(function)
     uses_sys_modules = "modules" in names and closures.reads_sys_modules(function.__code__)
     return bool(builtins or names & _FINDS_ANYTHING or uses_sys_modules)
 

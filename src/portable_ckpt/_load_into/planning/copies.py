@@ -38,9 +38,8 @@ class Copy:
     key: str
     target: Tensor
     values: Values
-    origin: Hashable = (
-        None  # for a sharded target: the file's keys that the values come from, for ranks to compare
-    )
+    # For a sharded target: the file's keys that the values come from, for ranks to compare.
+    origin: Hashable = None
 
 
 class Copies:

@@ -71,9 +71,8 @@ class OptimizerJob(Job):
         self.comparison = c = Comparison(optimizers.class_name(optimizer).rpartition(".")[2], file={"": None})
         # By a parameter's id: the parameter, its label and its saved state.
         self._states: dict[int, tuple[Tensor, str, Any]] = {}
-        self.labels: dict[
-            Any, str
-        ] = {}  # by its key in the saved state, what each paired parameter is called
+        # By its key in the saved state, what each paired parameter is called.
+        self.labels: dict[Any, str] = {}
         self._regrouped: dict[str, Mismatch] = {}  # the parameters whose group has no counterpart
         self._made: dict[int, Any] = {}  # by the same, the state with real tensors
         self._reusable: Collection[int] = ()

@@ -315,9 +315,8 @@ class Plan:
             job.match()
             job.check(None)
         if self.optimizers:
-            parameters = _parameters_of(
-                self.modules
-            )  # the code may have given them other shapes than expected
+            # The code may have given them other shapes than expected.
+            parameters = _parameters_of(self.modules)
             for other in self.optimizers:
                 other.comparison.mismatched |= other.matched_again(parameters).comparison.mismatched
         self._check_shared_parts()
