@@ -7,6 +7,7 @@ import os
 import pickle
 import tempfile
 import threading
+import types
 
 import pytest
 import torch
@@ -170,8 +171,19 @@ class Transposing(nn.Linear):
         return super().load_state_dict({k: v.t() if k == "weight" else v for k, v in state.items()}, strict)
 
 
-def test_an_override_is_never_passed_by():
-    state, model = nn.Linear(2, 2).state_dict(), Transposing(2, 2)
+def transposing_by_an_attribute(*sizes):
+    def load_state_dict(self, state, strict=True):
+        state = {key: value.t() if key == "weight" else value for key, value in state.items()}
+        return nn.Module.load_state_dict(self, state, strict)
+
+    model = nn.Linear(*sizes)
+    model.load_state_dict = types.MethodType(load_state_dict, model)
+    return model
+
+
+@pytest.mark.parametrize("make", [Transposing, transposing_by_an_attribute])
+def test_an_override_is_never_passed_by(make):
+    state, model = nn.Linear(2, 2).state_dict(), make(2, 2)
     with pc.patched():
         nn.DataParallel(model).load_state_dict(state)
         assert_same(model.weight, state["weight"].t())

@@ -15,7 +15,7 @@ from .._matching import keys
 from .._matching.rules import Rules, strip
 from .._state import wrappers
 from .._state.closures import names_in
-from .._state.model_keys import ModelKeys
+from .._state.model_keys import ModelKeys, overrides_loading
 from .._state.wrappers import ModulePosition
 
 
@@ -46,7 +46,7 @@ def passes_an_override(model: nn.Module, given: Iterable[str], respelled: Iterab
     have missed a key if its code spells that key, or tests for its start.
     """
     if (inner := wrappers.peel(model, loading=True)) is not model:
-        return type(inner).load_state_dict is not nn.Module.load_state_dict
+        return overrides_loading(inner)
     pairs = list(zip(given, respelled))
     for code, texts in _own_code(model, "load_state_dict"):
         is_named = str.startswith if names_in(code) & {"startswith", "removeprefix"} else str.__eq__
@@ -63,8 +63,8 @@ def mends_wrappers(model: object, *methods: str) -> bool:
 
 def _own_code(model: object, name: str) -> Iterator[tuple[types.CodeType, list[str]]]:
     """The code of each override of a method, with the strings in it."""
-    for cls in type(model).__mro__:
-        method = None if cls is nn.Module else vars(cls).get(name)
+    for owner in (model, *type(model).__mro__):
+        method = None if owner is nn.Module else getattr(owner, "__dict__", {}).get(name)
         if method and (code := getattr(inspect.unwrap(method), "__code__", None)):
             yield code, list(_texts_in(code))
 
