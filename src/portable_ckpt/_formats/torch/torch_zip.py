@@ -69,7 +69,7 @@ class Records:
             kind, cls, key, location, numel = identifier[:5]  # torch 1.4 wrote a sixth, always None
             if kind not in ("storage", b"storage"):
                 raise damaged("it refers to something that is no storage")
-            key = key if type(key) is str else torch_values.device_tag(key)
+            key = torch_values.device_tag(key)
             dtype = torch_values.storage_dtype(cls)
             blob = self.members.get(start + key) or self.blob(f"{folder}/{key}")
             if torch_values.index(numel) * dtype.itemsize > blob.nbytes:

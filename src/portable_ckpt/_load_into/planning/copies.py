@@ -27,7 +27,6 @@ from ..._transfer.views import has_span, overlapping, span_of, view_key
 from . import subclasses
 
 _CONVERT_FIRST = "Quantize or convert the model as the saved one was, and load again."
-_UNBACKED = "has no memory in the model, or has had it freed"
 _ASSIGN = "Get that tensor with load(f, key=...) and assign it yourself, then ignore its key here."
 
 
@@ -170,8 +169,11 @@ def _inner_copies(name: str, target: Tensor, node: Any) -> list[Copy]:
 
 def _kind_problem(target: Tensor, values: Values) -> str | None:
     """Why `copy_` would fail whatever the values are."""
-    if isinstance(values, Lazy) and compat.has_memory(target):
-        return _UNBACKED if not target.is_meta and compat.is_unbacked(target) else None
+    if compat.has_memory(target):
+        if not target.is_meta and compat.is_unbacked(target):
+            return "has no memory in the model, or has had it freed"
+        if isinstance(values, Lazy):
+            return None
     layout, quantized = torch.strided, False
     if isinstance(values, Tensor):
         layout, quantized = values.layout, values.is_quantized
@@ -181,8 +183,7 @@ def _kind_problem(target: Tensor, values: Values) -> str | None:
         return f"is {layout} in the file and {target.layout} in the model".replace("torch.", "")
     if (quantized or target.is_quantized) and values.dtype != target.dtype:
         return f"is {values.dtype} in the file and {target.dtype} in the model".replace("torch.", "")
-    unbacked = compat.has_memory(target) and not target.is_meta and compat.is_unbacked(target)
-    return _UNBACKED if unbacked else None
+    return None
 
 
 def sharing_problems(copies: Sequence[Copy], reader: Reader) -> dict[str, str]:
