@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import functools
 import io
 import os
 import pickle
@@ -209,6 +210,47 @@ def test_code_that_loads_from_a_key_which_it_leaves_runs_once(other_state):
     with pc.patched():
         assert model.load_state_dict({"delta": torch.ones(1, 1)}, strict=False).unexpected_keys == ["delta"]
     assert model.weight.item() == 1
+
+
+def test_a_load_of_nothing_is_refused_though_the_models_state_cannot_be_pickled():
+    class Odd(nn.Linear):
+        def get_extra_state(self):
+            return lambda: 0
+
+        def set_extra_state(self, state):
+            pass
+
+    with pc.patched(), pytest.raises(pc.MismatchError):
+        Odd(2, 2).load_state_dict({"backbone.weight": torch.ones(2, 2)}, strict=False)
+
+
+@pytest.mark.parametrize("form", ["method", "bound", "partial", "closure"])
+@pytest.mark.parametrize("inner", ["load_state_dict", "load_into"])
+def test_an_override_of_any_name_runs_once(form, inner):
+    class Tied(nn.Linear):
+        pass
+
+    def from_columns(module, state):
+        state = {key: value.t() for key, value in state.items()}
+        return (
+            nn.Module.load_state_dict(module, state)
+            if inner == "load_state_dict"
+            else pc.load_into(module, state)
+        )
+
+    model, weight = Tied(2, 2, bias=False), torch.randn(2, 2)
+    model.tied = model.weight  # torch would refuse the missing key, and `load_into` excuses it
+    if form == "method":
+        Tied.load_state_dict = from_columns
+    else:
+        model.load_state_dict = {
+            "bound": types.MethodType(from_columns, model),
+            "partial": functools.partial(from_columns, model),
+            "closure": lambda state: from_columns(model, state),
+        }[form]
+    with pc.patched():
+        model.load_state_dict({"weight": weight})
+    assert_same(model.weight, weight.t())
 
 
 @pytest.mark.parametrize("strict", [True, False])

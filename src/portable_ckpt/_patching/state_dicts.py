@@ -6,6 +6,7 @@ keys with the model's wrappers. A load that torch would refuse, or that would lo
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from .._building.values import ValueLoader
 from .._core import compat
-from .._core.errors import MismatchError, dotted, listing, log, quoted
+from .._core.errors import CheckpointError, MismatchError, dotted, listing, log, quoted
 from .._formats.pickling import pickler
 from .._libraries.peft import loads_prompt_by_itself
 from .._load_into.api import LoadOptions, load_for
@@ -27,8 +28,9 @@ from .._matching.fix import Call
 from .._matching.report import Report
 from .._matching.rules import Rules
 from .._state import wrappers
-from .._state.model_keys import all_tensors, shape_of
+from .._state.model_keys import ModelKeys, all_tensors, shape_of
 from .._state.wrappers import ModulePosition
+from .._transfer import fingerprints
 from .respelling import passes_an_override, respelled
 
 
@@ -79,13 +81,15 @@ def load_state_dict(
 
 
 def _fingerprint(model: nn.Module) -> object:
-    """Equal for two moments only if the model's state is known to be the same."""
-    try:
-        state = wrappers.bare_state_dict(model, loading=True)
-        dataless = {key for key, x in state.items() if isinstance(x, Tensor) and compat.holds_no_data(x)}
-        return pickler.fingerprint({key: state[key] for key in state if key not in dataless})
-    except Exception:  # its extra state cannot be had, or cannot be pickled
-        return object()
+    """Differs after a change to any of the model's tensors, or to other state that can be pickled."""
+    state = ModelKeys.current_state(model).values()
+    tensors = [*all_tensors(model), *(value for value in state if isinstance(value, Tensor))]
+    found: list[object] = list(map(fingerprints.checksums, tensors))
+    for value in state:
+        if not isinstance(value, Tensor):
+            with contextlib.suppress(CheckpointError):
+                found.append(pickler.fingerprint(value))
+    return found
 
 
 def _has_other_shapes(state: Mapping[str, Any], layout: Sequence[ModulePosition]) -> bool:

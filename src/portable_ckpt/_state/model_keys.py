@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from .._core import compat
 from .._core.tree import Ref, Shape, TensorRef
-from . import wrappers
+from . import closures, wrappers
 
 
 def shape_of(value: Any) -> Shape | None:
@@ -56,11 +57,15 @@ def overrides_loading(module: nn.Module) -> bool:
     """Whether a load must go through the module's own `load_state_dict`. Not if that method has made the call."""
     if type(module).load_state_dict is nn.Module.load_state_dict and "load_state_dict" not in vars(module):
         return False
+    override = getattr(closures.function_of(module.load_state_dict), "__code__", None)
     for frame, _ in traceback.walk_stack(None):
         code = frame.f_code
-        is_loading = code.co_name in ("load_state_dict", "_run_override") and code.co_argcount > 0
-        if is_loading and frame.f_locals.get(code.co_varnames[0]) is module:
-            return False
+        if code is override or code.co_name in ("load_state_dict", "_run_override"):
+            # A method is given its module. A function that is set on the module may enclose it, or a method of it.
+            names = ["self", *code.co_varnames[:1], *(code.co_freevars if code is override else ())]
+            values = map(frame.f_locals.get, names)
+            if any((x.__self__ if type(x) is types.MethodType else x) is module for x in values):
+                return False
     return True
 
 
