@@ -97,6 +97,16 @@ def test_a_tool_that_keeps_our_entries_and_moves_the_data_misleads_no_load(extra
     assert_same(pc.load(rewritten.getvalue()), model)
 
 
+def test_verify_checks_the_version_record_which_only_torch_reads():
+    data = bytearray(pc.save(torch.ones(3)))
+    data[data.rindex(b"archive/version") - 4] ^= 2  # where the directory says that it lies
+    with pytest.raises(RuntimeError, match="corrupted"):
+        torch.load(io.BytesIO(data), weights_only=True)
+    with pytest.raises(pc.FormatError, match="archive/version"):
+        pc.verify(bytes(data))
+    assert_same(pc.load(bytes(data)), torch.ones(3))
+
+
 def test_headers_are_checked_by_verify_and_where_no_checksum_is():
     model = Net()
     data = bytearray(pc.save(model))

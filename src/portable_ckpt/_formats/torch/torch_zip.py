@@ -167,9 +167,10 @@ def open_records(records: Records, state_at: KeyPath = ()) -> Contents:
     checksummed = records.blob(PICKLE).crc is not None and (
         ours is not None or not _drop_blank_checksums(records)
     )
-    contents = Contents(
-        Kind.TORCH_ZIP, root, 0, checksummed, ours or manifest.Manifest(), members=others.values()
-    )
+    # A load does not read the version, but torch does, so `verify` checks it.
+    versions = [records.blob(name) for name in ("version", ".data/version") if name in records]
+    contents = Contents(Kind.TORCH_ZIP, root, 0, checksummed, ours or manifest.Manifest())
+    contents.members = [*others.values(), *versions]
     is_as_torch_packs = all(
         name.startswith(records.top) and getattr(blob, "method", 0) in (0, 8)
         for name, blob in records.members.items()
