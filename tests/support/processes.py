@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import time
 import warnings
 
 import torch
@@ -13,7 +14,7 @@ import torch.distributed as dist
 
 
 def _start(rank, size, store, folder, backend, function, args):
-    # Not every hang times out: torch 2.4's gloo can deadlock on the interpreter lock when a group is destroyed.
+    # The group's own timeout covers only a hang within a collective.
     faulthandler.dump_traceback_later(300, exit=True, file=sys.__stderr__)
     os.chdir(folder)
     warnings.simplefilter("error")
@@ -27,6 +28,8 @@ def _start(rank, size, store, folder, backend, function, args):
     )
     function(*args)
     dist.barrier()
+    # torch 2.4 deadlocks if the group is destroyed while gloo's thread still waits for the interpreter lock.
+    time.sleep(0.1)
     dist.destroy_process_group()
 
 
