@@ -304,6 +304,7 @@ def long_run():
     yield Row("10,000 checkpoints, `Run.resume`", race({"ours": resume}, rounds=5), below=1000)
     steps = itertools.count(10_000)
     with pc.Run("run", **policy | {"keep_every": 2**30, "keep": 9_999}) as run:
+        run.resume(state)
         contenders = {
             "ours": lambda: run.save(state, next(steps), metrics={"loss": 0}).result(),
             "opening them all": lambda: pc.Run("run", **policy).best,
