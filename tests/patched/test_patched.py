@@ -172,17 +172,25 @@ class Transposing(nn.Linear):
         return super().load_state_dict({k: v.t() if k == "weight" else v for k, v in state.items()}, strict)
 
 
-def transposing_by_an_attribute(*sizes):
+def transposing_by_an_attribute(bind, *sizes):
     def load_state_dict(self, state, strict=True):
         state = {key: value.t() if key == "weight" else value for key, value in state.items()}
         return nn.Module.load_state_dict(self, state, strict)
 
     model = nn.Linear(*sizes)
-    model.load_state_dict = types.MethodType(load_state_dict, model)
+    model.load_state_dict = bind(load_state_dict, model)
     return model
 
 
-@pytest.mark.parametrize("make", [Transposing, transposing_by_an_attribute])
+@pytest.mark.parametrize(
+    "make",
+    [
+        Transposing,
+        functools.partial(transposing_by_an_attribute, types.MethodType),
+        functools.partial(transposing_by_an_attribute, functools.partial),
+    ],
+    ids=["in its class", "bound", "partial"],
+)
 def test_an_override_is_never_passed_by(make):
     state, model = nn.Linear(2, 2).state_dict(), make(2, 2)
     with pc.patched():

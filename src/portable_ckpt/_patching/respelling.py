@@ -14,7 +14,7 @@ from .._core import compat
 from .._matching import keys
 from .._matching.rules import Rules, strip
 from .._state import wrappers
-from .._state.closures import names_in
+from .._state.closures import function_of, names_in
 from .._state.model_keys import ModelKeys, overrides_loading
 from .._state.wrappers import ModulePosition
 
@@ -65,8 +65,8 @@ def _own_code(model: object, name: str) -> Iterator[tuple[types.CodeType, list[s
     """The code of each override of a method, with the strings in it."""
     for owner in (model, *type(model).__mro__):
         method = None if owner is nn.Module else getattr(owner, "__dict__", {}).get(name)
-        if method and (code := getattr(inspect.unwrap(method), "__code__", None)):
-            yield code, list(_texts_in(code))
+        if method and (function := function_of(inspect.unwrap(method))):
+            yield function.__code__, list(_texts_in(function.__code__))
 
 
 def _texts_in(constant: object) -> Iterator[str]:
