@@ -31,6 +31,7 @@ from .._state import wrappers
 from .._state.model_keys import ModelKeys, all_tensors, shape_of
 from .._state.wrappers import ModulePosition
 from .._transfer import fingerprints
+from .._transfer.views import view_key
 from .respelling import passes_an_override, respelled
 
 
@@ -84,7 +85,8 @@ def _fingerprint(model: nn.Module) -> object:
     """Differs after a change to any of the model's tensors, or to other state that can be pickled."""
     state = ModelKeys.current_state(model).values()
     tensors = [*all_tensors(model), *(value for value in state if isinstance(value, Tensor))]
-    found: list[object] = list(map(fingerprints.checksums, tensors))
+    distinct = {view_key(tensor): tensor for tensor in tensors}  # most are in both
+    found: list[object] = list(map(fingerprints.checksums, distinct.values()))
     for value in state:
         if not isinstance(value, Tensor):
             with contextlib.suppress(CheckpointError):
