@@ -62,6 +62,7 @@ def overrides_loading(module: nn.Module) -> bool:
         code = frame.f_code
         if code is override or code.co_name in ("load_state_dict", "_run_override"):
             # A method is given its module. A function that is set on the module may enclose it, or a method of it.
+            # The method that `patched` installs has the module as `self`, which is not its first argument.
             names = ["self", *code.co_varnames[:1], *(code.co_freevars if code is override else ())]
             values = map(frame.f_locals.get, names)
             if any((x.__self__ if type(x) is types.MethodType else x) is module for x in values):

@@ -21,7 +21,7 @@ V = TypeVar("V", bound=Values)
 L = TypeVar("L", bound=Lazy)
 
 PIECE = 2 << 20  # bytes: small enough that a few temporaries of a wider dtype stay small too
-_SAMPLES = 16  # files hold the values at these indices, so neither their number nor their places may change
+_SAMPLES = 16  # saved files depend on this number, and on where `sampled_indices` puts the samples
 _IS_BIG_ENDIAN = sys.byteorder == "big"
 
 
